@@ -19,7 +19,7 @@ TARGETS = [
     {"column": "amount", "kind": "regression"},
     {"name": "os", "kind": "survival", "time": "months", "event": "died"},
 ]
-TREES = {"trees": 20, "depth": 2, "learning_rates": 0.3, "row_share": 0.8, "column_share": 0.8}
+TREES = {"trees": 20, "depth": 2, "learning_rates": [0.3], "row_share": 0.8, "column_share": 0.8}
 
 
 def training_data(kind, units, width, signal=1.0):
@@ -86,8 +86,6 @@ def test_validation_units_may_be_barred_from_the_fit(kind, fit):
     path = 6 * sys.modules[fit.__module__].PATH
     assert any(np.allclose(tuned, fit(alone, float(1 / p))(test), atol=1e-5) for p in path)
     assert fit(alone, None)(test) == pytest.approx(fit(alone, 1 / 6)(test))
-    with pytest.raises(UserError, match="positive number"):
-        fit(data, -1)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -117,8 +115,27 @@ def test_boosting_matches_the_library_and_picks_its_rate_on_validation_units():
         labels = data.embeddings[:, 0].argsort().argsort() * classes // 90
         found = fit(replace(data, labels=labels, classes=classes), **TREES)(data.embeddings)
         assert found.sum(1) == pytest.approx(1) and (found.argmax(1) == labels).mean() > 0.95
-    with pytest.raises(UserError, match="`depth`"):
-        fit(data, **TREES | {"depth": 0})
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options"),
+    [
+        ("linear", {"c": 0, "balanced": None}),
+        ("linear", {"c": True}),
+        ("cox", {"c": "1"}),
+        ("cox", {"c": float("inf")}),
+        ("xgboost", {"depth": 0, "trees": None, "row_share": 2, "learning_rates": [0.1, "x"]}),
+        ("xgboost", {"learning_rates": []}),
+    ],
+)
+def test_every_bad_option_is_refused_when_planning(protocol, options):
+    rows = feature_cohort(targets=TARGETS)
+    for i, row in enumerate(rows):
+        row["amount"], row["months"], row["died"] = i // 2, 1 + i // 2, 1
+    write_table(rows)
+    with pytest.raises(UserError) as refused:
+        slidebench.dry_run("mean:f", "task.yaml", protocol=protocol, options=options)
+    assert all(f"--set {name}: " in str(refused.value) for name in options)
 
 
 def test_boosting_says_how_to_install_it_when_planning(monkeypatch):
@@ -141,3 +158,16 @@ def test_one_task_mixes_regression_and_survival(encoder, options):
     write_table(rows)
     values = slidebench.run(encoder, "task.yaml", options=options).scores.set_index("metric").value
     assert values["r2"] > 0.7 and values["c_index"] > 0.7
+
+
+def test_a_local_protocol_checks_its_options_in_a_file_beside_it(tmp_path):
+    feature_cohort()
+    (tmp_path / "rules.py").write_text(
+        "import slidebench\ndef check(n):\n    raise slidebench.UserError(f'not {n}')\n"
+    )
+    (tmp_path / "own.py").write_text(
+        "from slidebench import ProtocolSpec\ndef fit(data, n): ...\n"
+        "SPEC = ProtocolSpec(name='own', build=fit, check='rules:check', options={'n': 1})\n"
+    )
+    with pytest.raises(UserError, match="not 2"):
+        slidebench.run("mean:f", "task.yaml", protocol="own", plugins=["own.py"], options={"n": 2})

@@ -63,7 +63,7 @@ def _defined_in(path: Path) -> list[Any]:
         with _importing_from(place.parent) as helpers:
             exec(compile(code, str(place), "exec"), vars(module))
             specs = [v for v in vars(module).values() if isinstance(v, CodeSpec | BuiltinTask)]
-            for reference in (spec.build for spec in specs if isinstance(spec, CodeSpec)):
+            for reference in (each for spec in specs for each in _code_of(spec).values()):
                 if place.with_name(f"{reference.partition(':')[0]}.py").exists():
                     load_code(reference)
     except Exception as error:
@@ -75,6 +75,10 @@ def _defined_in(path: Path) -> list[Any]:
     alias = _module_name([code, *(file.read_bytes() for _, file in sorted(helpers.items()))])
     sys.modules[alias] = module
     return [_through(spec, alias, {source.name, *helpers}) for spec in specs]
+
+
+def _code_of(spec: Any) -> dict[str, str]:
+    return {name: code for name in ("build", "check") if (code := getattr(spec, name, None))}
 
 
 def _module_name(sources: list[bytes]) -> str:
@@ -107,10 +111,11 @@ def _through(spec: Any, alias: str, own_modules: set[str]) -> Any:
     if not isinstance(spec, CodeSpec):
         return spec
     changes: dict[str, Any] = {}
-    if spec.build.partition(":")[0] in own_modules:
-        attribute = "_" + re.sub(r"\W", "_", spec.build)
-        setattr(sys.modules[alias], attribute, load_code(spec.build))
-        changes["build"] = f"{alias}:{attribute}"
+    for field, reference in _code_of(spec).items():
+        if reference.partition(":")[0] in own_modules:
+            attribute = "_" + re.sub(r"\W", "_", reference)
+            setattr(sys.modules[alias], attribute, load_code(reference))
+            changes[field] = f"{alias}:{attribute}"
     if pretrain := getattr(spec, "pretrain", None):
         changes["pretrain"] = _through(pretrain, alias, own_modules)
     return spec.model_copy(update=changes)

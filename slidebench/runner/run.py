@@ -108,6 +108,8 @@ def _check_scorable(plan: Plan, seed: int) -> None:
                 f"{encoder.name} starts from random weights, which {encoder.protocol.name} "
                 f"would leave as they are. Use --protocol {encoder.model.spec.protocol}."
             )
+        if encoder.protocol.check:
+            load_code(encoder.protocol.check)(**encoder.protocol.options)
         if encoder.protocol.trains_encoder:
             Schedule.take_from(encoder.protocol.options)
         else:

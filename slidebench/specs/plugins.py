@@ -183,8 +183,10 @@ class ProtocolSpec(CodeSpec):
     """`build(data, **options)` fits on `TrainingData` and gives a `Predictor`."""
 
     kind = "protocol"
-    descriptive = CodeSpec.descriptive | {"fits", "thread_safe", "probes_site"}
+    descriptive = CodeSpec.descriptive | {"check", "fits", "thread_safe", "probes_site"}
 
+    check: Code | None = None
+    """`check(**options)` raises `UserError` for a bad value, before any heavy work."""
     fits: tuple[LabelKind, ...] = ("classes", "biomarkers")
     """The kinds of target that it takes."""
     trains_encoder: bool = False

@@ -10,6 +10,7 @@ SPECS = [
         name="linear",
         description="Logistic, ridge or Cox regression on frozen embeddings, tuned in training",
         build="slidebench_plugins.protocols.probe:fit",
+        check="slidebench_plugins.protocols.options:Linear.checked",
         options={"c": None, "balanced": True},
         fits=_EVERY_KIND,
         probes_site=True,
@@ -20,6 +21,7 @@ SPECS = [
         name="cox",
         description="A ridge-penalised Cox model on frozen embeddings, tuned in training",
         build="slidebench_plugins.protocols.cox:fit",
+        check="slidebench_plugins.protocols.options:Penalised.checked",
         options={"c": None},
         fits=("survival",),
         thread_safe=True,
@@ -29,6 +31,7 @@ SPECS = [
         name="xgboost",
         description="Gradient-boosted trees on frozen embeddings, with the ELF paper's settings",
         build="slidebench_plugins.protocols.boosting:fit",
+        check="slidebench_plugins.protocols.options:Boosting.checked",
         options={
             "trees": 1000,
             "depth": 10,

@@ -1,14 +1,13 @@
 """Gradient-boosted trees, for regression and for classes."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 from sklearn.utils.class_weight import compute_sample_weight
 
 from slidebench import Predictor, TrainingData, UserError
-from slidebench.specs.base import Spec
+from slidebench_plugins.protocols.options import Boosting
 from slidebench_plugins.protocols.penalised import fitted_rows
 
 try:
@@ -19,28 +18,10 @@ except ModuleNotFoundError as error:
         'Run `pip install ".[xgboost]"` in the project\'s folder.'
     ) from error
 
-Share = Annotated[float, Field(gt=0, le=1)]
-
-
-class Settings(Spec):
-    trees: PositiveInt
-    depth: PositiveInt
-    learning_rates: Annotated[
-        list[Share],
-        BeforeValidator(lambda rates: rates if isinstance(rates, list) else [rates]),
-        Field(min_length=1),
-    ]
-    row_share: Share
-    column_share: Share
-
 
 def fit(data: TrainingData, **options: Any) -> Predictor:
     """Every tree is grown. The first tuning pair chooses among the learning rates."""
-    try:
-        settings = Settings(**options)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(f"xgboost: `{fault['loc'][0]}`: {fault['msg']}.") from None
+    settings = Boosting(**options)
     rate = settings.learning_rates[0]
     if len(settings.learning_rates) > 1 and data.tuning:
         rows, held_out = data.tuning[0]
@@ -60,7 +41,7 @@ def _loss(outputs: NDArray[np.float64], truth: NDArray[Any]) -> float:
 
 
 def _boost(
-    data: TrainingData, rows: NDArray[np.intp], settings: Settings, rate: float
+    data: TrainingData, rows: NDArray[np.intp], settings: Boosting, rate: float
 ) -> Predictor:
     labels, weights, centre, spread = data.labels[rows], None, 0.0, 1.0
     parameters: dict[str, Any] = {

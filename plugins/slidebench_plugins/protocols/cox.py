@@ -7,12 +7,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from slidebench import Predictor, TrainingData
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats
-from slidebench_plugins.protocols.penalised import (
-    Spectrum,
-    fitted_rows,
-    fixed_penalty,
-    untuned_penalty,
-)
+from slidebench_plugins.protocols.penalised import Spectrum, fitted_rows, untuned_penalty
 
 PATH = np.logspace(3, -3, 13)
 """Multiples of the untuned penalty."""
@@ -68,7 +63,7 @@ class _Solver:
 
 def fit(data: TrainingData, c: float | None) -> Predictor:
     """Log hazards, centred on the training units. The penalty is 1 / `c`, or else tuned."""
-    penalty = fixed_penalty(c) or _tuned_penalty(data)
+    penalty = _tuned_penalty(data) if c is None else 1 / c
     return _Solver(data, fitted_rows(data)).fit(penalty, _TOLERANCE)
 
 

@@ -12,7 +12,7 @@ from slidebench.contracts import UNKNOWN
 from slidebench_plugins.protocols.axes import Floats, PrincipalAxes, Scaling, times
 from slidebench_plugins.protocols.logistic import Solver
 from slidebench_plugins.protocols.logloss import Labels, log_probabilities
-from slidebench_plugins.protocols.penalised import check_strength, fitted_rows
+from slidebench_plugins.protocols.penalised import fitted_rows
 from slidebench_plugins.protocols.strength import (
     Validation,
     best_by_auroc,
@@ -29,7 +29,6 @@ _TARGET_TOLERANCE, _BIOMARKER_TOLERANCE = 3e-4, 1e-2
 
 def fit(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
     """`c` fixes the inverse regularisation strength; `balanced` weighs every class alike."""
-    check_strength(c)
     rows = fitted_rows(data)
     scaling = Scaling.of(data.embeddings[rows], np.float32)
     fit_group = partial(_fit_group, data, scaling, c, balanced)

@@ -6,19 +6,9 @@ import numpy as np
 from numpy.linalg import multi_dot
 from numpy.typing import NDArray
 
-from slidebench import Predictor, TrainingData, UserError
+from slidebench import Predictor, TrainingData
 from slidebench.stats.metrics import Floats
 from slidebench_plugins.protocols.axes import Scaling, gram_eigenpairs
-
-
-def check_strength(c: float | None) -> None:
-    if c is not None and (c is True or not isinstance(c, int | float) or not 0 < c < np.inf):
-        raise UserError(f"`c` must be a positive number, not {c!r}.")
-
-
-def fixed_penalty(c: float | None) -> float | None:
-    check_strength(c)
-    return None if c is None else 1 / c
 
 
 def untuned_penalty(data: TrainingData) -> float:

@@ -5,12 +5,7 @@ from numpy.typing import NDArray
 
 from slidebench import Predictor, TrainingData
 from slidebench.stats.metrics import Floats
-from slidebench_plugins.protocols.penalised import (
-    Spectrum,
-    fitted_rows,
-    fixed_penalty,
-    untuned_penalty,
-)
+from slidebench_plugins.protocols.penalised import Spectrum, fitted_rows, untuned_penalty
 
 PATH = np.logspace(4, -5, 37)
 """Multiples of the untuned penalty. Of equally good ones, the first and strongest wins."""
@@ -18,7 +13,7 @@ PATH = np.logspace(4, -5, 37)
 
 def fit(data: TrainingData, c: float | None) -> Predictor:
     """At the penalty 1 / `c`, or else at the one with the least squared validation error."""
-    penalty = fixed_penalty(c)
+    penalty = None if c is None else 1 / c
     if penalty is None and data.tuning:
         path = untuned_penalty(data) * PATH
         errors = np.zeros(len(path))
