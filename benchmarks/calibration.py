@@ -116,10 +116,8 @@ class Simulation:
 
     def evidence(self, question: Question, fits: list[list[Fit]]) -> dict:
         """By metric: the scores of A, B and C."""
-        self.scorer.scores.clear()
-        for own in fits:
-            self.scorer.add(Answer(question, own))
-        by_metric = grouped(self.scorer.scores, lambda score: score.metric)
+        scores = self.scorer.score(Answer(question, own) for own in fits).scores
+        by_metric = grouped(scores, lambda score: score.metric)
         return {metric: [*own[:2], own[-1]] for metric, own in by_metric.items()}
 
     def given_the_models(self) -> tuple[dict, dict]:

@@ -27,6 +27,14 @@ def test_one_target_is_ranked_on_its_own_test():
     assert [(s.row, s.rank, s.letters) for s in suite.standings] == [("a", 1, "a"), ("b", 2, "b")]
 
 
+@pytest.mark.parametrize("tasks", [["one"], ["one", "two"]])
+def test_a_differences_interval_stays_within_what_the_metric_allows(tasks):
+    board = build_board([record for task in tasks for record in pair(task, noise=3)])
+    for holder in (board.suites[0], board.tasks["one"].columns[0]):
+        (found,) = holder.comparisons
+        assert found.ci_high == 1 and -1 <= found.ci_low < 0
+
+
 def test_two_tasks_can_tell_encoders_apart():
     (suite,) = build_board(pair("one") + pair("two")).suites
     assert suite.comparisons[0].p_adjusted < 0.01 and not suite.wilcoxon

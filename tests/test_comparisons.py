@@ -9,7 +9,7 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 
 from slidebench.stats import ranks
-from slidebench.stats.intervals import corrected_interval, score_interval
+from slidebench.stats.intervals import corrected_interval, least_margin, score_interval
 from slidebench.stats.paired import Evidence, holm, one_sided_verdicts, pair_contrasts
 from slidebench.stats.pooled import Term, pooled_estimate
 
@@ -161,3 +161,27 @@ def test_equal_folds_are_as_uncertain_as_their_patients(right):
     wilson = stats.binomtest(right, 20).proportion_ci(1 - level, "wilson")
     assert score_interval("auroc", [right / 20] * 5, 0.25, None, 20) == pytest.approx(wilson)
     assert score_interval("auroc", [0.5] * 5, 0.25, None, 20) == (0.5, 0.5)
+
+
+def test_the_least_margin_is_the_rarest_classs_share_of_wilsons_bound():
+    unseen = proportion_confint(0, 5, method="wilson")[1]
+    assert least_margin("auroc", [195, 5]) == pytest.approx(unseen / 2)
+    assert least_margin("c_index", [5]) == pytest.approx(unseen / 2)
+    assert least_margin("balanced_accuracy", [50, 5, 0, 9]) == pytest.approx(unseen / 3)
+    assert least_margin("mse", []) is None
+    assert score_interval("auroc", [0.5] * 5, 0.25, None, 200, 0.2) == (0.5, 0.5)
+
+
+def test_intervals_cover_when_few_positives_are_drawn_and_some_kinds_are_hard():
+    """A finds 80% of positives and B all. A fold has one, and a missed one ranks by chance."""
+    random, margin, covered = np.random.default_rng(0), least_margin("auroc", [5, 195]), []
+    for _ in range(200):
+        folds = 1 - 0.01 * random.random((2, 5))
+        folds[0] = np.where(random.random(5) < 0.8, folds[0], random.random(5))
+        for used in (0, margin):
+            low, high = score_interval("auroc", folds[0], 0.25, None, 200, used)
+            found = Evidence(folds.mean(1), 200, folds, 0.25, least_margin=used).estimate(PAIR)
+            (least,), (most,) = found.interval
+            assert (found.p[0] < 0.05) == (not least <= 0 <= most)
+            covered.append([low <= 0.896 <= high, least <= -0.099 <= most])
+    assert np.mean(covered[::2], axis=0).max() < 0.75 < 0.95 < np.mean(covered[1::2], axis=0).min()

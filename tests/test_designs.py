@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn.metrics import r2_score, roc_auc_score
 
 import slidebench
-from made_up import write_table, write_task
+from made_up import feature_cohort, write_table, write_task
 from slidebench.cohort.design import make_design
 from slidebench.cohort.records import keep_scorable, read_cohort
 from slidebench.specs.task import TaskSpec
@@ -262,3 +262,18 @@ def test_the_command_in_a_record_has_only_its_own_settings_and_no_path(tmp_path)
     assert record["command"] == command.split()
     assert record["provenance"]["trained_on"] == {"mean": [], "f": ["TCGA"]}
     assert (record["cost"]["width"], record["cost"]["parameters"]) == (8, None)
+
+
+@pytest.mark.parametrize(
+    ("split", "positives"), [({"folds": 5}, 10), ({"kind": "fixed", "column": "split"}, 2)]
+)
+def test_few_positive_patients_leave_scores_and_differences_open(split, positives):
+    rows = feature_cohort(signal=50, split=split, unit="slide", min_positives=1)
+    write_table([row for i, row in enumerate(rows) if i < 40 or not row["label"]])
+    results = slidebench.run(["mean:f", "max:f"], "task.yaml")
+    margin = stats.binomtest(0, positives).proportion_ci(method="wilson").high / 2
+    for score in results.records[0].scores:
+        assert score.least_margin == pytest.approx(margin)
+        assert score.ci_low <= score.value - score.least_margin
+    found = slidebench.leaderboard(results, check=True).comparisons
+    assert found.ci_high.min() >= margin - 1e-6

@@ -37,6 +37,10 @@ class Answer:
     cohort: str | None = None
 
     @property
+    def tested(self) -> Indices:
+        return np.unique(np.concatenate([fit.units for fit in self.fits]))
+
+    @property
     def is_one_test(self) -> bool:
         return all(np.array_equal(fit.units, self.fits[0].units) for fit in self.fits)
 

@@ -57,6 +57,8 @@ class EvidencedScore(Score):
     replicates: list[float | None] | None = None
     """`value` under resamples of the tested patients, the models held fixed. In cross-validation
     they are too narrow for an interval: a ranked score has a few, to show how targets covary."""
+    least_margin: float | None = None
+    """The shortest arm of an interval, from the number of patients in the rarest class."""
 
     def plain(self) -> dict[str, JsonValue]:
         return self.model_dump(include=set(Score.model_fields), exclude_none=True)

@@ -50,9 +50,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
         "protocol": done.protocol_name,
         "synthetic": task.synthetic,
     }
-    scorer = Scorer(task, design, about)
-    for answer in done.answers:
-        scorer.add(answer)
+    scored = Scorer(task, design, about).score(done.answers)
     targets = [_target_design(question, design) for question in design.questions]
     sources = plan.sources_of(done.encoder) if done.encoder else []
     bags = [plan.facts[source][slide] for source in sources for slide in plan.slide_ids]
@@ -64,8 +62,8 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
         suites=list(task.suites),
         command=command,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        scores=scorer.scores,
-        biomarker_scores=scorer.biomarker_scores,
+        scores=scored.scores,
+        biomarker_scores=scored.by_biomarker,
         analyses=analyse(task.clinical, design, done.answers) if done.encoder else [],
         site_effects=site_effects,
         cost=_cost(done, done.encoder) if done.encoder else None,
@@ -81,7 +79,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
             "lost_tiles": sum(bag.lost_tiles for bag in bags),
         },
         excluded=Counter(each.reason for each in plan.cohort.excluded),
-        notes=plan.cohort.notes + design.notes + done.notes + scorer.notes,
+        notes=plan.cohort.notes + design.notes + done.notes + scored.notes,
         specs=_specs(done),
         digests={"design": key_of([target.digest for target in targets]), **done.digests},
         versions={"slidebench": VERSION, "python": platform.python_version()}

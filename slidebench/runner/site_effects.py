@@ -78,9 +78,7 @@ def _scored(
     is_of_site, task = question == "site from embedding", plan.task.spec
     about = {"task": "", "encoder": "", "protocol": "", "synthetic": False}
     scorer = Scorer(task.model_copy(update={"metric": None}) if is_of_site else task, design, about)
-    for answer in answers:
-        scorer.add(answer)
-    for score in (score for score in scorer.scores if score.ranked):
+    for score in (score for score in scorer.score(answers).scores if score.ranked):
         yield SiteEffect(
             column=each.column,
             sites=len(design.questions[0].outputs) if is_of_site else each.sites,

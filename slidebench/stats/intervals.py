@@ -3,17 +3,32 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
-from slidebench.stats.metrics import Floats
+from slidebench.stats.metrics import WITHIN_STRATUM, Floats
 
 REPLICATES = 1000
 _AT_ONCE = 100
 _RANGES = {"pearson": (-1, 1), "weighted_kappa": (-1, 1), "mse": (0, np.inf), "r2": (-np.inf, 1)}
+_CLASSES_COUNT_ALIKE = {"auroc", WITHIN_STRATUM, "balanced_accuracy", "c_index"}
 
 
 def range_of(metric: str) -> tuple[float, float]:
     return _RANGES.get(metric, (0, 1))
+
+
+def least_margin(metric: str, class_sizes: Sequence[int]) -> float | None:
+    """How far the patients whom a small class fails to show could move a score.
+
+    Folds and resamples vary only as the tested patients do. With m of a class, a share of up to
+    z² / (m + z²) of it (Wilson's bound for none in m) may be of a kind that was not drawn, such
+    as a hard one. The class carries 1 / classes of the score.
+    """
+    sizes = [size for size in class_sizes if size]
+    if metric not in _CLASSES_COUNT_ALIKE or not sizes:
+        return None
+    z = float(ndtri(0.975))
+    return z**2 / (min(sizes) + z**2) / max(len(sizes), 2)
 
 
 def patient_resamples(patients: int, seed: int) -> Iterator[Floats]:
@@ -31,9 +46,11 @@ def score_interval(
     test_to_train: float | None,
     replicates: Floats | None,
     units: int,
+    margin: float | None = None,
 ) -> tuple[float, float]:
-    """Of the mean of `values`: the folds', the draws', or the one of a fixed test set."""
-    least, most = range_of(metric)
+    """Of the mean of `values`: the folds', the draws', or the one of a fixed test set. Neither
+    arm is shorter than `margin`."""
+    mean, (least, most) = float(np.mean(values)), range_of(metric)
     if test_to_train:
         low, high = corrected_interval(values, test_to_train)
         if np.ptp(values) < 1e-12 and np.isfinite(most - least):
@@ -41,8 +58,10 @@ def score_interval(
     else:
         assert replicates is not None
         # Near a bound, as with an AUROC of 0.95, percentiles alone are too narrow on the far side.
-        ends = _bounded(float(np.mean(values)), float(np.nanstd(replicates)), least, most, units)
+        ends = _bounded(mean, float(np.nanstd(replicates)), least, most, units)
         low, high = bootstrap_interval(values, replicates, ends)
+    if margin and high - low > 1e-9:  # A constant prediction scores the same on any patients.
+        low, high = min(low, mean - margin), max(high, mean + margin)
     return max(low, least), min(high, most)
 
 

@@ -44,6 +44,8 @@ class Evidence:
     replicates: Floats | None = None
     margins: Floats | None = None
     """The longer arm of each score's own interval."""
+    least_margin: float = 0
+    """What the rarest class leaves open, of a score or a difference."""
 
     @property
     def test(self) -> str:
@@ -78,7 +80,17 @@ class Evidence:
             variances.append(sum_of_squares(self.deviations(contrasts)))
             freedoms.append(max(self.units - 1, 1) * ones)
         errors, freedom = independent_sum(np.sqrt(variances), np.array(freedoms))
-        return self._never_certain(Estimates(values, errors, freedom), contrasts)
+        found = self._never_certain(Estimates(values, errors, freedom), contrasts)
+        return self._with_least_margin(found, contrasts)
+
+    def _with_least_margin(self, found: Estimates, contrasts: Floats) -> Estimates:
+        """As an error, so that p and pooled means agree with the interval."""
+        if not self.least_margin:
+            return found
+        is_uncertain = True if self.margins is None else self.margins > 1e-9
+        margins = self.least_margin * np.abs(contrasts * is_uncertain).max(axis=1)
+        least = margins / stdtrit(found.freedom, 1 - LEVEL / 2)
+        return replace(found, errors=np.maximum(found.errors, least))
 
     def _never_certain(self, found: Estimates, contrasts: Floats) -> Estimates:
         """A perfect score varies in no fold or resample, so the scores' own intervals stand in.

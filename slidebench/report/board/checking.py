@@ -53,7 +53,9 @@ def contradictions(record: ResultRecord) -> Iterator[str]:
     for score in record.scores:
         values, (least, most) = score.folds or [score.value], range_of(score.metric)
         replicates = np.array(score.replicates, float) if score.replicates else None
-        interval = score_interval(score.metric, values, score.test_to_train, replicates, score.n)
+        interval = score_interval(
+            score.metric, values, score.test_to_train, replicates, score.n, score.least_margin
+        )
         slack = _ROUNDING * np.abs(interval).max() + 1e-12
         if min(values) < least - slack or max(values) > most + slack:
             yield f"{_named(score)} is out of range"

@@ -7,8 +7,9 @@ import numpy as np
 
 from slidebench.report.board.model import Comparison
 from slidebench.report.record import EvidencedScore
+from slidebench.stats.intervals import range_of
 from slidebench.stats.metrics import Floats
-from slidebench.stats.paired import LEVEL, Evidence, holm
+from slidebench.stats.paired import LEVEL, Estimates, Evidence, holm
 from slidebench.stats.ranks import letter_groups
 
 _DIGITS = 8
@@ -24,6 +25,8 @@ def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
         first.test_to_train,
         np.array([score.replicates for score in scores], float) if has_replicates else None,
         np.array([max(s.value - s.ci_low, s.ci_high - s.value) for s in scores]),
+        # It follows from the labels, so what one record states holds for all.
+        max(score.least_margin or 0 for score in scores),
     )
 
 
@@ -46,6 +49,13 @@ def family(
             combinations(rows, 2), numbers, strict=True
         )
     ]
+
+
+def t_family(rows: Sequence[str], test: str, found: Estimates, metric: str) -> list[Comparison]:
+    """With intervals that end where differences of this metric do."""
+    least, most = range_of(metric)
+    interval = [np.clip(end, least - most, most - least) for end in found.interval]
+    return family(rows, test, found.values, interval, found.p)
 
 
 def letters_of(rows: Sequence[str], comparisons: Sequence[Comparison]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from slidebench.errors import some
 from slidebench.report.board.cohorts import cohorts_of, friedman_test, wilcoxon_tests
-from slidebench.report.board.comparing import family, letters_of, steady
+from slidebench.report.board.comparing import letters_of, steady, t_family
 from slidebench.report.board.contamination import worst
 from slidebench.report.board.model import Standing, Suite
 from slidebench.report.board.tasks import Scored
@@ -40,7 +40,7 @@ def build_suite(scored: Sequence[Scored], **about: Any) -> Suite:
     if rows:
         terms = [_term(*each, rows) for each in zip(scored, weights, cohorts, strict=True)]
         found = pooled_estimate(terms, pair_contrasts(len(rows)))
-        comparisons = family(rows, test, found.values, found.interval, found.p)
+        comparisons = t_family(rows, test, found, about["metric"])
         if len(scored) == 1:
             bounds = [(entries[0][row].ci_low, entries[0][row].ci_high) for row in rows]
         else:

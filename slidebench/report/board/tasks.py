@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from slidebench.cohort.questions import title_of
 from slidebench.errors import UserError
 from slidebench.report.board.biomarkers import biomarker_comparisons
-from slidebench.report.board.comparing import evidence_of, family, letters_of
+from slidebench.report.board.comparing import evidence_of, letters_of, t_family
 from slidebench.report.board.contamination import contamination, sources_of
 from slidebench.report.board.model import Column, Entry, Result, Task
 from slidebench.report.record import LOWER_IS_BETTER, EvidencedScore, ResultRecord
@@ -66,7 +66,7 @@ def _scored(
     rows = sorted(scores, key=lambda row: (sign * scores[row].value, row))
     evidence = evidence_of([scores[row] for row in rows])
     found = evidence.estimate(pair_contrasts(len(rows)))
-    comparisons = family(rows, evidence.test, found.values, found.interval, found.p)
+    comparisons = t_family(rows, evidence.test, found, first.metric)
     # A source that one record states holds for all: they tested the same patients.
     stated = (sources_of(records[row].provenance, first.cohort) for row in scores)
     sources = list(dict.fromkeys(source for each in stated for source in each))
