@@ -1,6 +1,5 @@
 """A target's folds under each kind of split."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cohort.questions import Design, Unanswerable
-from slidebench.cohort.records import Side
+from slidebench.cohort.records import Side, nearest_given_sides
 from slidebench.cohort.splits import (
     Fold,
     Indices,
@@ -125,18 +124,17 @@ class Splitter:
 
     @cached_property
     def _given_sides(self) -> list[Indices]:
-        """In each fold a patient stays only on the side nearest to test."""
-        found, moved = [], set()
+        units, found, moved = self.design.units, [], set()
+        records = [record for unit in units for record in unit.records]
         for fold in range(len(self.task.split.columns)):
-            of_patient: dict[str, set[int]] = defaultdict(set)
-            sides = []
-            for unit in self.design.units:
-                own = {side for r in unit.records if (side := r.given_sides[fold]) is not None}
-                sides.append(max(own, default=_NO_SIDE))
-                of_patient[unit.patient] |= own
-            moved |= {patient for patient, theirs in of_patient.items() if len(theirs) > 1}
-            nearest = [max(of_patient[patient], default=_NO_SIDE) for patient in self._patients]
-            found.append(np.where(np.equal(sides, nearest), sides, _NO_SIDE))
+            nearest, sides = nearest_given_sides(records, fold), np.full(len(units), _NO_SIDE)
+            for row, unit in enumerate(units):
+                for side in {record.given_sides[fold] for record in unit.records} - {None}:
+                    if side == nearest[unit.patient]:
+                        sides[row] = side
+                    else:
+                        moved.add(unit.patient)
+            found.append(sides)
         if moved:
             note = (
                 f"{len(moved)} patient(s) on two sides of a fold stay on the one nearest to test."

@@ -208,6 +208,15 @@ def _off_side(records: list[Record]) -> list[Exclusion]:
     return found
 
 
+def nearest_given_sides(records: list[Record], fold: int) -> dict[str, Side]:
+    """Of the sides that a given fold has for a patient, they stay on the one nearest to test."""
+    nearest: dict[str, Side] = {}
+    for record in records:
+        if (side := record.given_sides[fold]) is not None:
+            nearest[record.patient] = max(side, nearest.get(record.patient, side))
+    return nearest
+
+
 def copies(records: list[Record], digests: dict[str, str]) -> list[Exclusion]:
     """One file under several IDs counts once. Under two patients, nobody knows whose it is."""
     by_content = defaultdict(list)

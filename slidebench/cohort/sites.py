@@ -8,7 +8,7 @@ from typing import Literal
 
 from slidebench.cohort.design import design_or_reasons
 from slidebench.cohort.questions import Design, Question, units_of
-from slidebench.cohort.records import Cohort, Record, Side
+from slidebench.cohort.records import Cohort, Record, Side, nearest_given_sides
 from slidebench.cohort.samples import Genomics
 from slidebench.specs.targets import Target
 from slidebench.specs.task import Split, TaskSpec
@@ -63,12 +63,8 @@ def _not_only_tested(records: list[Record]) -> list[Record]:
     """Under given folds, the patients whom some fold trains or validates on."""
     if not records or not records[0].given_sides:
         return [record for record in records if record.side != Side.TEST]
-    nearest: dict[tuple[str, int], int] = {}
-    for record in records:
-        for fold, side in enumerate(record.given_sides):
-            if side is not None:
-                nearest[record.patient, fold] = max(side, nearest.get((record.patient, fold), side))
-    trained = {patient for (patient, _), side in nearest.items() if side != Side.TEST}
+    folds = (nearest_given_sides(records, fold) for fold in range(len(records[0].given_sides)))
+    trained = {patient for sides in folds for patient, side in sides.items() if side != Side.TEST}
     return [record for record in records if record.patient in trained]
 
 
