@@ -14,7 +14,7 @@ def is_convolutional(model: nn.Module) -> bool:
     return any(type(layer) is nn.BatchNorm2d for layer in model.modules())
 
 
-def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool) -> nn.Module:
+def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool, winograd: bool = True) -> nn.Module:
     """Raises for a model whose forward pass cannot be traced."""
     traced = fx.symbolic_trace(model)
     for node in list(traced.graph.nodes):
@@ -27,14 +27,14 @@ def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool) -> nn.Module:
             _bypass(after, node)
         if on_cpu and conv.padding_mode == "zeros" and isinstance(conv.padding, tuple):
             relu = _absorb_sum_and_relu(node)
-            if dtype == torch.float32 and suits_winograd(conv):
+            if winograd and dtype == torch.float32 and suits_winograd(conv):
                 conv = WinogradConv(conv, relu)
             else:
-                conv = _OneDnnConv(conv, dtype, relu)
+                conv = OneDnnConv(conv, dtype, relu)
         node.target = f"fused_conv_{number}"
         traced.add_submodule(node.target, conv)
     for node in traced.graph.nodes:
-        if _is(node, _OneDnnConv) and len(node.args) == 2:
+        if _is(node, OneDnnConv) and len(node.args) == 2:
             _layer(node).in_place = _is_spent(node.args[1], node)
     traced.delete_all_unused_submodules()
     traced.recompile()
@@ -65,13 +65,13 @@ def _is_spent(residual: fx.Node, by: fx.Node) -> bool:
     """Whether nothing reads this tensor, or a view of it, after `by`."""
     readers = [user for user in residual.users if user is not by]
     return (
-        _is(residual, _OneDnnConv)
+        _is(residual, OneDnnConv)
         and by.args[0] is not residual
-        and all(_is(reader, _OneDnnConv) and reader < by for reader in readers)
+        and all(_is(reader, OneDnnConv) and reader < by for reader in readers)
     )
 
 
-class _OneDnnConv(nn.Module):
+class OneDnnConv(nn.Module):
     """The operators that torch.compile would emit, without its compiler or its minute of work."""
 
     def __init__(self, conv: nn.Conv2d, dtype: torch.dtype, relu: bool) -> None:

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
-from functools import partial
+from copy import copy
+from functools import cached_property, partial
 from itertools import product
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from slidebench.errors import SlideError, UserError
 from slidebench.features.compiling import FixedBatch, Forecast, fills
 from slidebench.features.fast_path import agrees, cast_layers
 from slidebench.features.fusion import fuse, is_convolutional
+from slidebench.features.int8 import in_int8, suits_int8
 from slidebench.features.lanes import Features, Lane, Timed
 from slidebench.features.resize import Inputs, Preparation
 from slidebench.models.device import half_types, is_out_of_memory
@@ -35,6 +37,7 @@ class TileModel:
         self._forecast = Forecast() if lane.compiles and not exact else None
         self._plain: nn.Module | None = self.module
         self._rebuilding = Lock()
+        self._is_int8 = False
         mean, std = (
             torch.tensor(v, device=self.device) * 255 for v in (self.spec.mean, self.spec.std)
         )
@@ -42,7 +45,11 @@ class TileModel:
 
     def calibrate(self, tiles: Sequence[Pixels], pool: Executor) -> None:
         """Try the fast forms on these tiles, and keep the first that agrees with float32."""
-        self._sample = Preparation.of(self.spec, exact=True)(tiles)
+        dtypes = [*half_types(self.device, self.spec.half), torch.float32]
+        fusing = [True, False] if is_convolutional(self.module) else [False]
+        # In plain float32 only the memory layout is new, and two tiles show if that works.
+        is_plain = self.exact or (len(dtypes) == len(fusing) == 1 and not self.lane.resizes)
+        self._sample = Preparation.of(self.spec, exact=True)(tiles[:2] if is_plain else tiles)
 
         def encode_all(inputs: Inputs) -> Features:
             batches = inputs.split(self.batch_size)
@@ -53,9 +60,7 @@ class TileModel:
             if fused:
                 self.module = fuse(self.module, dtype, on_cpu=self.device.type == "cpu")
             cast_layers(self.module, dtype)
-            # In plain float32 only the memory layout is new, and one tile shows if that works.
-            is_same = dtype == torch.float32 and not fused
-            return encode_all(self._sample.split(1)[0] if is_same else self._sample)
+            return encode_all(self._sample)
 
         try:
             self._reference = encode_all(self._sample)
@@ -65,10 +70,7 @@ class TileModel:
             raise UserError(f"{self.spec.name} fails on its first tiles: {error!r}") from error
         if self.exact:
             return
-        dtypes = [*half_types(self.device, self.spec.half), torch.float32]
-        for dtype, fused in product(
-            dtypes, [True, False] if is_convolutional(self.module) else [False]
-        ):
+        for dtype, fused in product(dtypes, fusing):
             if self._keeps_features(partial(encode_as, dtype, fused)):
                 break
             if not fused:
@@ -92,9 +94,30 @@ class TileModel:
         else:
             log.info("%s fails or changes when compiled; going on without.", self.spec.name)
 
+    def in_int8(self) -> Self | None:
+        """Made on first use, and not yet checked: its error varies by slide."""
+        with self._rebuilding:
+            return self._int8
+
+    @cached_property
+    def _int8(self) -> Self | None:
+        if self.exact or self.dtype != torch.float32 or not suits_int8(self.device):
+            return None
+        try:
+            unfused = self._build() if isinstance(self.module, fx.GraphModule) else self.module
+            if (module := in_int8(unfused, self.spec.input_px)) is None:
+                return None
+            form = copy(self)
+            form.module, form._is_int8 = module, True
+            form.encode(self._sample.split(1)[0])
+        except Exception as error:  # A plugin's code may refuse in any way.
+            log.debug("%s fails in int8: %r", self.spec.name, error)
+            return None
+        return form
+
     @property
     def precision(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return "int8" if self._is_int8 else str(self.dtype).removeprefix("torch.")
 
     def encode(self, inputs: Inputs) -> Timed:
         """`inputs` come from `preparation`. Safe to call from several threads."""
