@@ -67,7 +67,12 @@ def test_features_are_those_of_the_usual_loop(tiny, exact, device):
         attributes = dict(file["coords"].attrs)
     assert (attributes["patch_size"], attributes["patch_size_level0"]) == (256, 512)
     assert (attributes["level0_magnification"], attributes["target_magnification"]) == (40, 20)
-    assert Image.open("out/thumbnails/256px_at_20x/a.jpg").size == (800, 550)
+    thumbnail = np.array(Image.open("out/thumbnails/256px_at_20x/a.jpg"), int)
+    assert thumbnail.shape == (275, 400, 3)
+    # The grid is green, where tissue and glass are not.
+    is_green = thumbnail[..., 1] > thumbnail[..., 0] + 60
+    x, y = (found["coords"][-1] * 400 / 1600).astype(int)
+    assert is_green[y : y + 128, x].all() and not is_green[y + 2 : y + 126, x + 64].any()
 
 
 def test_a_centre_crop_is_torchvisions():

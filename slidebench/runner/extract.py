@@ -83,7 +83,8 @@ def extract(
                 extract_on(workers, sources, usable)
             else:
                 extract_for(sources, usable, device)
-        with thread_pool(core_count()) as pool:
+        # Spare threads, since each waits for the disk twice a slide.
+        with thread_pool(2 * core_count()) as pool:
             done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
             return [status for statuses in done for status in statuses]
 

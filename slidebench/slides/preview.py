@@ -1,39 +1,37 @@
 """A thumbnail with the tile grid on it, for checking by eye."""
 
-import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 
+import cv2
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+import simplejpeg
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
 _GRID_COLOUR = (0, 150, 60)
-_SMALLEST, _LARGEST = 800, 1600
+_LARGEST = 1600
 
 
 def compact(overview: NDArray[np.uint8]) -> bytes:
-    image = Image.fromarray(overview)
-    image.thumbnail((_LARGEST, _LARGEST))
+    if max(overview.shape) > _LARGEST:
+        image = Image.fromarray(overview)
+        image.thumbnail((_LARGEST, _LARGEST))
+        overview = np.asarray(image)
+    return _jpeg(overview)
+
+
+def draw_grid(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float]) -> bytes:
+    """A slide without tiles has no `geometry`."""
+    if not geometry:
+        return overview
+    image, corners = simplejpeg.decode_jpeg(overview), np.asarray(coords)
+    scale = np.divide(image.shape[1::-1], [geometry["level0_width"], geometry["level0_height"]])
+    boxes = np.stack([corners, corners + geometry["patch_size_level0"]], axis=1) * scale
+    for corner, opposite in boxes.astype(int).tolist():
+        cv2.rectangle(image, corner, opposite, _GRID_COLOUR)
     return _jpeg(image)
 
 
-def draw_grid(
-    overview: bytes, coords: Iterable[Sequence[int]], geometry: Mapping[str, float]
-) -> bytes:
-    image: Image.Image = Image.open(io.BytesIO(overview))
-    if (zoom := _SMALLEST / max(image.size)) > 1:
-        size = round(image.width * zoom), round(image.height * zoom)
-        image = image.resize(size, Image.Resampling.NEAREST)
-    pen = ImageDraw.Draw(image)
-    for x, y in coords:
-        across = image.width / geometry["level0_width"]
-        down, side = image.height / geometry["level0_height"], geometry["patch_size_level0"]
-        box = (x * across, y * down, (x + side) * across, (y + side) * down)
-        pen.rectangle(box, outline=_GRID_COLOUR)
-    return _jpeg(image)
-
-
-def _jpeg(image: Image.Image) -> bytes:
-    encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=85, subsampling=0)
-    return encoded.getvalue()
+def _jpeg(pixels: NDArray[np.uint8]) -> bytes:
+    """Pillow would hold the interpreter lock."""
+    return bytes(simplejpeg.encode_jpeg(pixels, quality=85, colorsubsampling="444"))
