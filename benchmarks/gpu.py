@@ -27,7 +27,7 @@ from slidebench.features.fast_path import cosines
 from slidebench.features.known_slides import read_digests, read_headers
 from slidebench.features.pipeline import Extractor
 from slidebench.models.build import construct
-from slidebench.models.device import describe
+from slidebench.models.device import describe, torch_threads, true_float32
 from slidebench.parallel import core_count
 from slidebench.runner.encoders import Resolver
 from slidebench.slides.discover import slide_at
@@ -64,8 +64,9 @@ def rate_in_memory(module, dtype, device, batch_size, seconds):
     def run(batches):
         started = perf_counter()
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            outputs = [module(pixels) for _ in range(batches)]
-        outputs[-1].cpu()
+            for _ in range(batches):
+                output = module(pixels)
+        output.cpu()
         return perf_counter() - started
 
     run(3)
@@ -118,9 +119,12 @@ def main():
             batch_size=model.batch_size,
             seconds=0.2 if options.tiny else 10,
         )
-        rates = {"model alone": in_memory(model.module)}
-        if model.compiled:
-            rates["model alone, compiled"] = in_memory(model.compiled)
+        # As in extraction. Under other settings the model would be compiled again.
+        with torch_threads(1), true_float32():
+            rates = {"model alone": in_memory(model.module)}
+            if model.compiled:
+                rates["model alone, compiled"] = in_memory(model.compiled)
+        decodings = sorted({source.stored(slide)["decoding"] for slide in slides})
         best = max(rates.values())
         usual, theirs = usual_loop(source, slides[:3], device, model.batch_size)
         found = cosines(np.concatenate([source.load(s).features for s in slides[:3]]), theirs)
@@ -131,9 +135,9 @@ def main():
     print(tabulate(rows, headers, "github", floatfmt=["", ".0f", ".0%", ".2f"]))
     print(
         f"\n{summary}\nBatches of {model.batch_size}; compiled: {bool(model.compiled)}; resized on "
-        f"the device: {bool(model.preparation.on_device_from)}. Loading, compiling and a first "
-        f"slide took {warming.wall_s:.0f} s.\nCosine to the usual loop: {np.median(found):.5f}, "
-        f"at worst {found.min():.5f}."
+        f"the device: {bool(model.preparation.on_device_from)}; decoding: {', '.join(decodings)}. "
+        f"Loading, compiling and a first slide took {warming.wall_s:.0f} s.\n"
+        f"Cosine to the usual loop: {np.median(found):.5f}, at worst {found.min():.5f}."
     )
 
 

@@ -52,14 +52,18 @@ class LoadedModels:
         if self._models and needed > devices.free_bytes(self.device):
             return False
         try:
-            model = TileModel(source.model, self.lane, source.exact)
-            model.calibrate(sample, pool)
+            self._models[_key(source)] = self._calibrated(source, sample, pool)
+            return True
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
-            return False
-        self._models[_key(source)] = model
-        return True
+        gc.collect()  # Or what was built of it may keep the room that the other models need.
+        return False
+
+    def _calibrated(self, source: Extracted, sample: Sequence[Pixels], pool: Executor) -> TileModel:
+        model = TileModel(source.model, self.lane, source.exact)
+        model.calibrate(sample, pool)
+        return model
 
 
 def _key(source: Extracted) -> str:
