@@ -61,7 +61,7 @@ def supply(slide, features, repeats):
     def rate(decoding):
         tiles = GridTiles(slide, mpp, spec.tiling)
         usual = UsualTiles(slide, tiles.coords, tiles.size)
-        order, started = tiles.reading_order().tolist(), time.perf_counter()
+        order, started = tiles.plan_reading(4, 1).tolist(), time.perf_counter()
         for start in range(0, tiles.count, 4):
             if decoding is None:
                 torch.stack([usual[i] for i in range(start, min(start + 4, tiles.count))])

@@ -21,17 +21,17 @@ _this_thread = local()
 
 def core_count() -> int:
     """The cores that this process may use, which under a scheduler are not all there are."""
-    if given := _count_in(CORES):
+    if given := count_in(CORES):
         return given
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def sharers() -> int:
     """How many of a run's workers share this machine's memory."""
-    return _count_in(SHARERS) or 1
+    return count_in(SHARERS) or 1
 
 
-def _count_in(variable: str) -> int | None:
+def count_in(variable: str) -> int | None:
     text = os.environ.get(variable, "")
     if text and not (text.isdecimal() and int(text)):
         raise UserError(f"{variable} must be a positive whole number, not '{text}'.")
@@ -41,9 +41,12 @@ def _count_in(variable: str) -> int | None:
 @contextmanager
 def thread_pool(workers: int) -> Iterator[Executor]:
     closing = Event()
-    pool = ThreadPoolExecutor(
-        workers, initializer=lambda: setattr(_this_thread, "closing", closing)
-    )
+
+    def check() -> None:
+        if closing.is_set():
+            raise CancelledError
+
+    pool = ThreadPoolExecutor(workers, initializer=on_stop_checks, initargs=(check,))
     try:
         yield pool
     finally:
@@ -53,8 +56,13 @@ def thread_pool(workers: int) -> Iterator[Executor]:
 
 def stop_if_unwanted() -> None:
     """For long loops in a pool's thread, which Ctrl-C would otherwise have to wait for."""
-    if (closing := getattr(_this_thread, "closing", None)) and closing.is_set():
-        raise CancelledError
+    if check := getattr(_this_thread, "check", None):
+        check()
+
+
+def on_stop_checks(check: Callable[[], None]) -> None:
+    """What `stop_if_unwanted` does in this thread."""
+    _this_thread.check = check
 
 
 def map_ahead(

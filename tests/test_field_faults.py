@@ -9,6 +9,7 @@ import re
 import struct
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 import zlib
@@ -36,6 +37,9 @@ from made_up import (
 )
 from odd_slides import claim, claim_in_jpeg, write_scn
 from slidebench.features.foreign_files import read_bag
+from slidebench.parallel import stop_if_unwanted
+from slidebench.slides import watch
+from slidebench.slides.blocks import SharedFile
 from slidebench.slides.tiles import Decoding, GridTiles
 
 
@@ -237,6 +241,58 @@ def test_a_passing_read_error_leaves_nothing_in_the_cache(reader, tiny, monkeypa
         assert "Input/output error" in extract().reason
     assert not list(Path("cache").rglob("*.h5"))
     assert (extract().tiles, extract().lost_tiles) == (16, 0)
+
+
+@pytest.fixture
+def storage_is_back():
+    back = threading.Event()
+    yield back
+    back.set()
+
+
+def test_a_read_that_never_returns_costs_its_slide_for_one_run(
+    tiny, storage_is_back, caplog, monkeypatch
+):
+    for seed, name in enumerate(["good", "overview", "tile"]):
+        write_svs(f"slides/{name}.svs", tissue(256, 512, seed=seed))
+    block, read = SharedFile.block, GridTiles.read
+
+    def read_block(file, page, index):
+        if page.parent.filename == "overview.svs":
+            storage_is_back.wait()
+        return block(file, page, index)
+
+    def read_tile(tiles, index, decoding):
+        if tiles.slide.path.stem == "tile":
+            storage_is_back.wait()
+        return read(tiles, index, decoding)
+
+    monkeypatch.setattr(SharedFile, "block", read_block)
+    monkeypatch.setattr(GridTiles, "read", read_tile)
+    monkeypatch.setenv("SLIDEBENCH_READ_LIMIT", "1")
+    good, *hung = slidebench.extract("slides", tiny, "out")
+    assert good.tiles == 2 and len(list(Path("cache").rglob("*.h5"))) == 1
+    for status in hung:
+        assert "did not return in 1 s" in status.reason
+        assert caplog.text.count(f"A read of '{status.slide}' has not returned") == 1
+    storage_is_back.set()
+    assert [status.tiles for status in slidebench.extract("slides", tiny, "out")] == [2, 2, 2]
+
+
+def test_slow_reading_is_waited_for_and_dead_storage_ends_the_run(storage_is_back, monkeypatch):
+    def slowly():
+        for _ in range(50):
+            time.sleep(0.004)
+            stop_if_unwanted()
+        return "read"
+
+    for name, value in {"_TICK_S": 0.01, "_LIMIT_S": 0.1, "_MAX_HUNG_SLIDES": 2}.items():
+        monkeypatch.setattr(watch, name, value)
+    monkeypatch.setattr(watch, "_hung", {})
+    assert watch.Watch("slow").read(slowly) == "read"
+    for slide, said in ("a", "unreadable file"), ("b", "a, b have never returned"):
+        with pytest.raises(slidebench.UserError, match=said):
+            watch.Watch(slide).read(storage_is_back.wait)
 
 
 def test_damage_that_hides_all_tissue_is_not_a_blank_slide(tiny):

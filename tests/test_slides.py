@@ -12,6 +12,7 @@ from PIL import Image
 from made_up import damage, glass, tissue, write_svs
 from slidebench import Tiling
 from slidebench.errors import SlideError
+from slidebench.slides import blocks
 from slidebench.slides.blocks import UnreadableRegion
 from slidebench.slides.codestream import Codestream
 from slidebench.slides.discover import discover
@@ -195,6 +196,19 @@ def test_an_oversized_jpeg_2000_block_is_refused_from_its_header():
     path = write_j2k("a.tif", glass(128, 128), lambda _: j2k(glass(256, 256), no_jp2=False), 34712)
     with open_slide(Path(path)) as slide, pytest.raises(UnreadableRegion, match="larger than"):
         slide.read_level(0, 0, 0, 128, 128, 1)
+
+
+def test_readers_of_large_batches_share_decoded_blocks(monkeypatch):
+    """Eight readers take a tile each in turn, on a slide scaled down with the room for blocks."""
+    monkeypatch.setattr(blocks, "_KEPT_BYTES_A_READER", 24 << 12)
+    path = write_svs("a.svs", tissue(1024, 1024), mpp=0.5, levels=(1,), tile=16)
+    tiles = GridTiles(path, 0.5, Tiling(px=31, mpp=0.5))
+    order = tiles.plan_reading(128, 8)[:1024]
+    decoded, block = [], blocks.SharedFile.block
+    monkeypatch.setattr(blocks.SharedFile, "block", lambda *a: decoded.append(a[2]) or block(*a))
+    for index in order.reshape(8, 128).T.ravel():
+        tiles.read(index, Decoding.DIRECT)
+    assert len(decoded) < 1.15 * len(set(decoded))
 
 
 def test_a_level_factor_that_is_not_whole_does_not_drift():

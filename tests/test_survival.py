@@ -23,6 +23,8 @@ from made_up import slide_cohort
 from slidebench.cli import main
 from slidebench.files import new_folder, write_bytes
 from slidebench.runner import run  # noqa: F401
+from slidebench.slides import watch
+from slidebench.slides.tiles import GridTiles
 from slidebench.training import loop
 
 LINE = ["run", "--encoder", "abmil:tiny.py", "--task", "task.yaml", "--set", "epochs=3"]
@@ -241,6 +243,23 @@ def test_a_signal_stops_a_run_at_once_and_quietly(tiny, phase, sent):
     assert ended(start("run", send, more=endless)) == 130
     assert time.time() - Path("sent").stat().st_mtime < 5
     assert "Traceback" not in said("run") and not list(Path("run").rglob(".*"))
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=heavy)])
+def test_a_signal_does_not_wait_for_a_read_that_hangs(tiny, sent, monkeypatch):
+    read = GridTiles.read
+
+    def hang(tiles, index, decoding):
+        if (tiles.slide.path.stem, index) == ("s09", 0):
+            os.kill(os.getpid(), sent)
+            threading.Event().wait()
+        return read(tiles, index, decoding)
+
+    slide_cohort()
+    monkeypatch.setattr(GridTiles, "read", hang)
+    monkeypatch.setattr(watch, "_STOP_WITHIN_S", 0.1)
+    assert ended(start("run")) == 130
+    assert "A read of 's09' has not returned" in said("run") and "Traceback" not in said("run")
 
 
 @heavy

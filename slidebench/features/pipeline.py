@@ -12,7 +12,7 @@ from slidebench.errors import SlideError
 from slidebench.features.extracted import Extracted
 from slidebench.features.lanes import lane_for
 from slidebench.features.loaded_models import LoadedModels
-from slidebench.features.slide_job import CHECK_TILES, Batch, SlideJob, open_tiles
+from slidebench.features.slide_job import CHECK_TILES, Batch, SlideJob
 from slidebench.features.summary import ExtractionSummary
 from slidebench.features.tile_model import TileModel
 from slidebench.models import device as devices
@@ -83,7 +83,8 @@ class _Pass:
             sample += job.sample()
         waiting = self._load(sources, sample[:CHECK_TILES]) if sample or is_warm else []
         jobs = map_ahead(self.pool, self._assign, chain(first, opened), ahead)
-        batches = (batch for job in jobs for batch in job.batches(self.loaded.lane.batch_size))
+        size = self.loaded.lane.batch_size
+        batches = (batch for job in jobs for batch in job.batches(size, self.summary.workers))
         names = ", ".join(source.name for source in self.models)
         slides_left = len(todo)
         with progress(f"Encoding slides ({names})", len(todo)) as advance:
@@ -109,7 +110,7 @@ class _Pass:
     def _open(self, slide: str) -> SlideJob:
         job, started = SlideJob(slide), perf_counter()
         with _noting_errors(job):
-            job.tiles = open_tiles(self.group[0].slides[slide], self.group[0].tiling)
+            job.open(self.group[0].slides[slide], self.group[0].tiling)
         job.read_s = perf_counter() - started
         return job
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -15,8 +16,10 @@ from slidebench.features.known_slides import KnownSlide
 from slidebench.features.lanes import Features
 from slidebench.features.resize import resize
 from slidebench.features.tile_model import TileModel
+from slidebench.parallel import stop_if_unwanted
 from slidebench.slides.blocks import Pixels
 from slidebench.slides.tiles import Decoding, FolderTiles, GridTiles, Tiles
+from slidebench.slides.watch import Watch
 from slidebench.specs.plugins import Tiling
 
 CHECK_TILES = 8
@@ -34,12 +37,12 @@ def open_tiles(slide: KnownSlide, tiling: Tiling) -> Tiles:
 
 def read_tiles(tiles: Tiles, indices: Iterable[int], decoding: Decoding) -> dict[int, Pixels]:
     """At the tiling's size. Damaged tiles are left out."""
-    exact = decoding == Decoding.REFERENCE
-    return {
-        index: resize(pixels, tiles.px, "bicubic", exact)
-        for index in indices
-        if (pixels := tiles.read(index, decoding)) is not None
-    }
+    found = {}
+    for index in indices:
+        stop_if_unwanted()
+        if (pixels := tiles.read(index, decoding)) is not None:
+            found[index] = resize(pixels, tiles.px, "bicubic", decoding == Decoding.REFERENCE)
+    return found
 
 
 @dataclass
@@ -64,6 +67,16 @@ class SlideJob:
     _features: dict[Extracted, Features] = field(default_factory=dict)
     _kept: list[int] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._watch = Watch(self.slide)
+
+    def open(self, known: KnownSlide, tiling: Tiling) -> None:
+        self.tiles = self._watch.read(partial(open_tiles, known, tiling))
+
+    def _read(self, indices: list[int], decoding: Decoding) -> dict[int, Pixels]:
+        assert self.tiles is not None
+        return self._watch.read(partial(read_tiles, self.tiles, indices, decoding))
+
     def sample(self, decoding: Decoding = Decoding.REFERENCE) -> list[Pixels]:
         """A few tiles from all over the slide."""
         if self.tiles is None or self.error:
@@ -71,7 +84,7 @@ class SlideJob:
         count = min(CHECK_TILES, self.tiles.count)
         spread = ((np.arange(count) + 0.5) * self.tiles.count / max(count, 1)).astype(int)
         try:
-            return list(read_tiles(self.tiles, spread.tolist(), decoding).values())
+            return list(self._read(spread.tolist(), decoding).values())
         except SlideError as error:
             self.error = error
             return []
@@ -90,8 +103,9 @@ class SlideJob:
             ):
                 self.decoding = Decoding.SCALED
 
-    def batches(self, size: int) -> Iterable[Batch]:
-        order = self.tiles.reading_order().tolist() if self.tiles and self.models else []
+    def batches(self, size: int, readers: int) -> Iterable[Batch]:
+        tiles = self.tiles if self.models else None
+        order = tiles.plan_reading(size, readers).tolist() if tiles else []
         for start in range(0, max(len(order), 1), size):
             yield Batch(self, order[start : start + size], is_last=start + size >= len(order))
 
@@ -99,7 +113,7 @@ class SlideJob:
         if self.tiles is None or self.error:
             return
         started = perf_counter()
-        pixels = read_tiles(self.tiles, batch.indices, self.decoding)
+        pixels = self._read(batch.indices, self.decoding)
         batch.kept, inputs = list(pixels), {}
         for source, model in self.models.items() if pixels else ():
             if (prepare := model.preparation) not in inputs:
@@ -143,7 +157,8 @@ class SlideJob:
         return {"overview": np.frombuffer(self.tiles.overview_jpeg, np.uint8)}
 
     def close(self) -> None:
-        if self.tiles:
+        # Closing a file waits for its reads.
+        if self.tiles and not self._watch.is_given_up:
             self.tiles.close()
         self.tiles = None
         self._features.clear()

@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from slidebench.errors import SlideError
+from slidebench.parallel import stop_if_unwanted
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
 
 WHITE = 255
-_KEPT_BYTES = 48 << 20
+_KEPT_BYTES_A_READER = 24 << 20
 _CHECK_BYTES = 4 << 20
 _START_OF_IMAGE = b"\xff\xd8"
 # Aperio stores RGB with nothing in the stream to say so, and a decoder would assume YCbCr.
@@ -54,6 +55,7 @@ class SharedFile:
             self._read(max(0, self._size - 1), 1)
             if not self._was_read_through:
                 for start in range(0, self._size, _CHECK_BYTES):
+                    stop_if_unwanted()
                     self._read(start, _CHECK_BYTES)
             self._was_read_through = True
 
@@ -88,8 +90,13 @@ class BlockGrid:
         self.block_height = page.tilelength or min(page.rowsperstrip, self.height)
         self.columns = -(-self.width // self.block_width)
         self.count = self.columns * -(-self.height // self.block_height)
-        kept = max(4, _KEPT_BYTES // (self.block_width * self.block_height * 3))
-        self._decode = lru_cache(kept)(decode)
+        self._decode_afresh = decode
+        self.keep_for(2)
+
+    def keep_for(self, readers: int) -> None:
+        """Makes room for the blocks of so many readers, each in its own part of the level."""
+        kept = readers * max(2, _KEPT_BYTES_A_READER // (self.block_width * self.block_height * 3))
+        self._decode = lru_cache(kept)(self._decode_afresh)
 
     def region(self, left: int, top: int, width: int, height: int, shrink: int = 1) -> Pixels:
         """All in pixels of the shrunken level. What lies outside the level is white."""

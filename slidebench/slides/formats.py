@@ -1,7 +1,7 @@
 """The three ways to open a slide: OpenSlide, tifffile, and Pillow for plain images."""
 
 import logging
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,18 +56,16 @@ class VendorSlide(Slide):
         sizes = zip(self._handle.level_dimensions, self._handle.level_downsamples, strict=True)
         self.levels = [Level(*size, downsample) for size, downsample in sizes]
         properties = self._handle.properties
-        self._vendor = properties[openslide.PROPERTY_NAME_VENDOR]
+        vendor = properties[openslide.PROPERTY_NAME_VENDOR]
         self.mpp = resolution_of(*(properties.get(f"openslide.mpp-{axis}") for axis in "xy"))
-        if self._vendor == "generic-tiff":
-            self.mpp = from_tiff(self._tiff)
-        is_plain = self._vendor in _PLAIN_TIFF_VENDORS
-        self._pages = [page for page in self._tiff.pages if page.is_tiled] if is_plain else []
+        self._pages: list[Any] = []
+        if vendor in _PLAIN_TIFF_VENDORS:
+            tiff: Any = self.resources.enter_context(tifffile.TiffFile(self.path))
+            if vendor == "generic-tiff":
+                self.mpp = from_tiff(tiff)
+            self._pages = [page for page in tiff.pages if page.is_tiled]
         for page in self._pages:
             check_page(page)
-
-    @cached_property
-    def _tiff(self) -> Any:
-        return self.resources.enter_context(tifffile.TiffFile(self.path))
 
     def page_of(self, level: int) -> Any:
         shape = (self.levels[level].height, self.levels[level].width, 3)
@@ -160,18 +158,19 @@ class TiffSlide(Slide):
 class ImageSlide(Slide):
     """A plain image. Its dpi is a print setting, so it never has a resolution of its own."""
 
+    _pixels: Pixels | None = None
+
     def load(self) -> None:
         with Image.open(self.path) as image:
             self.levels = [Level(*image.size, 1.0)]
 
-    @cached_property
-    def _pixels(self) -> Pixels:
-        try:
-            return read_image(self.path)
-        except UnreadableRegion as error:
-            raise as_slide_error(error) from error
-
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
+        # Not a cached property: Python 3.11's has one lock, which all slides would queue for.
+        if self._pixels is None:
+            try:
+                self._pixels = read_image(self.path)
+            except UnreadableRegion as error:
+                raise as_slide_error(error) from error
         return self._pixels[y : y + height, x : x + width]
 
 

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from slidebench.errors import SlideError
+from slidebench.parallel import stop_if_unwanted
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
 from slidebench.slides.slide import Slide
 
@@ -39,6 +40,7 @@ def read_area(
     across, down = box[2] / width, box[3] / height
     pieces, lost = [(slide.level_for(scale), 0, 0, width, height)], 0
     while pieces:
+        stop_if_unwanted()
         level, x, y, w, h = pieces.pop()
         ratio = slide.levels[level].downsample
         size = max(1, round(w * across / ratio)), max(1, round(h * down / ratio))

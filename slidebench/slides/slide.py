@@ -69,6 +69,10 @@ class Slide(ABC):
         most = min(most * LEVEL_TOLERANCE, grid.max_shrink)
         return next((s for s in (8, 4, 2) if s <= most and sides % s == 0), 1)
 
+    def keep_blocks_for(self, level: int, readers: int) -> None:
+        if grid := self._direct_grid(level):
+            grid.keep_for(readers)
+
     def is_jpeg(self, level: int) -> bool:
         return (page := self.page_of(level)) is not None and is_plain_jpeg(page)
 

@@ -21,7 +21,7 @@ from slidebench.specs.plugins import MPP_AT_1X, Tiling
 MIN_TISSUE = 0.25
 MAX_READY_CUT_PX = 2048
 _MAX_READ_PX = 8192
-_STRIPE_TILES = 24
+_STRIPE_TILES, _OWN_STRIPE_TILES = 24, 8
 
 
 class Decoding(StrEnum):
@@ -43,7 +43,8 @@ class Tiles(ABC):
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
         """None for a tile that is damaged."""
 
-    def reading_order(self) -> NDArray[np.intp]:
+    def plan_reading(self, batch_size: int, readers: int) -> NDArray[np.intp]:
+        """The order to read in, for so many threads that each take a batch at a time."""
         return np.arange(self.count)
 
     def close(self) -> None:  # noqa: B027
@@ -104,9 +105,13 @@ class GridTiles(Tiles):
             shrink = None
         return None
 
-    def reading_order(self) -> NDArray[np.intp]:
+    def plan_reading(self, batch_size: int, readers: int) -> NDArray[np.intp]:
         """Down narrow stripes, so that blocks shared with the row above are still decoded."""
-        return np.argsort(self.coords[:, 0] // (self.size * _STRIPE_TILES), kind="stable")
+        width = _STRIPE_TILES
+        if batch_size > width:  # The readers are rows apart, and each needs its own row above.
+            width = _OWN_STRIPE_TILES
+            self.slide.keep_blocks_for(self._level, readers)
+        return np.argsort(self.coords[:, 0] // (self.size * width), kind="stable")
 
     def geometry(self) -> dict[str, float]:
         """Under the names that TRIDENT gives them."""
