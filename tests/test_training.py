@@ -14,6 +14,7 @@ from slidebench.features.bags import StoredBag
 from slidebench.training import loop
 from slidebench.training.cases import BagStore, Cases
 from slidebench.training.loop import Trainer
+from slidebench.training.optimiser import AdamW
 from slidebench.training.schedule import Schedule
 from slidebench.training.setting import Setting
 
@@ -79,6 +80,27 @@ def test_a_batch_in_pieces_trains_as_plain_adamw_does():
         (layer(pooled)[:, 0] - torch.arange(5) / 10).square().mean().backward()
         optimiser.step()
     assert torch.allclose(weights(ours.objective), weights(model), atol=1e-4)
+
+
+def test_the_optimiser_continues_from_torch_s_state_to_the_same_bits():
+    theirs, ours = (nn.ModuleList([Regression().layers, nn.Linear(1, 1)]) for _ in range(2))
+    groups = [
+        {"params": [p for p in theirs.parameters() if p.ndim > 1]},
+        {"params": [p for p in theirs.parameters() if p.ndim == 1], "weight_decay": 0},
+    ]
+    reference = torch.optim.AdamW(groups, 0.1, weight_decay=0.05, fused=True)
+    optimiser, inputs = AdamW(ours.parameters(), 0.05), torch.randn(5, 4)
+    for step in range(4):
+        if step == 2:
+            ours.load_state_dict(theirs.state_dict())
+            optimiser.load_state_dict(reference.state_dict())
+        for model in (theirs, ours):
+            hidden = model[0](inputs)
+            (model[1](hidden) if step == 3 else hidden).square().mean().backward()
+        reference.step()
+        reference.zero_grad()
+        optimiser.step(0.1)
+    assert torch.equal(weights(ours), weights(theirs))
 
 
 def test_early_stopping_returns_to_the_best_epoch():

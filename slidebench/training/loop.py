@@ -18,6 +18,7 @@ from slidebench.models.checkpoint import read_tensors
 from slidebench.progress import log, progress
 from slidebench.training import ranks
 from slidebench.training.cases import Cases
+from slidebench.training.optimiser import AdamW
 from slidebench.training.schedule import Schedule
 from slidebench.training.setting import Setting
 
@@ -42,13 +43,7 @@ class Trainer:
         """Leaves the objective at its best validation score (the higher the better), or at its
         last epoch. Returns the number of epochs behind that state."""
         self.objective.to(self.setting.device)
-        parameters = [p for p in self.objective.parameters() if p.requires_grad]
-        # Biases, norms and temperatures are not decayed.
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in parameters if p.ndim > 1]},
-            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        optimiser = torch.optim.AdamW(groups, weight_decay=self.schedule.weight_decay, fused=True)
+        optimiser = AdamW(self.objective.parameters(), self.schedule.weight_decay)
         steps = self._batch_count(len(self.rows))
         epochs = min(self.schedule.epochs, math.ceil((self.schedule.max_steps or 1e18) / steps))
         patience = self.schedule.patience if validate else None
@@ -78,7 +73,7 @@ class Trainer:
         ranks.average([loss])
         return float(loss)
 
-    def _epoch(self, optimiser: torch.optim.Optimizer, epoch: int, epochs: int) -> None:
+    def _epoch(self, optimiser: AdamW, epoch: int, epochs: int) -> None:
         self.objective.train()
         batches = [self._share(batch) for batch in self._batches(epoch)]
         size = self.setting.chunk_tiles
@@ -99,15 +94,13 @@ class Trainer:
         if not total.isfinite():
             raise UserError("The training loss is not finite. Lower `learning_rate` with --set.")
 
-    def _step(self, optimiser: torch.optim.Optimizer, step: int, steps: int) -> None:
-        for group in optimiser.param_groups:
-            group["lr"] = self.schedule.rate((step + 0.5) / steps)
-            if ranks.count() > 1:
-                for parameter in (p for p in group["params"] if p.grad is None):
+    def _step(self, optimiser: AdamW, step: int, steps: int) -> None:
+        if ranks.count() > 1:
+            for parameter in optimiser.parameters:
+                if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                ranks.average(parameter.grad for parameter in group["params"])
-        optimiser.step()
-        optimiser.zero_grad()
+                ranks.average([parameter.grad])
+        optimiser.step(self.schedule.rate((step + 0.5) / steps))
         if callable(after_step := getattr(self.objective, "after_step", None)):
             after_step((step + 1) / steps)
 
@@ -141,13 +134,13 @@ class Trainer:
             best = {name: tensor.clone() for name, tensor in self.objective.state_dict().items()}
             state.update(kept=state["done"], score=score, best=best)
 
-    def _save(self, optimiser: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    def _save(self, optimiser: AdamW, state: dict[str, Any]) -> None:
         if self.setting.snapshot and ranks.rank() == 0:
             content = io.BytesIO()
             torch.save([self.objective.state_dict(), optimiser.state_dict(), state], content)
             write_bytes(self.setting.snapshot, content.getbuffer())
 
-    def _resume(self, optimiser: torch.optim.Optimizer) -> dict[str, Any] | None:
+    def _resume(self, optimiser: AdamW) -> dict[str, Any] | None:
         if not (self.setting.snapshot and self.setting.snapshot.exists()):
             return None
         try:
