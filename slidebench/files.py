@@ -143,6 +143,20 @@ def open_hdf5(path: Path) -> Any:
     return h5py.File(path, "r", locking=False)
 
 
+def hdf5_text(path: Path, attribute: str) -> bytes:
+    """One of the file's text attributes, in half the time that `open_hdf5` would take."""
+    import h5py
+    import numpy as np
+
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_file_locking(False, ignore_when_disabled=False)
+    file = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access)
+    stored = h5py.h5a.open(file, attribute.encode())
+    # `read` does not check that the buffer is large enough.
+    stored.read(text := np.empty(stored.shape, h5py.string_dtype()))
+    return bytes(text.item())
+
+
 def folder_name(text: str) -> str:
     """`text` if it is a safe name, else a readable stand-in that no other text shares."""
     if re.fullmatch(r"\w[\w.+@-]{0,99}", text):

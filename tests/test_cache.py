@@ -10,7 +10,7 @@ from made_up import slide_cohort
 from slidebench import TileEncoderSpec
 from slidebench.cache.keys import files_digest, spec_key
 from slidebench.cache.store import Cache
-from slidebench.files import write_bytes
+from slidebench.files import new_hdf5, open_hdf5, write_bytes
 from slidebench.parallel import thread_pool
 
 
@@ -69,3 +69,15 @@ def test_a_damaged_label_hides_no_shelf(cli):
     shelf.put("entry", {"values": [1]}, {})
     (shelf.folder / "label.json").write_text("")
     assert "(unnamed)" in cli("cache info").out
+
+
+def test_facts_are_read_while_the_entry_is_open_and_not_from_a_damaged_one():
+    shelf = Cache().shelf("features", "key", "label")
+    shelf.put("a", {"x": [1]}, {"name": "é"})
+    with open_hdf5(shelf.path("a")):
+        assert shelf.facts("a") == {"name": "é"}
+    shelf.path("cut").write_bytes(shelf.path("a").read_bytes()[:-1])
+    for name, wrong in {"number": 1, "texts": ["{}", "{}"]}.items():
+        with new_hdf5(shelf.path(name)) as file:
+            file.attrs["facts"] = wrong
+    assert [shelf.facts(name) for name in ("cut", "number", "texts", "absent")] == [None] * 4

@@ -1,6 +1,7 @@
 """Small facts that are slow to find again, such as a large file's digest."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,11 @@ def state_of(paths: Sequence[Path]) -> str:
     stats = [(path.name, path.stat()) for path in paths]
     # The change time catches a copy that kept the old size and modification time.
     return key_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+
+
+def _absolute(path: Path) -> str:
+    """`str(path.absolute())`, without parsing the path again for each slide of a cohort."""
+    return str(path) if path.is_absolute() else os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
 
 
 class Notes:
@@ -52,7 +58,7 @@ class Notes:
     def about_files(self, topic: str, paths: Sequence[Path], find: Callable[[], Any]) -> Any:
         """What `find` returns, unless None, remembered until one of the files changes or moves."""
         state = state_of(paths)
-        if (note := self.get(topic, str(paths[0].absolute()))) and note["state"] == state:
+        if (note := self.get(topic, _absolute(paths[0]))) and note["state"] == state:
             return note["value"]
         if (value := find()) is not None:
             self.put_about(topic, paths, state, value)
@@ -60,7 +66,7 @@ class Notes:
 
     def put_about(self, topic: str, paths: Sequence[Path], state: str, value: Any) -> None:
         """`state` is the files' from before they were read."""
-        self.put(topic, str(paths[0].absolute()), {"state": state, "value": value})
+        self.put(topic, _absolute(paths[0]), {"state": state, "value": value})
 
     def digest(self, paths: Sequence[Path]) -> str:
         return str(self.about_files("digests", paths, lambda: files_digest(paths)))

@@ -11,11 +11,11 @@ from typing import Any, Self
 from platformdirs import user_cache_path
 
 from slidebench.cache.notes import Notes
-from slidebench.files import new_hdf5, open_hdf5, write_json
+from slidebench.files import hdf5_text, new_hdf5, open_hdf5, write_json
 
 LAYOUT = "v1"
 LABEL_FILE = "label.json"
-_DAMAGED = (OSError, KeyError, ValueError, RuntimeError)
+_DAMAGED = (OSError, KeyError, TypeError, ValueError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,7 @@ class Shelf:
 
     def facts(self, key: str) -> dict[str, Any] | None:
         try:
-            with open_hdf5(self.path(key)) as file:
-                return dict(json.loads(file.attrs["facts"]))
+            return dict(json.loads(hdf5_text(self.path(key), "facts")))
         except _DAMAGED:
             return None
 
