@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import h5py
@@ -8,7 +9,9 @@ import torch
 
 import slidebench
 from made_up import feature_cohort, write_table, write_task
+from slidebench.cache.store import Cache
 from slidebench.errors import SlideError
+from slidebench.features import imported
 from slidebench.features.foreign_files import read_bag
 
 FEATURES = np.arange(12, dtype="float32").reshape(4, 3)
@@ -108,6 +111,24 @@ def test_changed_features_are_embedded_again(two_patients):
     slidebench.embed("max:pt", "task.yaml")
     torch.save(torch.full((1, 3), 7.0), "clam/pt_files/c.pt")
     assert slidebench.embed("max:pt", "task.yaml").embeddings[1].tolist() == [7, 7, 7]
+
+
+def test_new_files_are_pooled_on_their_first_read(two_patients, monkeypatch):
+    reads = []
+    monkeypatch.setattr(imported, "read_bag", lambda path: reads.append(path) or read_bag(path))
+    first = slidebench.embed("mean:clam+pt", "task.yaml").embeddings
+    assert len(reads) == len(set(reads)) == 6
+    shutil.rmtree(Cache().folder / "embeddings")
+    assert (slidebench.embed("mean:clam+pt", "task.yaml").embeddings == first).all()
+    assert len(reads) == 12
+
+
+def test_a_bad_file_costs_a_patient_only_that_slide():
+    write_table([{"slide": f"s{i}", "patient": f"p{i // 2}", "label": 0} for i in range(6)])
+    for i, value in enumerate([1, np.nan, 2, 3, 4, 5]):
+        h5(f"bags/s{i}.h5", {"features": np.full((2, 3), value, "float32")})
+    write_task(features={"f": "bags"})
+    assert slidebench.embed("mean:f", "task.yaml").embeddings[:, 0].tolist() == [1, 2.5, 4.5]
 
 
 def test_features_of_two_widths_are_refused(two_patients):

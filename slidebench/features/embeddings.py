@@ -12,7 +12,7 @@ from slidebench.cache.keys import key_of
 from slidebench.cache.store import Cache, Shelf
 from slidebench.cohort.questions import Unit
 from slidebench.errors import UserError
-from slidebench.features.bags import BagFacts, BagSource, views_of
+from slidebench.features.bags import BagFacts, BagSource, StoredBag, views_of
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, thread_pool
 from slidebench.progress import log, progress
@@ -44,9 +44,24 @@ class Inputs:
     @cached_property
     def keys(self) -> list[str]:
         return [
-            key_of([[facts[slide].key for facts in self.facts] for slide in unit.slides])
+            unit_key([facts[slide] for facts in self.facts] for slide in unit.slides)
             for unit in self.units
         ]
+
+
+def unit_key(slides: Iterable[Iterable[BagFacts]]) -> str:
+    """For each of a unit's slides, its facts in each input."""
+    return key_of([[facts.key for facts in inputs] for inputs in slides])
+
+
+def is_pooling(model: Model[SlideEncoderSpec]) -> bool:
+    return model.spec.on_arrays is not None and not model.checkpoint
+
+
+def array_pooling(spec: SlideEncoderSpec) -> Callable[[Sequence[StoredBag]], NDArray[np.float32]]:
+    assert spec.on_arrays is not None
+    pool = partial(load_code(spec.on_arrays), **spec.options)
+    return lambda bags: np.asarray(pool([bag.features for bag in bags]), np.float32)
 
 
 def embed_units(
@@ -86,17 +101,16 @@ def embed_units(
 def _embedder(
     model: Model[SlideEncoderSpec], inputs: Inputs, device_name: str
 ) -> Callable[[Iterable[Unit]], Iterator[NDArray[np.float32]]]:
-    spec = model.spec
-    if spec.on_arrays is None or model.checkpoint:
+    if not is_pooling(model):
         from slidebench.features.slide_model import SlideModel
 
         encoder = SlideModel(model, inputs.widths, device_name)
-        return lambda units: (encoder.embed(unit.slides, inputs.sources) for unit in units)
-    pool = partial(load_code(spec.on_arrays), **spec.options)
+        return lambda units: encoder.embed((unit.slides for unit in units), inputs.sources)
+    pool = array_pooling(model.spec)
 
     def pooled(unit: Unit) -> NDArray[np.float32]:
         (bags,) = views_of(unit.slides, inputs.sources, by_slide=False)
-        return np.asarray(pool([bag.features for bag in bags]), np.float32)
+        return pool(bags)
 
     def on_all_cores(units: Iterable[Unit]) -> Iterator[NDArray[np.float32]]:
         workers = min(core_count(), _MAX_READERS)
@@ -111,6 +125,11 @@ def unembedded(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache) -> 
     shelf = cache.shelf("embeddings", model.key(inputs.widths), model.spec.name)
     kept = _read_packs(shelf, set(inputs.keys))
     return [row for row, key in enumerate(inputs.keys) if key not in kept]
+
+
+def keep(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, vectors: Vectors) -> None:
+    """For embeddings that were computed on the way."""
+    _write_pack(cache.shelf("embeddings", model.key(inputs.widths), model.spec.name), vectors)
 
 
 def _write_pack(shelf: Shelf, pack: Vectors) -> None:

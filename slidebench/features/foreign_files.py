@@ -1,6 +1,6 @@
 """One slide's features as CLAM, TRIDENT, STAMP or a bare tensor file hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,12 @@ _MAX_STEPS_A_TILE = 20
 def read_bag(path: Path) -> StoredBag:
     try:
         if path.suffix.lower() in _TORCH_SUFFIXES:
-            return _bag_of(_torch_arrays(path), {})
+            return _bag_of(_torch_arrays(path), dict)
         with open_hdf5(path) as file:
-            check_unpacked(path, sum(file[name].nbytes for name in _ARRAY_NAMES if name in file))
-            return _bag_of(file, _attributes(file))
+            # Once each: for a small bag, looking names up takes longer than reading it.
+            arrays = {name: file[name] if name in _ARRAY_NAMES else None for name in file}
+            check_unpacked(path, sum(each.nbytes for each in arrays.values() if each is not None))
+            return _bag_of(arrays, lambda: _attributes(file))
     except SlideError:
         raise
     except (OSError, UserError, TypeError, ValueError, AttributeError, KeyError) as error:
@@ -78,7 +80,7 @@ def _torch_arrays(path: Path) -> dict[str, Any]:
     }
 
 
-def _bag_of(arrays: Mapping[str, Any], attributes: Mapping[str, Any]) -> StoredBag:
+def _bag_of(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any]]) -> StoredBag:
     name = next((name for name in _FEATURE_NAMES if name in arrays), None)
     if name is None:
         found = some(arrays) or "no array"
@@ -92,7 +94,7 @@ def _bag_of(arrays: Mapping[str, Any], attributes: Mapping[str, Any]) -> StoredB
         features, coords = checked(features[original]), None if coords is None else coords[original]
     if coords is None:
         return StoredBag(features)
-    return StoredBag(features, *_in_pixels(coords, attributes))
+    return StoredBag(features, *_in_pixels(coords, attributes()))
 
 
 def _in_pixels(

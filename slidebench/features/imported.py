@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from slidebench.cache.keys import digest_of, key_of
-from slidebench.cache.notes import Notes
+from slidebench.cache.notes import Notes, state_of
 from slidebench.errors import UserError, some
 from slidebench.features.bags import BagFacts, StoredBag
 from slidebench.features.foreign_files import checked, read_bag, tile_microns
@@ -34,18 +34,22 @@ class Imported(ABC):
         return None
 
     def facts(self, slide: str) -> BagFacts:
-        bag = self.load(slide)
-        coords = None if bag.coords is None else digest_of(bag.coords.tobytes())
-        layout = [bag.features.shape, bag.features.dtype.str, coords, bag.tile_size]
-        tiles, width = bag.features.shape
-        key = key_of(digest_of(np.ascontiguousarray(bag.features).data), layout)
-        return BagFacts(key, tiles, width, has_coords=bag.tile_size is not None)
+        return _facts_of(self.load(slide))
+
+
+def _facts_of(bag: StoredBag) -> BagFacts:
+    coords = None if bag.coords is None else digest_of(bag.coords.tobytes())
+    layout = [bag.features.shape, bag.features.dtype.str, coords, bag.tile_size]
+    tiles, width = bag.features.shape
+    key = key_of(digest_of(np.ascontiguousarray(bag.features).data), layout)
+    return BagFacts(key, tiles, width, has_coords=bag.tile_size is not None)
 
 
 class FeatureFolder(Imported):
     def __init__(self, name: str, path: Path, notes: Notes) -> None:
         super().__init__(name, path)
         self._notes = notes
+        self._known: dict[str, BagFacts] = {}
         files = {
             folder / name
             for folder, names in walk(path)
@@ -67,8 +71,22 @@ class FeatureFolder(Imported):
         return tile_microns(self.path / self.entry_of[slide])
 
     def facts(self, slide: str) -> BagFacts:
-        read, file = super().facts, self.path / self.entry_of[slide]
-        return BagFacts(**self._notes.about_files("bags", [file], lambda: asdict(read(slide))))
+        return self.known_facts(slide) or self.read(slide)[1]
+
+    def known_facts(self, slide: str) -> BagFacts | None:
+        if slide not in self._known:
+            file = self.path / self.entry_of[slide]
+            if noted := self._notes.about_files("bags", [file], lambda: None):
+                self._known[slide] = BagFacts(**noted)
+        return self._known.get(slide)
+
+    def read(self, slide: str) -> tuple[StoredBag, BagFacts]:
+        """The bag and its facts, which are remembered."""
+        file = self.path / self.entry_of[slide]
+        state, bag = state_of([file]), self.load(slide)
+        facts = self._known[slide] = _facts_of(bag)
+        self._notes.put_about("bags", [file], state, asdict(facts))
+        return bag, facts
 
 
 class FeatureArchive(Imported):

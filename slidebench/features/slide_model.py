@@ -1,6 +1,6 @@
 """A slide encoder on its device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from slidebench.errors import UserError
 from slidebench.features.bags import BagSource, StoredBag, views_of
 from slidebench.models.device import pick_device
 from slidebench.models.model import Model
+from slidebench.parallel import map_ahead, thread_pool
 from slidebench.specs.plugins import SlideEncoderSpec
 
 
@@ -22,10 +23,17 @@ class SlideModel:
         self.device = pick_device(device_name)
         self.module = model.build(widths).to(self.device)
 
-    def embed(self, slides: Sequence[str], sources: Sequence[BagSource]) -> NDArray[np.float32]:
-        vectors = [self.encode(view) for view in views_of(slides, sources, self.spec.needs_coords)]
-        vector: NDArray[np.float32] = np.mean(vectors, axis=0)
-        return vector
+    def embed(
+        self, units: Iterable[Sequence[str]], sources: Sequence[BagSource]
+    ) -> Iterator[NDArray[np.float32]]:
+        """A vector for each unit's slides. The next unit is read while this one is encoded."""
+
+        def read(slides: Sequence[str]) -> list[list[StoredBag]]:
+            return list(views_of(slides, sources, self.spec.needs_coords))
+
+        with thread_pool(1) as reader:
+            for views in map_ahead(reader, read, units, 2):
+                yield np.mean([self.encode(view) for view in views], axis=0)
 
     def encode(self, bags: Sequence[StoredBag]) -> NDArray[np.float32]:
         try:

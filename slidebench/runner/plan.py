@@ -8,14 +8,15 @@ from typing import Any
 from slidebench.cache.store import Cache
 from slidebench.cohort.design import make_design
 from slidebench.cohort.matching import Names, match
-from slidebench.cohort.questions import Design, Unit
+from slidebench.cohort.questions import Design, Unit, units_of
 from slidebench.cohort.records import Exclusion, copies, keep_scorable, read_cohort
 from slidebench.cohort.samples import Genomics
 from slidebench.errors import DataAbsent, SlideError, UserError, attempt_all, raise_all, some
 from slidebench.features.bags import BagFacts, BagSource
-from slidebench.features.embeddings import Inputs
+from slidebench.features.embeddings import Inputs, Vectors, is_pooling, keep
 from slidebench.features.extracted import Extracted
-from slidebench.features.imported import open_features
+from slidebench.features.first_read import pool_new_files
+from slidebench.features.imported import FeatureFolder, open_features
 from slidebench.features.known_slides import KnownSlide, each_slide, read_digests, read_headers
 from slidebench.features.summary import ExtractionSummary
 from slidebench.models.model import Model
@@ -84,6 +85,7 @@ class Plan:
 
     def fingerprint(self) -> None:
         """Read what the inputs hold: imported features, and the bytes of new slides."""
+        pooled = [(encoder, self._pool_new_files(encoder)) for encoder in self.encoders]
         for source in self._sources.values():
             if not isinstance(source, Extracted):
                 self._read_facts(source)
@@ -95,8 +97,11 @@ class Plan:
                 if s.digest
             }
             self.cache.notes.put("cohorts", self._portable_name, known)
-        for encoder in self.encoders:
+        for encoder, vectors in pooled:
             self._check_inputs(encoder)
+            if vectors:
+                inputs = self.inputs(encoder, units_of(self.cohort))
+                keep(encoder.model, inputs, self.cache, vectors)
 
     def drop_copies(self) -> None:
         # A few numbers, such as an age, are equal by chance.
@@ -213,6 +218,12 @@ class Plan:
 
     def _slides_left(self) -> dict[str, KnownSlide]:
         return {slide: self.slides[slide] for slide in self.slide_ids if slide in self.slides}
+
+    def _pool_new_files(self, encoder: Encoder) -> Vectors:
+        folders = [s for s in self.sources_of(encoder) if isinstance(s, FeatureFolder)]
+        if len(folders) == len(encoder.inputs) and encoder.is_frozen and is_pooling(encoder.model):
+            return pool_new_files(encoder.model.spec, folders, units_of(self.cohort))
+        return {}
 
     def _read_facts(self, source: BagSource) -> None:
         self.facts[source], failures = each_slide("Reading features", self.slide_ids, source.facts)

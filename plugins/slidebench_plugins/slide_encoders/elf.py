@@ -1,6 +1,7 @@
 """ELF: one attention pooler, run on each tile encoder's features in turn."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +81,7 @@ class Elf(nn.Module):
 
     def _fuse(self) -> FusedGates:
         def stacked(name: str) -> Tensor:
-            return torch.stack([gate.get_parameter(name) for gate in self.attn])
+            return torch.stack([*map(attrgetter(name), self.attn)])
 
         # tanh(x) = 2 (sigmoid(2x) - 1/2), and torch's sigmoid is several times faster on a CPU.
         weight, bias = (
