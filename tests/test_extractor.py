@@ -135,11 +135,14 @@ def test_a_faulty_compilation_is_dropped(fault, tiny, compiled_batches, monkeypa
 
 def test_waiting_for_a_turn_is_not_model_time():
     lane = PretendLane(torch.device("cpu"))
-    with ThreadPoolExecutor(1) as pool:
-        with lane.turn:
-            waiting = pool.submit(lane.run, torch.neg, torch.ones(1))
-            time.sleep(0.3)
-        assert waiting.result()[1] < 0.2
+    before = lane.turns.submit(time.sleep, 0.3)
+    assert lane.run(torch.neg, torch.ones(1))[1] < 0.2 and before.done()
+
+
+def test_a_model_that_needs_smaller_batches_is_still_compiled(compiled_batches):
+    fail = "(_ for _ in ()).throw(torch.OutOfMemoryError())"
+    cohort_features(plugin("hungry", f"{fail} if len(x) > 4 else x.mean((2, 3))"))
+    assert len(compiled_batches) > 1 and set(compiled_batches) == {4}
 
 
 @needs_cuda

@@ -1,8 +1,7 @@
 """How the workers' batches share a device."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from threading import Lock
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
@@ -22,15 +21,13 @@ class Lane:
     batch_size = 4
     resizes = compiles = False
     spare_workers = 0
-    turn: AbstractContextManager[Any] = nullcontext()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def run(self, work: Callable[[Tensor], Tensor], pixels: Tensor) -> Timed:
-        with self.turn:
-            started = perf_counter()
-            return work(pixels.to(self.device)).cpu().numpy(), perf_counter() - started
+        started = perf_counter()
+        return work(pixels.to(self.device)).cpu().numpy(), perf_counter() - started
 
 
 class AcceleratorLane(Lane):
@@ -40,7 +37,11 @@ class AcceleratorLane(Lane):
     resizes = True
     spare_workers = 2
     """A worker whose batch is on the device leaves its core idle."""
-    turn = Lock()
+    turns = ThreadPoolExecutor(1)
+    """One lasting thread and not a lock, since cuDNN plans its kernels anew in each thread."""
+
+    def run(self, work: Callable[[Tensor], Tensor], pixels: Tensor) -> Timed:
+        return self.turns.submit(super().run, work, pixels).result()
 
 
 class CudaLane(AcceleratorLane):
@@ -54,21 +55,26 @@ class CudaLane(AcceleratorLane):
         self._copies = torch.cuda.Stream(device)
 
     def run(self, work: Callable[[Tensor], Tensor], pixels: Tensor) -> Timed:
-        # Each thread has its own current device, which events and pinned memory belong to.
-        with torch.cuda.device(self.device):
-            compute = torch.cuda.current_stream()
-            arrived, started, done = _event(), _event(), _event()
-            with torch.cuda.stream(self._copies):
-                uploaded = pixels.pin_memory().to(self.device, non_blocking=True)
-                arrived.record()
-            uploaded.record_stream(compute)
-            with self.turn:
+        arrived, started, done = _event(), _event(), _event()
+
+        def queue() -> Tensor:
+            with torch.cuda.device(self.device):
+                compute = torch.cuda.current_stream()
+                uploaded.record_stream(compute)
                 compute.wait_event(arrived)
                 started.record()
                 pinned = work(uploaded).contiguous().to("cpu", non_blocking=True)
                 done.record()
+            return pinned
+
+        # Each thread has its own current device, which events and pinned memory belong to.
+        with torch.cuda.device(self.device):
+            with torch.cuda.stream(self._copies):
+                uploaded = pixels.pin_memory().to(self.device, non_blocking=True)
+                arrived.record()
+            features = self.turns.submit(queue).result()
             done.synchronize()
-            return pinned.numpy().copy(), started.elapsed_time(done) / 1000
+            return features.numpy().copy(), started.elapsed_time(done) / 1000
 
 
 def _event() -> Any:

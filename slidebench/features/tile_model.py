@@ -41,7 +41,11 @@ class TileModel:
         mean, std = (
             torch.tensor(v, device=self.device) * 255 for v in (self.spec.mean, self.spec.std)
         )
-        self._scale, self._shift = (1 / std).view(3, 1, 1), (-mean / std).view(3, 1, 1)
+        # A whole row of pixels at a time is several times faster than a pixel at a time.
+        self._scale, self._shift = (
+            v.repeat(1, 1, self.spec.input_px, 1).permute(0, 3, 1, 2)
+            for v in (1 / std, -mean / std)
+        )
 
     def calibrate(self, tiles: Sequence[Pixels], pool: Executor) -> None:
         """Try the fast forms on these tiles, and keep the first that agrees with float32."""
@@ -122,12 +126,11 @@ class TileModel:
     def encode(self, inputs: Inputs) -> Timed:
         """`inputs` come from `preparation`. Safe to call from several threads."""
         features, seconds = self._run_fastest(inputs)
-        if (forecast := self._forecast) and fills(len(features), self.batch_size):
+        size = self.batch_size
+        if (forecast := self._forecast) and fills(min(len(features), size), size):
             forecast.seconds += seconds
         if not np.isfinite(features).all() and self.dtype != torch.float32:
-            with self._rebuilding:
-                self._plain = self._plain if self._plain is not None else self._build()
-            features, again = self._run(self._plain, torch.float32, inputs)
+            features, again = self._redo_in_float32(inputs)
             seconds += again
         if not np.isfinite(features).all():
             raise SlideError("features are not finite", f"from {self.spec.name}")
@@ -144,20 +147,37 @@ class TileModel:
             log.debug("A fast form of %s fails: %r", self.spec.name, error)
             return False
 
+    def _redo_in_float32(self, inputs: Inputs) -> Timed:
+        try:
+            with self._rebuilding:
+                self._plain = self._plain if self._plain is not None else self._build()
+            return self._in_batches(partial(self._call, self._plain, torch.float32), inputs)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        raise SlideError(
+            "features are not finite",
+            f"from {self.spec.name} in {self.precision}, and float32 does not fit beside it. "
+            "--exact needs only float32",
+        )
+
     def _run_fastest(self, inputs: Inputs) -> Timed:
+        return self._in_batches(self._call_fastest, inputs)
+
+    def _call_fastest(self, inputs: Inputs) -> Timed:
         if (compiled := self.compiled) is not None and fills(len(inputs.pixels), compiled.size):
             try:
                 return self._call(compiled, self.dtype, inputs)
             except Exception as error:  # If it is not the compiler's, it comes again below.
                 self.compiled = None
                 log.info("%s goes on uncompiled, after %s.", self.spec.name, type(error).__name__)
-        return self._run(self.module, self.dtype, inputs)
+        return self._call(self.module, self.dtype, inputs)
 
-    def _run(self, module: nn.Module, dtype: torch.dtype, inputs: Inputs) -> Timed:
+    def _in_batches(self, call: Callable[[Inputs], Timed], inputs: Inputs) -> Timed:
         while True:
             size = min(self.batch_size, len(inputs.pixels))
             try:
-                parts = [self._call(module, dtype, part) for part in inputs.split(size)]
+                parts = [call(part) for part in inputs.split(size)]
                 return np.concatenate([part[0] for part in parts]), sum(part[1] for part in parts)
             except RuntimeError as error:
                 if size == 1 or not is_out_of_memory(error):
@@ -166,6 +186,7 @@ class TileModel:
             log.info("%s: out of memory; batches are now %d.", self.spec.name, self.batch_size)
 
     def _call(self, module: nn.Module | FixedBatch, dtype: torch.dtype, inputs: Inputs) -> Timed:
+        @torch.inference_mode()
         def forward(pixels: Tensor) -> Tensor:
             planes = pixels.permute(0, 3, 1, 2).float()
             if inputs.pending:
@@ -179,8 +200,7 @@ class TileModel:
             self._check_shape(output, len(pixels))
             return output.float()
 
-        with torch.inference_mode():
-            return self.lane.run(forward, inputs.pixels)
+        return self.lane.run(forward, inputs.pixels)
 
     def _check_shape(self, output: Any, tiles: int) -> None:
         shape = list(output.shape) if isinstance(output, Tensor) else []

@@ -51,8 +51,9 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # MPS raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+    # MPS, cuBLAS and cuDNN raise a plain RuntimeError.
+    signs = "out of memory", "_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 @contextmanager
