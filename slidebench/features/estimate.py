@@ -13,6 +13,7 @@ from slidebench.features.known_slides import each_slide
 from slidebench.features.slide_job import open_tiles
 from slidebench.models.build import build_empty
 from slidebench.models.device import half_types
+from slidebench.slides.watch import Watch
 from slidebench.specs.plugins import TileEncoderSpec
 
 SAMPLED_SLIDES = 12
@@ -25,7 +26,7 @@ def count_tiles(source: Extracted, slides: Sequence[str]) -> int:
     file size, which follows the amount of tissue."""
 
     def count(slide: str) -> int:
-        tiles = open_tiles(source.slides[slide], source.tiling)
+        tiles = Watch(slide).read(lambda: open_tiles(source.slides[slide], source.tiling))
         tiles.close()
         return tiles.count
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from slidebench.parallel import core_count, map_ahead, stop_if_unwanted, thread_
 from slidebench.progress import log, progress
 from slidebench.slides.discover import SlideFile
 from slidebench.slides.resolution import Resolution, refuse_coarse, settle
+from slidebench.slides.watch import Watch
 from slidebench.specs.plugins import Tiling
 
 Found = TypeVar("Found")
@@ -81,9 +83,8 @@ def read_headers(
         file = files[name]
         known = KnownSlide(file, file.is_tile_folder, stated_mpp[name])
         if not file.is_tile_folder:
-            known.resolution = (
-                tuple(notes.about_files("mpp", file.files, lambda: header(file))) or None
-            )
+            read = partial(Watch(name).read, partial(header, file))
+            known.resolution = tuple(notes.about_files("mpp", file.files, read)) or None
         known.digest = notes.known_digest(file.files)
         return known
 
@@ -106,7 +107,7 @@ def read_digests(slides: Mapping[str, KnownSlide], notes: Notes) -> dict[str, Sl
 
     def digest(name: str) -> None:
         if file := slides[name].file:
-            slides[name].digest = notes.digest(file.files)
+            slides[name].digest = Watch(name).read(lambda: notes.digest(file.files))
 
     unread = [name for name, slide in slides.items() if slide.digest is None]
     return each_slide("Fingerprinting slides", unread, digest)[1]

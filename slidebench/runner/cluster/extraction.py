@@ -21,6 +21,7 @@ from slidebench.runner.cluster.dispatch import Cluster, Stage
 from slidebench.runner.cluster.parcel import Needs
 from slidebench.runner.plan import Plan
 from slidebench.runner.readiness import fetch_all, fetch_tile_weights, lacking
+from slidebench.slides.watch import Watch
 
 if TYPE_CHECKING:
     from slidebench.features.pipeline import Extractor
@@ -121,7 +122,10 @@ class _Encoding:
 
 
 def _digests(files: Files, slides: list[str]) -> dict[str, tuple[str, str]]:
-    return each_slide("", slides, lambda s: (state_of(files[s]), files_digest(files[s])))[0]
+    def digest(slide: str) -> tuple[str, str]:
+        return Watch(slide).read(lambda: (state_of(files[slide]), files_digest(files[slide])))
+
+    return each_slide("", slides, digest)[0]
 
 
 def _files_of(slides: Mapping[str, KnownSlide], names: Iterable[str]) -> Files:
