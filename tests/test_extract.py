@@ -13,7 +13,7 @@ from torchvision import transforms
 
 import slidebench
 from made_up import cosine, damage, glass, read_h5, tissue, write_svs
-from slidebench.features import pipeline, slide_job, tile_model
+from slidebench.features import pipeline, shortcuts, tile_model
 from slidebench.slides.tiles import Decoding, GridTiles
 
 DEVICES = [
@@ -116,7 +116,7 @@ def test_parts_of_one_output_share_an_extraction(reads):
 def test_scaled_decoding_is_used_only_where_it_keeps_the_features(
     forward, is_scaled, reads, monkeypatch
 ):
-    monkeypatch.setattr(slide_job, "MIN_TILES_TO_SCALE", 10)
+    monkeypatch.setattr(shortcuts, "MIN_TILES", 10)
     write_svs("a.svs", tissue(1536, 2048), 0.25)
     encoder = plugin("model", forward)
     fast = features(encoder)

@@ -102,7 +102,6 @@ class _Pass:
 
     def _load(self, sources: Sequence[Extracted], sample: list[Pixels]) -> list[Extracted]:
         self.models = self.loaded.those_that_fit(sources, sample, self.pool)
-        self.summary.precision |= {s.name: model.precision for s, model in self.models.items()}
         if waiting := [source for source in sources if source not in self.models]:
             log.info("No room for %s yet: they get a later pass.", [s.name for s in waiting])
         return waiting
@@ -131,6 +130,7 @@ class _Pass:
         at_once = self.summary.workers if self.device.type == "cpu" else 1
         for source, seconds in batch.model_s.items():
             self.summary.add(source.name, len(batch.kept), seconds, seconds / at_once)
+            self.summary.note_precision(source.name, batch.job.models[source].precision)
 
     def _finish(self, job: SlideJob) -> None:
         try:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.errors import SlideError
+from slidebench.features import shortcuts
 from slidebench.features.extracted import Extracted
-from slidebench.features.fast_path import agrees
 from slidebench.features.known_slides import KnownSlide
 from slidebench.features.lanes import Features
 from slidebench.features.resize import resize
@@ -23,8 +23,6 @@ from slidebench.slides.watch import Watch
 from slidebench.specs.plugins import Tiling
 
 CHECK_TILES = 8
-MIN_TILES_TO_SCALE = 256
-"""Checking scaled decoding on a smaller slide would cost more than it saves."""
 _MAX_LOST_SHARE = 0.25
 
 
@@ -90,17 +88,19 @@ class SlideJob:
             return []
 
     def assign(self, models: Mapping[Extracted, TileModel]) -> None:
-        """How far scaled decoding moves a feature depends on the scanner and on the model."""
+        """Chooses the slide's shortcuts."""
         self.models = dict(models)
         if self.tiles is None or any(model.exact for model in models.values()):
             return
         self.decoding = Decoding.DIRECT
-        if self.tiles.can_scale and self.tiles.count >= MIN_TILES_TO_SCALE:
-            scaled, reference = self.sample(Decoding.SCALED), self.sample()
-            if len(scaled) == len(reference) > 0 and all(
-                agrees(*np.split(model.encode(model.preparation(scaled + reference))[0], 2))
-                for model in models.values()
-            ):
+        can_scale = self.tiles.can_scale
+        is_large = self.tiles.count >= shortcuts.MIN_TILES
+        if is_large and (can_scale or any(model.in_int8() for model in models.values())):
+            if not (sample := self.sample()):
+                return
+            trial = shortcuts.Trial(models, sample)
+            self.models = trial.models
+            if can_scale and trial.accepts(self.sample(Decoding.SCALED)):
                 self.decoding = Decoding.SCALED
 
     def batches(self, size: int, readers: int) -> Iterable[Batch]:

@@ -24,6 +24,11 @@ class ExtractionSummary:
         self.model_s[encoder] = self.model_s.get(encoder, 0) + seconds
         self.device_s[encoder] = self.device_s.get(encoder, 0) + device_s
 
+    def note_precision(self, encoder: str, precision: str) -> None:
+        """It may differ by slide and by worker."""
+        used = f"{self.precision.get(encoder, precision)} and {precision}".split(" and ")
+        self.precision[encoder] = " and ".join(sorted(set(used)))
+
     def merge(self, other: "ExtractionSummary") -> Self:
         """Adds `other` to this one. Wall times add too: after parallel runs, set `wall_s`."""
         names = [each.device.split(" + ") for each in (self, other) if each.device]
@@ -33,7 +38,8 @@ class ExtractionSummary:
         self.tiles_read += other.tiles_read
         self.wall_s += other.wall_s
         self.read_s += other.read_s
-        self.precision |= other.precision
+        for encoder, precision in other.precision.items():
+            self.note_precision(encoder, precision)
         for name, seconds in other.model_s.items():
             self.add(name, other.tiles[name], seconds, other.device_s[name])
         return self

@@ -1,0 +1,139 @@
+"""Integer arithmetic on a CPU, against float32."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import slidebench
+from made_up import cosine, read_h5, tissue, write_svs
+from slidebench.features import shortcuts, tile_model
+from slidebench.features.int8 import in_int8, suits_int8
+
+pytestmark = pytest.mark.skipif(not suits_int8(torch.device("cpu")), reason="needs AVX2")
+
+NETWORK = """
+import slidebench, torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.mix = nn.Conv2d(3, 64, 4, 4), nn.Linear(64, 64)
+
+    def forward(self, x):
+        x = self.patches(x).flatten(2).transpose(1, 2)
+        y = self.mix(x)
+        return {output}
+
+SPEC = slidebench.TileEncoderSpec(
+    name="net", build=Model, input_px=32, weights=slidebench.Weights(file="net.safetensors")
+)
+"""
+STEADY = "y.relu().mean(1)"
+TOUCHY = "(y[:, 1] - x[:, 1] @ self.mix.weight.T - self.mix.bias) * 1000 + y[:, 0]"
+
+
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("resnet10t", {}),
+        ("resnet14t", {"zero_init_last": False}),
+        ("vit_tiny_patch16_224", {"img_size": 64, "patch_size": 8, "depth": 2}),
+    ],
+)
+def test_a_network_keeps_its_features_and_its_float32_form(name, sizes):
+    torch.manual_seed(0)
+    model = timm.create_model(name, num_classes=0, **sizes).eval().requires_grad_(False)
+    pixels = torch.randn(3, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    pixels[1] *= 30
+    expected = model(pixels)
+    with torch.inference_mode():
+        found = in_int8(model, 64)(pixels)
+    assert all(1e-5 < error(*pair) < 0.03 for pair in zip(found, expected, strict=True))
+    assert torch.equal(model(pixels), expected)
+
+
+class Tokens(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.layer = nn.Linear(*weight.shape, bias=False).requires_grad_(False)
+        self.layer.weight.copy_(weight)
+
+    def forward(self, x):
+        return self.layer(x.mean(1) if x.ndim == 4 else x)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_the_largest_products_do_not_overflow(size):
+    """Equal weights and inputs at the ends of their range are the worst case for AVX2."""
+    model = Tokens(torch.ones(64, 64))
+    x = torch.ones(1, 64, 64) * size
+    x[:, :, 0] *= -1
+    x[:, ::2] *= -1
+    with torch.inference_mode():
+        assert error(in_int8(model, 64)(x), model(x)) < 0.01
+
+
+def test_a_blank_tile_is_exact():
+    model = Tokens(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))
+    x = torch.full((2, 64, 64), 0.5)
+    with torch.inference_mode():
+        assert error(in_int8(model, 64)(x), model(x)) < 1e-5
+
+
+def test_a_model_with_nothing_to_gain_has_no_such_form():
+    assert in_int8(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(288, 4)), 8) is None
+
+
+@pytest.fixture
+def extracted(monkeypatch, caplog):
+    """Slides of eight tiles or more are checked. Gives their features, and the summary."""
+    monkeypatch.setattr(shortcuts, "MIN_TILES", 8)
+    monkeypatch.setattr(tile_model, "half_types", lambda *_: [])
+    caplog.set_level("INFO", "slidebench")
+    torch.manual_seed(0)
+    layers = nn.ModuleDict({"patches": nn.Conv2d(3, 64, 4, 4), "mix": nn.Linear(64, 64)})
+    save_file(layers.state_dict(), "net.safetensors")
+    for name, tiles in {"a": 9, "b": 12, "small": 3}.items():
+        write_svs(f"{name}.svs", tissue(256, 256 * tiles, seed=tiles))
+
+    def extract(output, slides, **options):
+        Path("net.py").write_text(NETWORK.format(output=output))
+        caplog.clear()
+        paths = [f"{slide}.svs" for slide in slides]
+        done = slidebench.extract(paths, "net.py", "out", device="cpu", **options)
+        return [read_h5(status.file)["features"] for status in done], caplog.text
+
+    return extract
+
+
+@pytest.mark.parametrize(
+    ("output", "slides", "said"),
+    [
+        (STEADY, ["a"], "s in int8)"),
+        (STEADY, ["small"], "s in float32)"),
+        (STEADY, ["a", "small"], "s in float32 and int8)"),
+        (TOUCHY, ["a"], "s in float32)"),
+    ],
+)
+def test_it_is_used_on_large_slides_whose_features_it_keeps(output, slides, said, extracted):
+    fast, summary = extracted(output, slides)
+    exact, exact_summary = extracted(output, slides, exact=True)
+    assert said in summary and "int8" not in exact_summary
+    assert cosine(np.concatenate(fast), np.concatenate(exact)).min() > 0.999
+
+
+def test_a_slides_features_do_not_depend_on_the_slides_before_it(extracted, monkeypatch):
+    (_, after_another), summary = extracted(STEADY, ["a", "b"])
+    monkeypatch.setenv("SLIDEBENCH_CACHE", "another")
+    (alone,), _ = extracted(STEADY, ["b"])
+    assert "in int8" in summary and (alone == after_another).all()
