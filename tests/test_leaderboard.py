@@ -44,8 +44,11 @@ def test_from_a_run_to_a_folder_without_patients(cli, tmp_path, no_figures, spli
     assert list(found) == ["scores", "ranking", "comparisons"]
     for score in (s.plain() for record in results.records for s in record.scores):
         assert any(score.items() <= line.items() for line in found["scores"])
-    same = {"a": "mean:f", "b": "mean:g", "difference": 0, "ci_low": 0, "ci_high": 0, "p": 1}
+    same = {"a": "mean:f", "b": "mean:g", "difference": 0, "p": 1}
     assert same.items() <= found["comparisons"][0].items()
+    margin = results.records[0].scores[0].least_margin
+    ends = [found["comparisons"][0][end] for end in ("ci_low", "ci_high")]
+    assert ends == pytest.approx([-margin, margin])
     assert {"task", "target", "metric", "test", "p_adjusted"} < set(found["comparisons"][0])
     assert [(line["rank"], line["letters"]) for line in found["ranking"]] == [(1, "a")] * 2
     assert json.loads(Path("site/leaderboard.json").read_text()) == found

@@ -38,4 +38,4 @@ class Resamples:
     def patients_among(self, rows: NDArray[np.intp], members: NDArray[np.bool_]) -> list[int]:
         """How many patients each column of `members`, [rows, columns], has."""
         owners = self.owners[rows]
-        return [np.count_nonzero(np.bincount(owners[column])) for column in members.T]
+        return [int(np.count_nonzero(np.bincount(owners[column]))) for column in members.T]

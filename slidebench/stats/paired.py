@@ -94,7 +94,7 @@ class Evidence:
 
     def _never_certain(self, found: Estimates, contrasts: Floats) -> Estimates:
         """A perfect score varies in no fold or resample, so the scores' own intervals stand in.
-        Only scores that vary, and always together, are known to be the same."""
+        Only scores that vary, and always together, are taken to be the same."""
         is_exact = found.errors <= 1e-12 * np.abs(self.values).max()
         if self.margins is None or not is_exact.any():
             return found
