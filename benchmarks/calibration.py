@@ -26,11 +26,12 @@ from slidebench.cohort.answers import Answer, Fit
 from slidebench.cohort.folds import Splitter
 from slidebench.cohort.questions import Design, Question, Unit
 from slidebench.cohort.records import Record, Side
+from slidebench.grouping import grouped
 from slidebench.report.board.comparing import evidence_of
 from slidebench.runner.scoring import Scorer
 from slidebench.specs.task import TaskSpec
 from slidebench.stats.paired import LEVEL
-from slidebench.stats.pooled import Term, grouped, pooled_estimate
+from slidebench.stats.pooled import Term, pooled_estimate
 from slidebench.stats.ranks import hodges_lehmann, wilcoxon_p
 from slidebench_plugins.protocols.linear import fit
 

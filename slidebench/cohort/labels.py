@@ -1,13 +1,13 @@
 """From a column's text to classes: one class for each meaning, and missing stays missing."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
 from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some, suggest
+from slidebench.grouping import grouped
 from slidebench.specs.targets import Target
 
 _MISSING = frozenset(
@@ -107,9 +107,7 @@ class Classes:
 
 
 def find_classes(target: Target, cells: Iterable[str]) -> Classes:
-    spellings = defaultdict(list)
-    for text in sorted(stated(cells)):
-        spellings[meaning(text)].append(text)
+    spellings = grouped(sorted(stated(cells)), meaning)
     # Order matters to grades: that of the target's `map`, and then of numbers.
     mapped = {key: i for i, key in enumerate(dict.fromkeys(map(meaning, target.map.values())))}
     order = sorted(spellings, key=lambda k: (mapped.get(k, len(mapped)), number(k) or 0, k))

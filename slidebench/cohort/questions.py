@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from slidebench.cohort.records import Cohort, Record
 from slidebench.cohort.splits import Fold, Indices
 from slidebench.contracts import LabelKind
+from slidebench.grouping import grouped
 
 
 class Unanswerable(Exception):
@@ -121,7 +122,5 @@ class Design:
 
 
 def units_of(cohort: Cohort) -> list[Unit]:
-    records = defaultdict(list)
-    for record in cohort.records:
-        records[record.unit].append(record)
+    records = grouped(cohort.records, lambda record: record.unit)
     return [Unit(name, tuple(records[name])) for name in sorted(records)]

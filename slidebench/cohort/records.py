@@ -1,6 +1,5 @@
 """A task's table as one checked record a slide."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -10,6 +9,7 @@ from slidebench.cohort.labels import is_missing, meaning, number, recoded
 from slidebench.cohort.rows import TRAITS, LabelRow, RowReader
 from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some
+from slidebench.grouping import grouped
 from slidebench.specs.tables import Table
 from slidebench.specs.task import WHOLE_TABLE, TaskSpec
 
@@ -219,9 +219,7 @@ def nearest_given_sides(records: list[Record], fold: int) -> dict[str, Side]:
 
 def copies(records: list[Record], digests: dict[str, str]) -> list[Exclusion]:
     """One file under several IDs counts once. Under two patients, nobody knows whose it is."""
-    by_content = defaultdict(list)
-    for record in records:
-        by_content[digests[record.slide]].append(record)
+    by_content = grouped(records, lambda record: digests[record.slide])
     found = []
     for same in (group for group in by_content.values() if len(group) > 1):
         one_patient = len({record.patient for record in same}) == 1

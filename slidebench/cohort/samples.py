@@ -14,7 +14,8 @@ from slidebench.contracts import UNKNOWN, Profile
 from slidebench.errors import UserError
 from slidebench.genomics.genes import current_symbol
 from slidebench.genomics.panels import panel_genes
-from slidebench.genomics.study import Study, read_study, sample_key
+from slidebench.genomics.study import Study, read_study
+from slidebench.genomics.tcga import sample_key
 from slidebench.specs.task import TaskSpec
 
 

@@ -19,10 +19,7 @@ from slidebench.genomics.layout import Content, Layout
 from slidebench.genomics.mutations import read_mutations
 from slidebench.genomics.panels import Panels
 from slidebench.genomics.samples import read_samples
-from slidebench.genomics.tcga import sample_key
 from slidebench.genomics.text import Table
-
-__all__ = ["Study", "read_study", "sample_key"]
 
 _KINDS: dict[Content, tuple[AlterationKind, ...]] = {
     Content.MUTATIONS: ("mutation",),
@@ -36,7 +33,7 @@ class Study:
     """The lists from `samples` to `changes` have one item a sample."""
 
     samples: list[str]
-    """As `sample_key` gives them."""
+    """As `tcga.sample_key` gives them."""
     patients: list[str]
     panels: list[str | None]
     """None where there is no panel, as for an exome."""

@@ -6,7 +6,8 @@ from statistics import mean, stdev
 
 from slidebench.cohort.questions import title_of
 from slidebench.errors import some
-from slidebench.report.analyses import analysis_tables
+from slidebench.grouping import grouped
+from slidebench.report.analysis_tables import analysis_tables
 from slidebench.report.record import LOWER_IS_BETTER, EvidencedScore, ResultRecord, SiteEffect
 from slidebench.report.tables import SIMULATED, printable, table
 from slidebench.stats.metrics import WITHIN_STRATUM
@@ -19,8 +20,7 @@ Row = list[EvidencedScore]
 
 def score_tables(records: Sequence[ResultRecord]) -> str:
     blocks = []
-    for task in dict.fromkeys(record.task for record in records):
-        own = [record for record in records if record.task == task]
+    for task, own in grouped(records, lambda record: record.task).items():
         scores = [score for record in own for score in record.scores]
         title = task + f"  [{SIMULATED}]" * own[0].synthetic
         is_shift = any(target.groups for target in own[0].targets) and scores[0].k is not None
@@ -38,12 +38,10 @@ def score_tables(records: Sequence[ResultRecord]) -> str:
 
 def _by_target(scores: Sequence[EvidencedScore]) -> list[str]:
     """A table for each set of metrics. Within a target, the best encoder comes first."""
-    lots: dict[tuple[object, ...], dict[tuple[str, str], list[EvidencedScore]]] = {}
-    for s in scores:
-        lot = lots.setdefault((title_of(s.target, s.group), s.cohort, s.k, s.n), {})
-        lot.setdefault((s.encoder, s.protocol), []).append(s)
+    targets = grouped(scores, lambda s: (title_of(s.target, s.group), s.cohort, s.k, s.n))
     tables: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for lot in lots.values():
+    for of_target in targets.values():
+        lot = grouped(of_target, lambda s: (s.encoder, s.protocol))
         names = dict.fromkeys(score.metric for own in lot.values() for score in own)
         # Only some targets may have a score within strata, and they belong with the rest.
         names.pop(WITHIN_STRATUM, None)

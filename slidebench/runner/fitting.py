@@ -1,7 +1,7 @@
 """One encoder on a design: for each split, pretrain, fit and predict."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from slidebench.cache.keys import digest_of, key_of, spec_key
-from slidebench.cohort.answers import Answer, Fit, Outputs, answers_of
+from slidebench.cohort.answers import Answer, Outputs
 from slidebench.cohort.questions import Design, Question
 from slidebench.cohort.splits import Fold
 from slidebench.contracts import TrainingData
@@ -23,14 +23,13 @@ from slidebench.errors import UserError
 from slidebench.features.embeddings import embed_units
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
-from slidebench.progress import log, progress
+from slidebench.progress import log
 from slidebench.registry.code import load_code
+from slidebench.runner.answering import answers_from, answers_from_strata, fits_asked
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.plan import Plan
 from slidebench.runner.trainable import Trainable
 from slidebench.specs.plugins import SlideEncoderSpec
-from slidebench.stats.baseline import predict_from_stratum
-from slidebench.stats.biomarkers import youden_thresholds
 
 if TYPE_CHECKING:
     from torch import nn
@@ -61,38 +60,6 @@ def stratum_baseline(plan: Plan, design: Design, seed: int) -> Evaluation:
     return Evaluation(plan, design, seed, "stratum-only", "prevalence", answers)
 
 
-def answers_from_strata(design: Design, strata: NDArray[np.intp]) -> list[Answer]:
-    def predict(question: Question, fold: Fold) -> Outputs:
-        known, wanted = strata[fold.fitted], strata[question.predicted(fold)]
-        return predict_from_stratum(question.labels[fold.fitted], question.classes, known, wanted)
-
-    return _answer(design.questions, "a baseline", starmap(predict, _pairs(design.questions)))
-
-
-def _pairs(questions: Iterable[Question]) -> list[tuple[Question, Fold]]:
-    return [(question, fold) for question in questions for fold in question.folds]
-
-
-def _answer(questions: Sequence[Question], label: str, outputs: Iterator[Outputs]) -> list[Answer]:
-    answers: list[Answer] = []
-    with progress(f"Fitting {label}", sum(len(q.folds) for q in questions)) as advance:
-        for question in questions:
-            fits = []
-            for fold in question.folds:
-                fits.append(_as_fit(question, fold, next(outputs)))
-                advance(1)
-            answers += answers_of(question, fits)
-    return answers
-
-
-def _as_fit(question: Question, fold: Fold, outputs: Outputs) -> Fit:
-    tested, counted, thresholds = question.tested(fold), question.counted, None
-    if question.groups:
-        calls = question.labels[fold.validation][:, counted]
-        thresholds = youden_thresholds(calls, outputs[len(tested) :, counted])
-    return Fit(tested, outputs[: len(tested), counted], len(fold.fitted), thresholds)
-
-
 class Fitter(Trainable):
     def __init__(
         self, plan: Plan, encoder: Encoder, design: Design, seed: int, device: str
@@ -117,8 +84,8 @@ class Fitter(Trainable):
             if is_shared:
                 answers += self._answer_in_threads(questions)
             else:
-                outputs = starmap(self.predict, _pairs(questions))
-                answers += _answer(questions, encoder.name, outputs)
+                outputs = starmap(self.predict, fits_asked(questions))
+                answers += answers_from(questions, encoder.name, outputs)
         return Evaluation(
             *(self.plan, self.design, self.seed, encoder.name, encoder.protocol_name, answers),
             encoder=encoder,
@@ -140,13 +107,13 @@ class Fitter(Trainable):
         return is_safe and question.label_kind != "biomarkers"
 
     def _answer_in_threads(self, questions: Sequence[Question]) -> list[Answer]:
-        pairs = _pairs(questions)
+        pairs = fits_asked(questions)
         self.prepare(pairs[0][1])
         fitting = _EMBEDDING_BYTES_AT_ONCE // (sharers() * self._embeddings.nbytes)
         threads = max(1, min(core_count(), _MAX_THREADS, fitting))
         with self._one_blas_thread(), thread_pool(threads) as pool:
             outputs = map_ahead(pool, lambda pair: self._predict(*pair), pairs, 4 * threads)
-            return _answer(questions, self.encoder.name, outputs)
+            return answers_from(questions, self.encoder.name, outputs)
 
     def _one_blas_thread(self) -> AbstractContextManager[Any]:
         """However many fits are under way, so that their number changes no digit."""

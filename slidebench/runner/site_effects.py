@@ -12,8 +12,9 @@ from slidebench.cohort.sites import SiteDesigns
 from slidebench.errors import UserError, some
 from slidebench.progress import log
 from slidebench.report.record import SiteEffect
+from slidebench.runner.answering import answers_from_strata
 from slidebench.runner.encoders import Encoder
-from slidebench.runner.fitting import Fitter, answers_from_strata
+from slidebench.runner.fitting import Fitter
 from slidebench.runner.plan import Plan
 from slidebench.runner.scoring import Scorer
 

@@ -1,11 +1,11 @@
 """The mean over many targets and tasks, with an error that respects the patients they share."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
+from slidebench.grouping import grouped
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import Estimates, Evidence, independent_sum, sum_of_squares
 
@@ -13,9 +13,6 @@ POOLED_TEST = "t-test of the mean, pooling each target's paired error"
 # Where there is nothing to learn, the corrected variance is up to 15% too small. The long tails
 # of t over a few folds make up for that on one target, but not on the mean of many.
 _FOLD_MARGIN = 1.1
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -26,13 +23,6 @@ class Term:
     """Terms with the same resamples show in their replicates how they covary."""
     cohort: Hashable
     """Terms of different cohorts share no patient."""
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def pooled_estimate(terms: Sequence[Term], contrasts: Floats) -> Estimates:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from slidebench.errors import UserError, some
+from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Row, Suite, Task
 from slidebench.report.board.suites import build_suite
 from slidebench.report.board.tasks import Scored, build_task
 from slidebench.report.record import Cost, ResultRecord
-from slidebench.stats.pooled import grouped
 
 _Built = tuple[Task, list[Scored]]
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slidebench.grouping import grouped
 from slidebench.report.record import LOWER_IS_BETTER, Cost, ResultRecord, SiteEffect
-from slidebench.stats.pooled import grouped
 
 Exposure = Literal["seen", "unknown", "clean"]
 MARKS: dict[Exposure, str] = {"seen": "†", "unknown": "?", "clean": ""}
@@ -19,6 +19,10 @@ LEGEND = {
     "unknown": "the pretraining data or the task's source is not stated",
     "clean": "no stated overlap",
 }
+
+
+def marked(row: str, exposure: Exposure) -> str:
+    return f"{row} {MARKS[exposure]}".rstrip()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slidebench.errors import some
+from slidebench.grouping import grouped
 from slidebench.report.board.cohorts import cohorts_of, friedman_test, wilcoxon_tests
 from slidebench.report.board.comparing import letters_of, steady, t_family
 from slidebench.report.board.contamination import worst
@@ -17,7 +18,7 @@ from slidebench.report.record import LOWER_IS_BETTER
 from slidebench.stats import ranks
 from slidebench.stats.intervals import range_of
 from slidebench.stats.paired import pair_contrasts
-from slidebench.stats.pooled import POOLED_TEST, Term, grouped, pooled_estimate
+from slidebench.stats.pooled import POOLED_TEST, Term, pooled_estimate
 
 
 def build_suite(scored: Sequence[Scored], **about: Any) -> Suite:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Final
 
 from slidebench.cohort.questions import title_of
+from slidebench.grouping import grouped
 from slidebench.report.board.layout import Table, number, p_text, with_interval
 from slidebench.report.board.model import MARKS, Column, Task
 from slidebench.stats.paired import LEVEL
-from slidebench.stats.pooled import grouped
 
 _SITE_QUESTIONS: Final = ("sites mixed", "sites held out", "label from site")
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from slidebench.cohort.questions import title_of
 from slidebench.errors import UserError
+from slidebench.grouping import grouped
 from slidebench.report.board.biomarkers import biomarker_comparisons
 from slidebench.report.board.comparing import evidence_of, letters_of, t_family
 from slidebench.report.board.contamination import contamination, sources_of
 from slidebench.report.board.model import Column, Entry, Result, Task
 from slidebench.report.record import LOWER_IS_BETTER, EvidencedScore, ResultRecord
 from slidebench.stats.paired import Evidence, pair_contrasts
-from slidebench.stats.pooled import grouped
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
 from slidebench.cohort.questions import title_of
+from slidebench.grouping import grouped
 from slidebench.report.board.model import Suite, Task
 from slidebench.report.figures.biomarkers import draw_biomarkers
 from slidebench.report.figures.heat_map import draw_heat_map
@@ -17,7 +18,6 @@ from slidebench.report.figures.scores import (
     suite_points,
 )
 from slidebench.report.figures.sheet import Drawing
-from slidebench.stats.pooled import grouped
 
 KINDS = ("scores", "ranks", "heat-map", "curves", "biomarkers")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from slidebench.report.board.model import MARKS, Suite
+from slidebench.report.board.model import Suite, marked
 from slidebench.report.figures.grid import draw_grid
 from slidebench.report.figures.scores import marks_note
 from slidebench.report.figures.sheet import LINE_HEIGHT, Sheet, lines_in, wrapped
@@ -29,7 +29,7 @@ def draw_heat_map(suite: Suite) -> Sheet:
     has_numbers = values.size <= _MOST_NUMBERS
     form = ".3g" if suite.lower_is_better else ".3f"
     texts = [["" if np.isnan(v) else f"{v:{form}}" for v in row] for row in values if has_numbers]
-    names = [wrapped(f"{s.row} {MARKS[s.exposure]}".rstrip(), 28) for s in suite.standings]
+    names = [wrapped(marked(s.row, s.exposure), 28) for s in suite.standings]
     titles = [wrapped(title, 60) for title in titles]
     note = f"{metric_name(suite.metric)}. Darker is nearer to the best in that row."
     note += " A blank is a missing result." * bool(np.isnan(values).any())

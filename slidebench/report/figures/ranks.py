@@ -7,7 +7,7 @@ from math import ceil
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from slidebench.report.board.model import MARKS, Suite
+from slidebench.report.board.model import Suite, marked
 from slidebench.report.figures.palette import Look
 from slidebench.report.figures.scores import marks_note
 from slidebench.report.figures.sheet import INK, LINE_HEIGHT, MUTED, Sheet, lines_in, wrapped
@@ -34,7 +34,7 @@ def draw_ranks(suite: Suite, looks: dict[str, Look]) -> Sheet:
     note = f"Mean rank; 1 is best. A bar joins encoders that cannot be told apart ({suite.test})."
     sheet = Sheet(suite.title, note, suite.synthetic)
     names = {
-        row: wrapped(f"{row} {MARKS[standings[row].exposure]}".rstrip(), 36)
+        row: wrapped(marked(row, standings[row].exposure), 36)
         + f" ({rank:.1f}, {standings[row].letters})"
         for row, rank in ranks.items()
     }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidebench.report.board.model import LEGEND, MARKS, Column, Exposure, Suite, Task
+from slidebench.report.board.model import LEGEND, MARKS, Column, Exposure, Suite, Task, marked
 from slidebench.report.figures.palette import COLOURS, Look
 from slidebench.report.figures.sheet import (
     LINE_HEIGHT,
@@ -29,7 +29,7 @@ class Point(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.row} {MARKS[self.exposure]}".rstrip()
+        return marked(self.row, self.exposure)
 
 
 def suite_points(suite: Suite) -> list[Point]:

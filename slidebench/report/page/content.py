@@ -4,7 +4,8 @@ from itertools import combinations
 from typing import Any
 
 from slidebench.cohort.questions import title_of
-from slidebench.report.analyses import analysis_tables
+from slidebench.grouping import grouped
+from slidebench.report.analysis_tables import analysis_tables
 from slidebench.report.board.model import (
     LEGEND,
     Board,
@@ -17,7 +18,6 @@ from slidebench.report.board.model import (
 from slidebench.report.metric_names import METRIC_NAMES
 from slidebench.report.page.rounding import LEAST_P, digits_of, rounded, short_p, whole
 from slidebench.stats.paired import LEVEL
-from slidebench.stats.pooled import grouped
 
 Json = dict[str, Any]
 
