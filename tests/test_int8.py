@@ -62,6 +62,15 @@ def test_a_network_keeps_its_features_and_its_float32_form(name, sizes):
     assert torch.equal(model(pixels), expected)
 
 
+def test_a_networks_first_block_stays_in_float32():
+    sizes = {"img_size": 64, "patch_size": 8, "depth": 1}
+    assert in_int8(timm.create_model("vit_tiny_patch16_224", **sizes).eval(), 64) is None
+    assert (
+        in_int8(timm.create_model("resnet10t", features_only=True, out_indices=[1]).eval(), 64)
+        is None
+    )
+
+
 class Tokens(nn.Module):
     def __init__(self, weight):
         super().__init__()

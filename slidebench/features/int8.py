@@ -31,14 +31,18 @@ def in_int8(model: nn.Module, side: int) -> nn.Module | None:
     model = deepcopy(model, {id(weight): weight for weight in model.parameters()})
     if is_convolutional(model):
         model = fuse(model, torch.float32, on_cpu=True, winograd=False)
+    # To a network's first block, bare glass is many equal inputs, whose errors add up.
+    first_block, sums = _first_transformer_block(model), 0
     rounded: dict[nn.Module, Any] = {}
 
     def meet(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0]
-        if isinstance(layer, OneDnnConv) and _Conv.suits(layer, x):
+        nonlocal sums
+        x, *residual = inputs
+        if isinstance(layer, OneDnnConv) and sums and _Conv.suits(layer, x):
             rounded[layer] = _Conv(layer, x)
-        elif type(layer) is nn.Linear and _Linear.suits(x):
+        elif type(layer) is nn.Linear and layer not in first_block and _Linear.suits(x):
             rounded[layer] = _Linear(layer, x)
+        sums += len(residual)
 
     with ExitStack() as hooks:
         for layer in model.modules():
@@ -50,6 +54,12 @@ def in_int8(model: nn.Module, side: int) -> nn.Module | None:
     if any(isinstance(layer, OneDnnConv) for layer in rounded):
         return _TileByTile(model)
     return model if rounded else None
+
+
+def _first_transformer_block(model: nn.Module) -> set[nn.Module]:
+    stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential))
+    blocks = (set(stack[0].modules()) for stack in stacks if len(stack))
+    return next((block for block in blocks if any(type(m) is nn.Linear for m in block)), set())
 
 
 def _clouds(side: int) -> Tensor:
@@ -142,7 +152,7 @@ class _Conv:
         step = max(float(x.permute(0, 2, 3, 1).amax()), _TINY) / 255
         operands = _last_byte(torch.add(_ROUNDER, x, alpha=1 / step)), step, 0, *self.weight
         common = self.bias, *self.geometry, 1.0, 0, torch.float32
-        after = self.activation, [], ""
+        after: tuple[Any, ...] = self.activation, [], ""
         convolve = torch.ops.onednn.qconv2d_pointwise
         if residual is None:
             return convolve(*operands, *common, *after)

@@ -45,6 +45,7 @@ class Extractor:
         for source in sources:
             by_tiling[source.tiling].append(source)
         started = perf_counter()
+        devices.reuse_freed_memory()
         with devices.torch_threads(1), devices.true_float32(), thread_pool(workers) as pool:
             for group in by_tiling.values():
                 waiting = list({s.shelf.folder: s for s in reversed(group)}.values())
