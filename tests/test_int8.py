@@ -1,5 +1,6 @@
 """Integer arithmetic on a CPU, against float32."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,12 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from torch import nn
+from torch import fx, nn
 
 import slidebench
 from made_up import cosine, read_h5, tissue, write_svs
 from slidebench.features import shortcuts, tile_model
+from slidebench.features.fast_path import agrees
 from slidebench.features.int8 import in_int8, suits_int8
 
 pytestmark = pytest.mark.skipif(not suits_int8(torch.device("cpu")), reason="needs AVX2")
@@ -31,7 +33,11 @@ class Model(nn.Module):
         return {output}
 
 SPEC = slidebench.TileEncoderSpec(
-    name="net", build=Model, input_px=32, weights=slidebench.Weights(file="net.safetensors")
+    name="net",
+    build=Model,
+    input_px=32,
+    weights=slidebench.Weights(file="net.safetensors"),
+    columns={columns},
 )
 """
 STEADY = "y.relu().mean(1)"
@@ -57,7 +63,7 @@ def test_a_network_keeps_its_features_and_its_float32_form(name, sizes):
     pixels[1] *= 30
     expected = model(pixels)
     with torch.inference_mode():
-        found = in_int8(model, 64)(pixels)
+        found = in_int8(model if "vit" in name else fx.symbolic_trace(model), 64)(pixels)
     assert all(1e-5 < error(*pair) < 0.03 for pair in zip(found, expected, strict=True))
     assert torch.equal(model(pixels), expected)
 
@@ -65,10 +71,8 @@ def test_a_network_keeps_its_features_and_its_float32_form(name, sizes):
 def test_a_networks_first_block_stays_in_float32():
     sizes = {"img_size": 64, "patch_size": 8, "depth": 1}
     assert in_int8(timm.create_model("vit_tiny_patch16_224", **sizes).eval(), 64) is None
-    assert (
-        in_int8(timm.create_model("resnet10t", features_only=True, out_indices=[1]).eval(), 64)
-        is None
-    )
+    first_stage = timm.create_model("resnet10t", features_only=True, out_indices=[1]).eval()
+    assert in_int8(fx.symbolic_trace(first_stage), 64) is None
 
 
 class Tokens(nn.Module):
@@ -115,8 +119,8 @@ def extracted(monkeypatch, caplog):
     for name, tiles in {"a": 9, "b": 12, "small": 3}.items():
         write_svs(f"{name}.svs", tissue(256, 256 * tiles, seed=tiles))
 
-    def extract(output, slides, **options):
-        Path("net.py").write_text(NETWORK.format(output=output))
+    def extract(output, slides, columns=None, **options):
+        Path("net.py").write_text(NETWORK.format(output=output, columns=columns))
         caplog.clear()
         paths = [f"{slide}.svs" for slide in slides]
         done = slidebench.extract(paths, "net.py", "out", device="cpu", **options)
@@ -146,3 +150,26 @@ def test_a_slides_features_do_not_depend_on_the_slides_before_it(extracted, monk
     monkeypatch.setenv("SLIDEBENCH_CACHE", "another")
     (alone,), _ = extracted(STEADY, ["b"])
     assert "in int8" in summary and (alone == after_another).all()
+
+
+def test_the_columns_that_are_kept_are_checked_by_themselves(extracted):
+    both = f"torch.cat([{TOUCHY}, 1e4 + {STEADY}], 1)"
+    assert "in int8" in extracted(both, ["a"])[1]
+    assert "in float32" in extracted(both, ["b"], columns=(0, 64))[1]
+
+
+def test_each_half_of_a_wide_output_must_agree():
+    reference = np.hstack([np.ones((8, 384)), np.full((8, 384), 100.0)])
+    spoiled = reference.copy()
+    spoiled[:, :10] = 0
+    assert cosine(spoiled, reference).min() > 0.9999 and not agrees(spoiled, reference)
+
+
+def test_no_model_is_traced_while_workers_run(extracted, tiny, monkeypatch):
+    """Tracing patches torch in every thread."""
+    threads, trace = set(), fx.symbolic_trace
+    monkeypatch.setattr(
+        fx, "symbolic_trace", lambda model: threads.add(threading.current_thread()) or trace(model)
+    )
+    slidebench.extract(["small.svs", "a.svs"], tiny, "out", device="cpu")
+    assert threads == {threading.main_thread()}

@@ -9,6 +9,7 @@ from torch import nn
 # decoding each get under half of that room, since their errors add and a check is a sample.
 MEDIAN_COSINE = 0.9996
 WORST_COSINE = 0.998
+_MIN_HALVED_WIDTH = 768
 
 
 def cosines(ours: NDArray[np.floating], theirs: NDArray[np.floating]) -> NDArray[np.float64]:
@@ -18,9 +19,18 @@ def cosines(ours: NDArray[np.floating], theirs: NDArray[np.floating]) -> NDArray
     return np.where((a == b).all(axis=1), 1.0, found)
 
 
-def agrees(ours: NDArray[np.floating], reference: NDArray[np.floating]) -> bool:
-    found = cosines(ours, reference)
-    return bool(np.median(found) >= MEDIAN_COSINE and found.min() >= WORST_COSINE)
+def agrees(
+    ours: NDArray[np.floating],
+    reference: NDArray[np.floating],
+    columns: tuple[int, int] | None = None,
+) -> bool:
+    """Also in the `columns` that are kept, and in each half of a wide output: that is often two
+    vectors side by side, and another encoder may take just one of them from the cache."""
+    width = reference.shape[1]
+    halves = [(0, width // 2), (width // 2, width)] if width >= _MIN_HALVED_WIDTH else []
+    parts = (slice(*part) for part in {(0, width), columns or (0, width), *halves})
+    found = (cosines(ours[:, part], reference[:, part]) for part in parts)
+    return all(np.median(each) >= MEDIAN_COSINE and each.min() >= WORST_COSINE for each in found)
 
 
 def cast_layers(model: nn.Module, dtype: torch.dtype) -> None:

@@ -15,8 +15,8 @@ def is_convolutional(model: nn.Module) -> bool:
 
 
 def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool, winograd: bool = True) -> nn.Module:
-    """Raises for a model whose forward pass cannot be traced."""
-    traced = fx.symbolic_trace(model)
+    """Raises for a model whose forward pass cannot be traced. A traced one is changed in place."""
+    traced = model if isinstance(model, fx.GraphModule) else fx.symbolic_trace(model)
     for node in list(traced.graph.nodes):
         if _is(node, nn.Identity):
             _bypass(node, node.args[0])

@@ -9,10 +9,10 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.functional import interpolate, linear
 
-from slidebench.features.fusion import OneDnnConv, fuse, is_convolutional
+from slidebench.features.fusion import OneDnnConv, fuse
 
 _MIN_CHANNELS = _MIN_TOKENS = 64
 """With fewer, rounding the input costs more than it saves."""
@@ -27,9 +27,10 @@ def suits_int8(device: torch.device) -> bool:
 
 @torch.inference_mode()
 def in_int8(model: nn.Module, side: int) -> nn.Module | None:
-    """A copy that shares the float32 weights. None if no layer would gain."""
+    """A copy that shares the float32 weights, or None if no layer would gain. Convolutions
+    are rounded only in a model that comes traced."""
     model = deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    if is_convolutional(model):
+    if isinstance(model, fx.GraphModule):
         model = fuse(model, torch.float32, on_cpu=True, winograd=False)
     # To a network's first block, bare glass is many equal inputs, whose errors add up.
     first_block, sums = _first_transformer_block(model), 0

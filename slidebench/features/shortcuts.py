@@ -19,20 +19,22 @@ class Trial:
     """On a few of a slide's tiles. The shortcuts are held to one bound together."""
 
     def __init__(self, models: Mapping[Extracted, TileModel], tiles: Sequence[Pixels]) -> None:
-        self._expected = {key: _features(model, tiles) for key, model in models.items()}
+        self._expected = {source: _features(model, tiles) for source, model in models.items()}
         self._count = len(tiles)
         self.models = dict(models)
         """Each in its fastest form that keeps the features."""
-        for key, model in models.items():
-            if (form := model.in_int8()) and agrees(_features(form, tiles), self._expected[key]):
-                self.models[key] = form
+        for source, model in models.items():
+            if (form := model.in_int8()) and self._keeps(source, form, tiles):
+                self.models[source] = form
 
     def accepts(self, scaled: Sequence[Pixels]) -> bool:
         """Whether the same tiles, decoded at a smaller size, serve every model."""
         return len(scaled) == self._count and all(
-            agrees(_features(model, scaled), self._expected[key])
-            for key, model in self.models.items()
+            self._keeps(source, model, scaled) for source, model in self.models.items()
         )
+
+    def _keeps(self, source: Extracted, model: TileModel, tiles: Sequence[Pixels]) -> bool:
+        return agrees(_features(model, tiles), self._expected[source], model.spec.columns)
 
 
 def _features(model: TileModel, tiles: Sequence[Pixels]) -> Features:

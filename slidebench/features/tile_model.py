@@ -37,6 +37,7 @@ class TileModel:
         self._forecast = Forecast() if lane.compiles and not exact else None
         self._plain: nn.Module | None = self.module
         self._rebuilding = Lock()
+        self._int8_source: nn.Module | None = None
         self._is_int8 = False
         mean, std = (
             torch.tensor(v, device=self.device) * 255 for v in (self.spec.mean, self.spec.std)
@@ -61,6 +62,9 @@ class TileModel:
 
         def encode_as(dtype: torch.dtype, fused: bool) -> Features:
             self.dtype, self._plain = dtype, None
+            if dtype == torch.float32 and suits_int8(self.device):
+                # Tracing patches torch in every thread, so it cannot wait until slides are read.
+                self._int8_source = fx.symbolic_trace(self.module) if fused else self.module
             if fused:
                 self.module = fuse(self.module, dtype, on_cpu=self.device.type == "cpu")
             cast_layers(self.module, dtype)
@@ -80,6 +84,7 @@ class TileModel:
             if not fused:
                 log.info("%s changes too much in %s; falling back.", self.spec.name, self.precision)
             del self.module
+            self._int8_source = None
             self._plain = self.module = self._build()
         on_device = self.preparation._replace(on_device_from=self.spec.tiling.px)
         raw = on_device(tiles) if self.lane.resizes else self._sample
@@ -105,15 +110,14 @@ class TileModel:
 
     @cached_property
     def _int8(self) -> Self | None:
-        if self.exact or self.dtype != torch.float32 or not suits_int8(self.device):
+        if self._int8_source is None:
             return None
         try:
-            unfused = self._build() if isinstance(self.module, fx.GraphModule) else self.module
-            if (module := in_int8(unfused, self.spec.input_px)) is None:
+            if (module := in_int8(self._int8_source, self.spec.input_px)) is None:
                 return None
             form = copy(self)
             form.module, form._is_int8 = module, True
-            form.encode(self._sample.split(1)[0])
+            form._run_fastest(self._sample.split(1)[0])
         except Exception as error:  # A plugin's code may refuse in any way.
             log.debug("%s fails in int8: %r", self.spec.name, error)
             return None
@@ -129,7 +133,7 @@ class TileModel:
         size = self.batch_size
         if (forecast := self._forecast) and fills(min(len(features), size), size):
             forecast.seconds += seconds
-        if not np.isfinite(features).all() and self.dtype != torch.float32:
+        if not np.isfinite(features).all() and self.precision != "float32":
             features, again = self._redo_in_float32(inputs)
             seconds += again
         if not np.isfinite(features).all():
@@ -142,7 +146,7 @@ class TileModel:
     def _keeps_features(self, encode: Callable[[], Features]) -> bool:
         try:
             features = encode()
-            return agrees(features, self._reference[: len(features)])
+            return agrees(features, self._reference[: len(features)], self.spec.columns)
         except Exception as error:  # A plugin's code may refuse in any way.
             log.debug("A fast form of %s fails: %r", self.spec.name, error)
             return False
