@@ -123,6 +123,14 @@ def test_new_files_are_pooled_on_their_first_read(two_patients, monkeypatch):
     assert len(reads) == 12
 
 
+def test_touched_files_need_no_write_to_the_cache(two_patients, monkeypatch):
+    first = slidebench.embed("mean:clam", "task.yaml").embeddings
+    for file in Path("clam").rglob("*.h5"):
+        file.touch()
+    monkeypatch.delattr("slidebench.cache.store.Shelf.put")
+    assert (slidebench.embed("mean:clam", "task.yaml").embeddings == first).all()
+
+
 def test_a_bad_file_costs_a_patient_only_that_slide():
     write_table([{"slide": f"s{i}", "patient": f"p{i // 2}", "label": 0} for i in range(6)])
     for i, value in enumerate([1, np.nan, 2, 3, 4, 5]):

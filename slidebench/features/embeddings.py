@@ -22,7 +22,8 @@ from slidebench.specs.plugins import SlideEncoderSpec
 Vectors = dict[str, NDArray[np.float32]]
 
 _SAVE_EVERY_S = 60
-_MAX_READERS = 8
+MAX_READERS = 8
+"""Each holds a unit's bags."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _embedder(
         return pool(bags)
 
     def on_all_cores(units: Iterable[Unit]) -> Iterator[NDArray[np.float32]]:
-        workers = min(core_count(), _MAX_READERS)
+        workers = min(core_count(), MAX_READERS)
         with thread_pool(workers) as threads:
             yield from map_ahead(threads, pooled, units, 2 * workers)
 
@@ -129,7 +130,9 @@ def unembedded(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache) -> 
 
 def keep(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, vectors: Vectors) -> None:
     """For embeddings that were computed on the way."""
-    _write_pack(cache.shelf("embeddings", model.key(inputs.widths), model.spec.name), vectors)
+    shelf = cache.shelf("embeddings", model.key(inputs.widths), model.spec.name)
+    kept = _read_packs(shelf, set(vectors))
+    _write_pack(shelf, {key: vector for key, vector in vectors.items() if key not in kept})
 
 
 def _write_pack(shelf: Shelf, pack: Vectors) -> None:

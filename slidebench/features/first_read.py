@@ -7,7 +7,7 @@ import numpy as np
 
 from slidebench.cohort.questions import Unit
 from slidebench.features.bags import joined
-from slidebench.features.embeddings import Vectors, array_pooling, unit_key
+from slidebench.features.embeddings import MAX_READERS, Vectors, array_pooling, unit_key
 from slidebench.features.imported import FeatureFolder
 from slidebench.features.known_slides import each_slide
 from slidebench.specs.plugins import SlideEncoderSpec
@@ -30,5 +30,5 @@ def pool_new_files(
                     return {unit_key([facts for _, facts in each] for each in by_slide): vector}
         return {}
 
-    pooled, _ = each_slide("Reading features", slides_of, read)
+    pooled, _ = each_slide("Reading features", slides_of, read, MAX_READERS)
     return {key: vector for each in pooled.values() for key, vector in each.items()}

@@ -41,9 +41,9 @@ class KnownSlide:
 
 
 def each_slide(
-    label: str, slides: Iterable[str], work: Callable[[str], Found]
+    label: str, slides: Iterable[str], work: Callable[[str], Found], most: int | None = None
 ) -> tuple[dict[str, Found], dict[str, SlideError]]:
-    """Do some reading for each slide on all cores. Returns what worked and what did not."""
+    """Do some reading for each slide on up to `most` cores. Gives what worked and what did not."""
 
     def attempt(slide: str) -> Found | SlideError:
         stop_if_unwanted()
@@ -54,7 +54,7 @@ def each_slide(
         except OSError as error:
             return SlideError("unreadable file", str(error))
 
-    names, workers = list(slides), core_count()
+    names, workers = list(slides), min(core_count(), most or core_count())
     # Where all is remembered, handing a slide to a thread costs more than its work.
     size = 1 + len(names) // (workers * _RUNS_A_WORKER)
     runs = [names[start : start + size] for start in range(0, len(names), size)]

@@ -4,7 +4,7 @@ import os
 from pathlib import PurePath
 from typing import Any, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from slidebench.report.analyses import Analysis
 from slidebench.specs.base import Spec
@@ -57,7 +57,7 @@ class EvidencedScore(Score):
     replicates: list[float | None] | None = None
     """`value` under resamples of the tested patients, the models held fixed. In cross-validation
     they are too narrow for an interval: a ranked score has a few, to show how targets covary."""
-    least_margin: float | None = None
+    least_margin: float | None = Field(None, ge=0, le=0.5)
     """The shortest arm of an interval, from the number of patients in the rarest class."""
 
     def plain(self) -> dict[str, JsonValue]:
