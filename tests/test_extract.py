@@ -13,7 +13,7 @@ from torchvision import transforms
 
 import slidebench
 from made_up import cosine, damage, glass, read_h5, tissue, write_svs
-from slidebench.features import pipeline, shortcuts, tile_model
+from slidebench.features import pipeline, shortcuts, slide_job, tile_model
 from slidebench.slides.tiles import Decoding, GridTiles
 
 DEVICES = [
@@ -122,6 +122,14 @@ def test_scaled_decoding_is_used_only_where_it_keeps_the_features(
     fast = features(encoder)
     assert reads.count(Decoding.DIRECT) == (0 if is_scaled else 12)
     assert cosine(fast, features(encoder, exact=True)).min() > 0.99
+
+
+def test_the_tiles_that_are_checked_come_from_all_over(monkeypatch):
+    write_svs("a.svs", tissue(512, 512), 4)
+    tiles, seen = GridTiles(Path("a.svs"), 4, slidebench.Tiling(px=32, mpp=4)), []
+    monkeypatch.setattr(tiles, "read", lambda index, how: seen.append(tiles.coords[index]))
+    slide_job.SlideJob("a", tiles).sample()
+    assert tiles.count == 256 and all(len(set(axis)) >= 6 for axis in np.transpose(seen))
 
 
 @pytest.fixture

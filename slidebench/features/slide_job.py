@@ -23,6 +23,7 @@ from slidebench.slides.watch import Watch
 from slidebench.specs.plugins import Tiling
 
 CHECK_TILES = 8
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _MAX_LOST_SHARE = 0.25
 
 
@@ -80,7 +81,9 @@ class SlideJob:
         if self.tiles is None or self.error:
             return []
         count = min(CHECK_TILES, self.tiles.count)
-        spread = ((np.arange(count) + 0.5) * self.tiles.count / max(count, 1)).astype(int)
+        # At equal steps, all could fall in one column of a rectangle of tissue.
+        places = np.arange(count) + (0.5 + np.arange(count) * _GOLDEN_RATIO) % 1
+        spread = (places * self.tiles.count / max(count, 1)).astype(int)
         try:
             return list(self._read(spread.tolist(), decoding).values())
         except SlideError as error:
