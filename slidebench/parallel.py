@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Event, local
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ Outcome = TypeVar("Outcome")
 CORES = "SLIDEBENCH_CORES"
 SHARERS = "SLIDEBENCH_SHARERS"
 
+_WAKE_EVERY_S = 0.25
 _this_thread = local()
 
 
@@ -73,6 +74,14 @@ def map_ahead(
     for item in items:
         pending.append(pool.submit(work, item))
         if len(pending) >= ahead:
-            yield pending.popleft().result()
+            yield _result_of(pending.popleft())
     while pending:
-        yield pending.popleft().result()
+        yield _result_of(pending.popleft())
+
+
+def _result_of(future: Future[Outcome]) -> Outcome:
+    """Ctrl-C may reach another thread, and is then handled only when this one wakes."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(_WAKE_EVERY_S)
+    return future.result()

@@ -251,7 +251,9 @@ def test_a_signal_does_not_wait_for_a_read_that_hangs(tiny, sent, monkeypatch):
 
     def hang(tiles, index, decoding):
         if (tiles.slide.path.stem, index) == ("s09", 0):
-            os.kill(os.getpid(), sent)
+            time.sleep(0.3)
+            # Any thread may get a signal, and that does not wake the main one.
+            signal.pthread_kill(threading.get_ident(), sent)
             threading.Event().wait()
         return read(tiles, index, decoding)
 
