@@ -71,7 +71,7 @@ def embed_units(
     """The embeddings, and a key that stands for all of them."""
     widths, keys, units = inputs.widths, inputs.keys, inputs.units
     state = model.key(widths)
-    shelf = cache.shelf("embeddings", state, model.spec.name)
+    shelf = _shelf(cache, model, state)
     vectors = _read_packs(shelf, set(keys))
     if todo := {key: unit for key, unit in zip(keys, units, strict=True) if key not in vectors}:
         fresh = _embedder(model, inputs, device_name)(todo.values())
@@ -123,16 +123,20 @@ def _embedder(
 
 def unembedded(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache) -> list[int]:
     """The rows of the units whose embeddings the cache lacks."""
-    shelf = cache.shelf("embeddings", model.key(inputs.widths), model.spec.name)
+    shelf = _shelf(cache, model, model.key(inputs.widths))
     kept = _read_packs(shelf, set(inputs.keys))
     return [row for row, key in enumerate(inputs.keys) if key not in kept]
 
 
 def keep(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, vectors: Vectors) -> None:
     """For embeddings that were computed on the way."""
-    shelf = cache.shelf("embeddings", model.key(inputs.widths), model.spec.name)
+    shelf = _shelf(cache, model, model.key(inputs.widths))
     kept = _read_packs(shelf, set(vectors))
     _write_pack(shelf, {key: vector for key, vector in vectors.items() if key not in kept})
+
+
+def _shelf(cache: Cache, model: Model[SlideEncoderSpec], state: str) -> Shelf:
+    return cache.shelf("embeddings", state, model.spec.name)
 
 
 def _write_pack(shelf: Shelf, pack: Vectors) -> None:
