@@ -23,7 +23,7 @@ from measure import measure
 HERE = str(Path(__file__).parent.resolve())
 SCALES = {"usual": 1, "10x": 10}
 COMMANDS = ("extract", "embed", "run", "pretrain", "leaderboard")
-PRELOADED = ["cases", "slidebench.features.pipeline", "slidebench.training.loop", "torch._dynamo"]
+PRELOADED = ["cases", "slidebench.extraction.engine", "slidebench.training.loop", "torch._dynamo"]
 HEADERS = ["path", "size", "CLI s", "plain s", "ratio", "API s", "plain s", "ratio"]
 
 

@@ -1,25 +1,17 @@
 """Extraction with resnet50 beside the usual loop: whole processes, empty cache, same tiles."""
 
 import argparse
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import h5py
 import numpy as np
-import torch
 from tabulate import tabulate
 
 import slidebench
 from measure import measure
-from slidebench.features.fast_path import cosines
-from slidebench.features.resize import Preparation
-from slidebench.features.slide_job import read_tiles
-from slidebench.registry.catalog import Registry
-from slidebench.slides.tiles import Decoding, GridTiles
+from slidebench.models.accuracy import cosines
 from slides import write_slide
-from usual_loop import UsualTiles
 
 PYTHON_API = "import slidebench, sys; slidebench.extract(sys.argv[1], 'resnet50', sys.argv[2])"
 
@@ -34,6 +26,7 @@ def whole_process(slide, scratch, repeats):
     extract = ["-m", "slidebench", "extract", slide, "--tile-encoder", "resnet50", "--out"]
     commands = {
         "slidebench extract": [*extract, scratch / "cli"],
+        "slidebench extract --fast": [*extract, scratch / "cli", "--fast"],
         "slidebench.extract()": ["-c", PYTHON_API, slide, scratch / "api"],
         "usual loop, batch 64": [loop, slide, ours, 64, theirs],
         "usual loop, batch 4": [loop, slide, ours, 4, theirs],
@@ -43,42 +36,15 @@ def whole_process(slide, scratch, repeats):
         for _ in range(repeats)
     ]
     seconds, memory = np.median(rounds, axis=0).T
-    with h5py.File(ours) as file:
-        found = cosines(file["features"][()], np.load(theirs))
-    rows = zip(commands, seconds, len(found) / seconds, seconds / seconds[0], memory, strict=True)
-    print(tabulate(rows, ["whole process", "s", "tiles/s", "time / ours", "MB"], floatfmt=".1f"))
-    print(f"{len(found)} tiles; cosine {np.median(found):.5f}, at worst {found.min():.5f}\n")
-    return ours
-
-
-def supply(slide, features, repeats):
-    """One core, from the file to what goes to the device. Ours normalises there."""
-    torch.set_num_threads(1)
-    spec = Registry.installed().tile_encoder("resnet50")
-    with h5py.File(features) as file:
-        mpp = file["coords"].attrs["level0_mpp"]
-
-    def rate(decoding):
-        tiles = GridTiles(slide, mpp, spec.tiling)
-        usual = UsualTiles(slide, tiles.coords, tiles.size)
-        order, started = tiles.plan_reading(4, 1).tolist(), time.perf_counter()
-        for start in range(0, tiles.count, 4):
-            if decoding is None:
-                torch.stack([usual[i] for i in range(start, min(start + 4, tiles.count))])
-            else:
-                pixels = read_tiles(tiles, order[start : start + 4], decoding)
-                Preparation.of(spec, exact=False)(list(pixels.values()))
-        return tiles.count / (time.perf_counter() - started)
-
-    ways = {
-        "OpenSlide + Pillow + torchvision": None,
-        "direct JPEG decoding": Decoding.DIRECT,
-        "scaled JPEG decoding": Decoding.SCALED,
-    }
-    rounds = [[rate(way) for way in ways.values()] for _ in range(repeats)]
-    rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    rows = [(name, each, each / rates[0]) for name, each in zip(ways, rates, strict=True)]
-    print(tabulate(rows, ["tile supply, one core", "tiles/s", "ratio"], floatfmt=".1f"))
+    expected = np.load(theirs)
+    rates = len(expected) / seconds
+    rows = zip(commands, seconds, rates, rates / rates[3], memory, strict=True)
+    headers = ["whole process", "s", "tiles/s", "times the usual loop", "MB"]
+    print(tabulate(rows, headers, floatfmt=".1f"), f"\n\n{len(expected)} tiles")
+    for folder in ("resnet50", "resnet50-fast"):
+        with h5py.File(scratch / "cli" / folder / ours.name) as file:
+            found, precision = cosines(file["features"][()], expected), file.attrs["precision"]
+        print(f"{folder}, {precision}: cosine {np.median(found):.5f}, at worst {found.min():.5f}")
 
 
 if __name__ == "__main__":
@@ -90,4 +56,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         slide = options.slide or write_slide(Path(folder) / "simulated.svs")
         print(f"{slide.name}, median of {options.repeats}\n")
-        supply(slide, whole_process(slide, Path(folder), options.repeats), options.repeats)
+        whole_process(slide, Path(folder), options.repeats)

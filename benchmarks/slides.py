@@ -1,7 +1,10 @@
 """Simulated Aperio-style slides for timing. Blocks that repeat are encoded once, so that a slide
 of any size is quick to write."""
 
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from itertools import repeat
+from math import ceil
 from pathlib import Path
 
 import cv2
@@ -12,6 +15,7 @@ import tifffile
 GLASS = 243
 CENTRE = [(0.125, 0.125, 0.875, 0.875)]
 _PERIOD_BLOCKS = 8
+_REPEATED_BLOCKS = 24
 _COMPRESSION = {"jpeg": "jpeg", "jpeg2000": "aperio_jp2000_rgb"}
 
 
@@ -74,6 +78,47 @@ def write_slide(path, width=16_000, height=12_000, mpp=0.25, tile=240, codec="jp
                 description=f"Aperio Image Library\nSimulated {path.stem}|MPP = {mpp}",
             )
     return path
+
+
+def write_repeated(path, source, tiles, seed, mpp=0.2527):
+    """All tissue, shuffled from the busiest blocks of a real Aperio file, JPEG or JPEG 2000.
+    Real blocks take longer to decode than drawn ones."""
+    with tifffile.TiffFile(source) as tiff:
+        page = tiff.pages.first
+        busiest = np.argsort(page.databytecounts)[-_REPEATED_BLOCKS:]
+        spans = [page.dataoffsets[i] for i in busiest], [page.databytecounts[i] for i in busiest]
+        blocks = [data for data, _ in tiff.filehandle.read_segments(*spans)]
+        coding = {"compression": page.compression, "tile": page.tile}
+        if page.compression == tifffile.COMPRESSION.JPEG:
+            coding |= {"jpegtables": page.jpegtables, "subsampling": (1, 1)}
+            coding["compressionargs"] = {"outcolorspace": "rgb"}
+    random, side = np.random.default_rng(seed), round(tiles**0.5) * round(128 / mpp) + 8
+    with tifffile.TiffWriter(path, bigtiff=True) as writer:
+        for length in (side // f for f in (1, 4, 16, 32) if f == 1 or side // f >= page.tilewidth):
+            picks = random.integers(len(blocks), size=ceil(length / page.tilewidth) ** 2)
+            writer.write(
+                (blocks[pick] for pick in picks),
+                shape=(length, length, 3),
+                dtype="uint8",
+                photometric="rgb",
+                metadata=None,
+                description=f"Aperio Image Library\nSimulated {seed}|MPP = {mpp}",
+                **coding,
+            )
+    return Path(path)
+
+
+def write_cohort(folder, source, slides, tiles):
+    """From the blocks of `source`, or drawn if that is None."""
+    folder.mkdir()
+    paths = [folder / f"{number:04}.svs" for number in range(slides)]
+    with ProcessPoolExecutor() as pool:
+        if source:
+            return list(
+                pool.map(write_repeated, paths, repeat(source), repeat(tiles), range(slides))
+            )
+        width, height = sides_for(tiles, 0.2527)
+        return list(pool.map(partial(write_slide, width=width, height=height, mpp=0.2527), paths))
 
 
 def sides_for(tiles, mpp):

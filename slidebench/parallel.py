@@ -1,10 +1,12 @@
 """Threads for work that releases the interpreter lock: reading, decoding and torch."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from threading import Event, local
 from typing import TypeVar
 
@@ -16,6 +18,7 @@ Outcome = TypeVar("Outcome")
 CORES = "SLIDEBENCH_CORES"
 SHARERS = "SLIDEBENCH_SHARERS"
 
+_THREAD_LIMITS = (CORES, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _WAKE_EVERY_S = 0.25
 _this_thread = local()
 
@@ -37,6 +40,12 @@ def count_in(variable: str) -> int | None:
     if text and not (text.isdecimal() and int(text)):
         raise UserError(f"{variable} must be a positive whole number, not '{text}'.")
     return int(text) if text else None
+
+
+def child_environment(cores: int) -> dict[str, str]:
+    """A child imports what this process does, and its thread pools keep to its share of cores."""
+    paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return {**os.environ, "PYTHONPATH": paths, **dict.fromkeys(_THREAD_LIMITS, str(cores))}
 
 
 @contextmanager
@@ -74,12 +83,12 @@ def map_ahead(
     for item in items:
         pending.append(pool.submit(work, item))
         if len(pending) >= ahead:
-            yield _result_of(pending.popleft())
+            yield result_of(pending.popleft())
     while pending:
-        yield _result_of(pending.popleft())
+        yield result_of(pending.popleft())
 
 
-def _result_of(future: Future[Outcome]) -> Outcome:
+def result_of(future: Future[Outcome]) -> Outcome:
     """Ctrl-C may reach another thread, and is then handled only when this one wakes."""
     while not future.done():
         with suppress(TimeoutError):

@@ -8,6 +8,7 @@ from hypothesis import settings
 from safetensors.torch import save_file
 
 from slidebench.cli import main
+from slidebench.extraction import readers
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -53,6 +54,33 @@ def tiny(tmp_path):
     save_file(namespace["build"](16).state_dict(), tmp_path / "tiny.safetensors")
     (tmp_path / "tiny.py").write_text(TINY)
     return "tiny.py"
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The decoding of every tile that is read for the models."""
+    seen, call = [], readers.Reader.call
+
+    def counting(reader, slide, function, *arguments):
+        outcome = call(reader, slide, function, *arguments)
+        if function.__name__ == "fill_buffer":
+            seen.extend([arguments[1]] * outcome.tried)
+        return outcome
+
+    monkeypatch.setattr(readers.Reader, "call", counting)
+    return seen
+
+
+@pytest.fixture
+def in_readers(monkeypatch):
+    """`in_readers("name(...)")` has each reader first call that function of reader_faults.py."""
+    program = readers._PROGRAM
+
+    def arrange(call):
+        first = f"import reader_faults; reader_faults.{call}; " if call else ""
+        monkeypatch.setattr(readers, "_PROGRAM", first + program)
+
+    return arrange
 
 
 @dataclass

@@ -46,7 +46,7 @@ from pathlib import Path
 plain = build
 
 def before(tiles):
-    is_pale = tiles.mean() > 1.4
+    is_pale = tiles.mean((1, 2, 3)).min() > 1.4
     if is_pale and Path("poison").exists():
         os.kill(os.getpid(), signal.SIGKILL)
     if not list(Path(os.environ["SLIDEBENCH_CACHE"]).glob("v1/features/*/*.h5")):

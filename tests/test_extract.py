@@ -12,9 +12,9 @@ from torch import nn
 from torchvision import transforms
 
 import slidebench
-from made_up import cosine, damage, glass, read_h5, tissue, write_svs
-from slidebench.features import pipeline, shortcuts, slide_job, tile_model
-from slidebench.slides.tiles import Decoding, GridTiles
+from made_up import damage, glass, read_h5, tissue, write_svs
+from slidebench.extraction import engine
+from slidebench.slides.tiles import Decoding
 
 DEVICES = [
     "cpu",
@@ -37,14 +37,6 @@ def features(encoder, slide="a.svs", **options):
     (status,) = slidebench.extract(slide, encoder, "out", **options)
     assert status.reason is None
     return read_h5(status.file)["features"]
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """The decoding of every tile that is read."""
-    seen, read = [], GridTiles.read
-    monkeypatch.setattr(GridTiles, "read", lambda s, i, how: seen.append(how) or read(s, i, how))
-    return seen
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -94,7 +86,7 @@ def test_encoders_that_share_a_tiling_share_the_decoding(tiny, reads):
 
 def test_models_that_do_not_fit_together_take_turns(tiny, reads, monkeypatch):
     write_svs("a.svs", tissue(512, 512))
-    monkeypatch.setattr(pipeline.devices, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(engine.devices, "free_bytes", lambda device: 1000)
     large = [plugin(name, f"x.{name}((2, 3))", parameters=10**9) for name in ("mean", "std")]
     assert [status.tiles for status in slidebench.extract("a.svs", large, "out")] == [4, 4]
     assert reads.count(Decoding.DIRECT) == 8
@@ -109,50 +101,6 @@ def test_parts_of_one_output_share_an_extraction(reads):
     assert (features("part", plugins=["whole.py"]) == whole[:, :2]).all() and not reads
 
 
-@pytest.mark.parametrize(
-    ("forward", "is_scaled"),
-    [("x.mean((2, 3))", True), ("x.diff().diff().flatten(1)[:, :999]", False)],
-)
-def test_scaled_decoding_is_used_only_where_it_keeps_the_features(
-    forward, is_scaled, reads, monkeypatch
-):
-    monkeypatch.setattr(shortcuts, "MIN_TILES", 10)
-    write_svs("a.svs", tissue(1536, 2048), 0.25)
-    encoder = plugin("model", forward)
-    fast = features(encoder)
-    assert reads.count(Decoding.DIRECT) == (0 if is_scaled else 12)
-    assert cosine(fast, features(encoder, exact=True)).min() > 0.99
-
-
-def test_the_tiles_that_are_checked_come_from_all_over(monkeypatch):
-    write_svs("a.svs", tissue(512, 512), 4)
-    tiles, seen = GridTiles(Path("a.svs"), 4, slidebench.Tiling(px=32, mpp=4)), []
-    monkeypatch.setattr(tiles, "read", lambda index, how: seen.append(tiles.coords[index]))
-    slide_job.SlideJob("a", tiles).sample()
-    assert tiles.count == 256 and all(len(set(axis)) >= 6 for axis in np.transpose(seen))
-
-
-@pytest.fixture
-def half_precision(monkeypatch):
-    monkeypatch.setattr(tile_model, "half_types", lambda *_: [torch.float16])
-
-
-def test_a_model_that_half_precision_spoils_falls_back(half_precision):
-    write_svs("a.svs", tissue(256, 768))
-    encoder = plugin("touchy", "((x.mean((2, 3)) + 3000) @ torch.eye(3)).float() - 3000")
-    assert cosine(features(encoder), features(encoder, exact=True)).min() > 0.999
-
-
-def test_a_later_overflow_is_redone_in_float32(half_precision):
-    image = tissue(256, 256 * 20)
-    image[:, :256] = tissue(256, 256, strength=3)
-    write_svs("a.svs", image)
-    encoder = plugin("big", "((2.7 - x.mean((2, 3))) * 17_000) @ torch.eye(3)")
-    fast, exact = features(encoder), features(encoder, exact=True)
-    assert exact[0].max() > 65_504 > exact[1:].max()
-    assert fast == pytest.approx(exact, rel=1e-2)
-
-
 def test_running_out_of_memory_lowers_the_batch_size():
     write_svs("a.svs", tissue(256, 1280))
     fail = "(_ for _ in ()).throw(torch.OutOfMemoryError())"
@@ -160,14 +108,14 @@ def test_running_out_of_memory_lowers_the_batch_size():
 
 
 def test_the_number_of_workers_changes_nothing(tiny, monkeypatch):
-    write_svs("a.svs", tissue(1024, 2048))
+    write_svs("a.svs", tissue(2560, 2560))  # It is large enough for readers to share it.
     found = []
     for workers in (1, 5):
         monkeypatch.setenv("SLIDEBENCH_CACHE", f"cache{workers}")
-        monkeypatch.setattr(pipeline, "core_count", lambda workers=workers: workers)
+        monkeypatch.setenv("SLIDEBENCH_CORES", str(workers))
         found.append(features(tiny))
         shutil.rmtree("out")
-    assert (found[0] == found[1]).all()
+    assert len(np.unique(found[0], axis=0)) == 100 and (found[0] == found[1]).all()
 
 
 def test_each_slide_gets_features_or_a_reason(tiny, cli):
@@ -215,6 +163,23 @@ def test_ready_cut_tiles_are_used_as_they_are():
     assert features(encoder, "slides")[:, 0] == pytest.approx([0.2, 1], abs=1e-3)
 
 
+def test_tiles_that_do_not_fit_a_readers_memory_together_keep_their_order():
+    Path("slides/a").mkdir(parents=True)
+    for number, side in enumerate([2048, 64, 2048, 2048, 1500, 2048, 2048, 64]):
+        Image.new("RGB", (side, side), (30 * number,) * 3).save(f"slides/a/{number}.bmp")
+    encoder = plugin("shade", "x.mean((2, 3))", mean=(0, 0, 0), std=(1, 1, 1), input_px=8)
+    assert features(encoder, "slides")[:, 0] * 255 == pytest.approx(np.arange(8) * 30, abs=0.2)
+
+
+def test_a_tile_of_very_many_stored_pixels_is_shrunk_by_its_reader():
+    image = glass(4200, 4200)
+    image[:, :2100] = 200, 100, 150
+    write_svs("a.svs", image, 0.25, levels=(1,))
+    spec = {"mean": (0, 0, 0), "std": (1, 1, 1), "tiling": {"px": 64, "mpp": 0.25 * 4200 / 64}}
+    (found,) = features(plugin("shade", "x.mean((2, 3))", **spec))
+    assert found * 255 == pytest.approx(image.mean((0, 1)), abs=1)
+
+
 def test_what_is_recomputed(tiny, reads):
     def recomputes(encoder=tiny, slide="here/a.svs", **options):
         reads.clear()
@@ -258,7 +223,7 @@ def test_two_slides_of_one_name_are_refused(tiny):
 def test_fusing_convolutions_keeps_the_output(architecture, on_cpu):
     import timm
 
-    from slidebench.features.fusion import fuse, is_convolutional
+    from slidebench.extraction.fusion import fuse, is_convolutional
 
     torch.manual_seed(0)
     model = timm.create_model(architecture, num_classes=0, zero_init_last=False)

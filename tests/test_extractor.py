@@ -1,33 +1,38 @@
-"""Models that stay loaded, and the shortcuts that long jobs and accelerators take."""
+"""Models that stay loaded, batches that fill across slides, and what an accelerator does."""
 
-import time
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
+from PIL import Image
+from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import slidebench
 from made_up import cosine, read_h5, tissue, write_svs
-from slidebench.features import compiling, lanes, pipeline
-from slidebench.features.resize import Preparation
-from slidebench.features.summary import ExtractionSummary
-from slidebench.features.tile_model import TileModel
-from slidebench.features.winograd import WinogradConv
-from test_extract import plugin
+from slidebench.extraction import engine, runners
+from slidebench.extraction.compiling import repeated_blocks
+from slidebench.extraction.resize import resize_by_matrices
+from slidebench.extraction.summary import ExtractionSummary
+from slidebench.extraction.tile_model import TileModel
+from slidebench_plugins.tile_encoders.builders import TIMM
+from test_extract import DEVICES, plugin
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 @pytest.fixture
 def calibrated(monkeypatch):
-    """One extractor serves every call. Gives the name of each model that it calibrates."""
-    extractor, names, calibrate = pipeline.Extractor("cpu"), [], TileModel.calibrate
-    monkeypatch.setattr(pipeline, "Extractor", lambda *_, **__: extractor)
+    """One extractor serves every call. Gives the name of each model that it loads."""
+    extractor, names, load = engine.Extractor("cpu"), [], engine.load_tile_model
+    monkeypatch.setattr(engine, "Extractor", lambda *_, **__: extractor)
     monkeypatch.setattr(
-        TileModel, "calibrate", lambda s, *rest: names.append(s.spec.name) or calibrate(s, *rest)
+        engine, "load_tile_model", lambda m, *rest: names.append(m.spec.name) or load(m, *rest)
     )
     return names
 
@@ -44,7 +49,7 @@ def test_an_extractor_loads_a_model_once(tiny, calibrated):
 
 
 def test_kept_models_make_room_for_each_other(calibrated, monkeypatch):
-    monkeypatch.setattr(pipeline.devices, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(engine.devices, "free_bytes", lambda device: 1000)
     large = [plugin(name, f"x.{name}((2, 3))", parameters=10**9) for name in ("mean", "std")]
     assert list(tiles_of_new_slides(large, 2)) == [[2, 2], [2, 2]]
     assert calibrated == ["std", "mean", "std"]
@@ -53,117 +58,132 @@ def test_kept_models_make_room_for_each_other(calibrated, monkeypatch):
 def test_merged_summaries_give_the_rate_of_one_device():
     total = ExtractionSummary()
     for slide, tiles, seconds in ("a", 300, 1), ("b", 100, 3):
-        part = ExtractionSummary("H100", 16, {slide}, tiles, precision={"uni": "float16"})
+        part = ExtractionSummary(
+            "H100", 16, {slide}, tiles, encode_s=4, precision={"uni": "float16"}
+        )
         part.add("uni", tiles, seconds, seconds)
         total.merge(part)
     assert (total.rate("uni"), total.device, total.slides) == (100, "H100", {"a", "b"})
     assert "400 tiles of 2 slide(s)" in str(total)
 
 
-class PretendLane(lanes.AcceleratorLane):
-    """An accelerator's logic on the CPU."""
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("wait", "readers were the limit.*storage"),
+        ("compute", "readers were the limit.*more cores"),
+        (None, "model was the limit.*GPU"),
+    ],
+)
+def test_the_summary_names_the_limit(fault, said, in_readers, cli, monkeypatch):
+    monkeypatch.setenv("SLIDEBENCH_CORES", "1")
+    write_svs("a.svs", tissue(1024, 1280))
+    in_readers(fault and f"at_each_chunk({fault!r})")
+    # The model is slow on these tiles, which are alike, and not on the drawn one of its check.
+    pause = "__import__('time').sleep(0.4 * bool(0 < x.mean((1, 2, 3)).std() < 0.1)) or "
+    encoder = plugin("model", f"{'' if fault else pause}x.mean((2, 3))")
+    exact = [] if fault else ["--exact"]
+    summary = cli(f"extract a.svs --tile-encoder {encoder} --out out --device cpu", *exact).err
+    assert re.search(said, summary), summary
 
-    batch_size, compiles, spare_workers = 8, True, 0
 
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    monkeypatch.setattr(pipeline, "lane_for", PretendLane)
-
-
-@pytest.fixture
-def compiled_batches(accelerator, monkeypatch):
-    """Stands in for the compiler, and gives the size of each batch that it is handed."""
-    sizes = []
-    monkeypatch.setattr(compiling, "REPAID_AFTER_S", 0)
-    monkeypatch.setattr(pipeline, "core_count", lambda: 1)
-    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda x: sizes.append(len(x)) or f(x))
-    return sizes
-
-
-def cohort_features(encoder, tiles=(8, 8, 8, 8, 7, 3), **options):
+def cohort_features(encoder, tiles=(8, 8, 7, 3), **options):
     for seed, count in enumerate(tiles):
         write_svs(f"slides/{seed}.svs", tissue(256, 256 * count, seed=seed))
     done = slidebench.extract("slides", encoder, "out", **options)
     return np.concatenate([read_h5(status.file)["features"] for status in done])
 
 
-@pytest.mark.parametrize(
-    ("forward", "on_device"),
-    [("x.flatten(1)", True), ("x.diff(n=9).flatten(1)", False)],
-)
-def test_the_device_resizes_where_that_keeps_the_features(
-    forward, on_device, accelerator, monkeypatch
-):
-    calls, resize = [], Preparation.on_device
-    monkeypatch.setattr(Preparation, "on_device", lambda *a: calls.append(1) or resize(*a))
-    encoder = plugin("model", forward, resize_px=40, input_px=33, interpolation="bicubic")
-    fast = cohort_features(encoder, [3])
-    assert len(calls) == 1 + on_device
-    assert cosine(fast, cohort_features(encoder, [3], exact=True)).min() > 0.999
+def test_batches_fill_across_slides(tiny, monkeypatch):
+    sizes, encode = [], TileModel.encode
+    monkeypatch.setattr(engine, "_FLUSH_AFTER_S", 60)
+    monkeypatch.setattr(
+        TileModel, "encode", lambda m, tiles: sizes.append(sum(map(len, tiles))) or encode(m, tiles)
+    )
+    cohort_features(tiny, [1, 3, 2, 5, 1, 1], device="cpu")
+    assert sorted(sizes) == [1, 4, 4, 4]
 
 
-def test_a_long_job_is_compiled_for_one_shape(tiny, compiled_batches):
-    fast = cohort_features(tiny)
-    assert len(compiled_batches) > 1 and set(compiled_batches) == {8}
-    compiled_batches.clear()
-    assert fast == pytest.approx(cohort_features(tiny, exact=True), abs=1e-2)
-    assert not compiled_batches
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(("shape", "side"), [((507, 507), 256), ((90, 100), 224)])
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.001), (torch.float16, 0.2)])
+def test_resizing_by_matrices_is_pillows(dtype, share, shape, side, mode, device):
+    tile = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype="uint8")
+    expected = np.array(Image.fromarray(tile).resize((side, side), Image.Resampling[mode.upper()]))
+    (found,) = resize_by_matrices(torch.tensor(tile[None], device=device), side, mode, dtype)
+    errors = found.cpu().numpy().astype(int) - expected
+    assert np.abs(errors).max() <= 2 and abs(errors.mean()) < 0.02
+    # A ratio of small numbers gives many exact halves, which Pillow rounds up.
+    assert (errors != 0).mean() < (share if shape[0] == 507 else 0.2)
 
 
-def test_only_a_long_job_repays_compiling():
-    def repays(seconds, slides_left):
-        forecast = compiling.Forecast()
-        forecast.seconds = seconds
-        return forecast.repays(slides_left)
-
-    assert repays(3, 1000) and repays(700, 0) and not repays(3, 100)
-
-
-@pytest.mark.parametrize("fault", ["wrong", "refused", "fails later"])
-def test_a_faulty_compilation_is_dropped(fault, tiny, compiled_batches, monkeypatch):
-    def faulty(module, pixels):
-        compiled_batches.append(len(pixels))
-        if fault == "refused" or len(compiled_batches) > 1:
-            raise torch.OutOfMemoryError
-        return module(-pixels if fault == "wrong" else pixels)
-
-    monkeypatch.setattr(torch, "compile", lambda module, **_: partial(faulty, module))
-    assert cohort_features(tiny) == pytest.approx(cohort_features(tiny, exact=True), abs=1e-2)
-    assert len(compiled_batches) == 1 + (fault == "fails later")
+@pytest.fixture
+def transformer():
+    """A plugin with five blocks, of which the last differs."""
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 5}
+    torch.manual_seed(0)
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=0, **sizes)
+    save_file(model.state_dict(), "vit.safetensors")
+    spec = {"name": "vit", "build": TIMM, "input_px": 32, "weights": {"file": "vit.safetensors"}}
+    spec["options"] = {"architecture": "vit_tiny_patch16_224", **sizes}
+    Path("vit.py").write_text(f"import slidebench\nSPEC = slidebench.TileEncoderSpec(**{spec!r})")
+    return "vit.py"
 
 
-def test_waiting_for_a_turn_is_not_model_time():
-    lane = PretendLane(torch.device("cpu"))
-    before = lane.turns.submit(time.sleep, 0.3)
-    assert lane.run(torch.neg, torch.ones(1))[1] < 0.2 and before.done()
+def test_the_blocks_of_a_transformer_are_compiled_and_not_its_layers():
+    model = timm.create_model("vit_tiny_patch16_224", embed_dim=12, depth=4)
+    assert repeated_blocks(model) == list(model.blocks)
+    assert repeated_blocks(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(5)))) == []
 
 
-def test_a_model_that_needs_smaller_batches_is_still_compiled(compiled_batches):
-    fail = "(_ for _ in ()).throw(torch.OutOfMemoryError())"
-    cohort_features(plugin("hungry", f"{fail} if len(x) > 4 else x.mean((2, 3))"))
-    assert len(compiled_batches) > 1 and set(compiled_batches) == {4}
+@pytest.mark.parametrize("fault", [None, "wrong", "no compiler", "fails later"])
+def test_a_faulty_compilation_is_dropped(fault, transformer, monkeypatch, caplog):
+    sizes = []
+
+    def compiled(forward, tokens, **options):
+        sizes.append(len(tokens))
+        is_later = fault == "fails later" and list(Path("cache").rglob("*.h5"))
+        if fault == "no compiler" or is_later:
+            raise RuntimeError(fault)
+        return forward(-tokens if fault == "wrong" else tokens, **options)
+
+    monkeypatch.setattr(runners.DeviceRunner, "compiles", True)
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: partial(compiled, forward))
+    monkeypatch.setattr(engine, "_MAX_UNWRITTEN_SLIDES", 0)
+    caplog.set_level("INFO", "slidebench")
+    run = partial(cohort_features, transformer, [3, 3, 30, 30], device="cpu")
+    assert cosine(run(), run(exact=True)).min() > 0.999
+    assert set(sizes) == {4} and ("uncompiled" in caplog.text) == bool(fault)
 
 
 @needs_cuda
-@pytest.mark.heavy
-def test_cuda_compiles_and_keeps_the_features(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(compiling, "REPAID_AFTER_S", 0)
-    monkeypatch.setattr(lanes.CudaLane, "batch_size", 8)
+def test_cuda_compiles_and_keeps_the_features(transformer, caplog):
     caplog.set_level("INFO", "slidebench")
-    fast = cohort_features(tiny, [8] * 200, device="cuda")
-    assert "Compiling" in caplog.text and "going on" not in caplog.text
-    assert cosine(fast, cohort_features(tiny, [8] * 200, exact=True, device="cpu")).min() > 0.999
+    run = partial(cohort_features, transformer, [30] * 10)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    found = run(device="cuda")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    assert "float16" in caplog.text and "uncompiled" not in caplog.text
+    assert cosine(found, run(exact=True, device="cpu")).min() > 0.9999
 
 
 @needs_cuda
 def test_overlapping_cuda_batches_do_not_mix():
-    lane = lanes.lane_for(torch.device("cuda"))
-    batches = [torch.full((128, 256, 256, 3), shade, dtype=torch.uint8) for shade in range(32)]
+    runner = runners.runner_for(torch.device("cuda"))
+
+    def feed(first):
+        memory, found = torch.empty(64, 507, 507, 3, dtype=torch.uint8), []
+        with runner.pinned(memory):
+            assert memory.is_pinned()
+            for shade in range(first, first + 8):
+                tiles = runner.receive(memory.fill_(shade), 256, exact=False)
+                memory.fill_(255)
+                found += set(runner.run(partial(tiles.flatten(1).amax, 1))[0].tolist())
+        return found
+
     with ThreadPoolExecutor(8) as pool:
-        done = list(pool.map(partial(lane.run, lambda x: x.float().flatten(1).amax(1)), batches))
-    assert [set(found.tolist()) for found, _ in done] == [{shade} for shade in range(32)]
-    assert all(seconds > 0 for _, seconds in done)
+        assert np.ravel(list(pool.map(feed, range(0, 64, 8)))).tolist() == list(range(64))
 
 
 @needs_cuda
@@ -171,16 +191,6 @@ def test_cuda_recovers_from_running_out_of_memory():
     hoard = "torch.empty(1 << 50 if len(x) > 2 else 1, device=x.device).numel()"
     encoder = plugin("hungry", f"x.mean((2, 3)) * {hoard}")
     assert len(cohort_features(encoder, [9], device="cuda")) == 9
-
-
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 7), (3, 8, 13)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_winograd_is_a_convolution(shape, bias):
-    torch.manual_seed(0)
-    conv = torch.nn.Conv2d(5, 6, 3, padding=1, bias=bias).requires_grad_(False)
-    x, residual = (torch.randn(shape[0], channels, *shape[1:]) for channels in (5, 6))
-    found = WinogradConv(conv, relu=True)(x, residual)
-    torch.testing.assert_close(found, (conv(x) + residual).relu(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("pooling", ["cls", "cls+mean"])

@@ -1,6 +1,5 @@
 """Faults that users of pathology tools meet, where no test of one module holds them."""
 
-import errno
 import io
 import json
 import os
@@ -9,8 +8,6 @@ import re
 import struct
 import subprocess
 import sys
-import threading
-import time
 import zipfile
 import zlib
 from pathlib import Path
@@ -37,9 +34,6 @@ from made_up import (
 )
 from odd_slides import claim, claim_in_jpeg, write_scn
 from slidebench.features.foreign_files import read_bag
-from slidebench.parallel import stop_if_unwanted
-from slidebench.slides import watch
-from slidebench.slides.blocks import SharedFile
 from slidebench.slides.tiles import Decoding, GridTiles
 
 
@@ -178,31 +172,8 @@ def test_one_bad_slide_is_left_out_for_every_encoder_and_the_summary_says_so(tin
     assert {score["n"] for record in records for score in record["scores"]} == {11}
 
 
-def test_slow_storage_shows_as_read_time_and_not_as_model_time(tiny, cli, monkeypatch):
-    write_svs("a.svs", tissue(512, 1024))
-    read = GridTiles.read
-
-    def slowly(tiles, index, decoding):
-        time.sleep(0.1 * (decoding == Decoding.DIRECT))
-        return read(tiles, index, decoding)
-
-    monkeypatch.setattr(GridTiles, "read", slowly)
-    summary = cli(f"extract a.svs --tile-encoder {tiny} --out out --device cpu").err
-    times = re.search(r"read time ([\d.]+) s and model time ([\d.]+) s", summary)
-    assert float(times[1]) >= 0.8 > float(times[2])
-
-
-class Failing(io.FileIO):
-    """Storage that gives out in the middle of a file."""
-
-    def read(self, size=-1):
-        if self.tell() <= os.fstat(self.fileno()).st_size // 2 < self.tell() + size:
-            raise OSError(errno.EIO, "Input/output error")
-        return super().read(size)
-
-
 @pytest.mark.parametrize("reader", ["direct", "tifffile", "OpenSlide", "ready-cut"])
-def test_a_passing_read_error_leaves_nothing_in_the_cache(reader, tiny, monkeypatch):
+def test_a_passing_read_error_leaves_nothing_in_the_cache(reader, tiny, in_readers):
     image, path = (
         tissue(1024, 1024),
         Path("slides/a.tif" if reader == "tifffile" else "slides/a.svs"),
@@ -215,84 +186,16 @@ def test_a_passing_read_error_leaves_nothing_in_the_cache(reader, tiny, monkeypa
         write_svs(path, image, tile=256)
     if reader == "tifffile":
         tifffile.imwrite(path, image, tile=(256, 256))
-    real_open, real_image, real_region = Path.open, Image.open, openslide.OpenSlide.read_region
-
-    def open_file(file, *arguments, **options):
-        is_slide = options.get("buffering") == 0 and file.name == path.name
-        return Failing(file) if is_slide else real_open(file, *arguments, **options)
-
-    def open_image(file):
-        if file.name == "5.png":
-            raise OSError(errno.EIO, "Input/output error")
-        return real_image(file)
-
-    def read_region(handle, corner, level, size):
-        if reader == "OpenSlide" and (corner, level) == ((256, 256), 0):
-            raise openslide.OpenSlideError("Cannot read raw tile")
-        return real_region(handle, corner, level, size)
 
     def extract():
         return slidebench.extract("slides", tiny, "out", mpp=0.5, exact=reader == "OpenSlide")[0]
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", open_file)
-        patch.setattr(Image, "open", open_image)
-        patch.setattr(openslide.OpenSlide, "read_region", read_region)
-        assert "Input/output error" in extract().reason
+    in_readers(f"failing_storage({reader!r})")
+    assert "Input/output error" in extract().reason
     assert not list(Path("cache").rglob("*.h5"))
-    assert (extract().tiles, extract().lost_tiles) == (16, 0)
-
-
-@pytest.fixture
-def storage_is_back():
-    back = threading.Event()
-    yield back
-    back.set()
-
-
-def test_a_read_that_never_returns_costs_its_slide_for_one_run(
-    tiny, storage_is_back, caplog, monkeypatch
-):
-    for seed, name in enumerate(["good", "overview", "tile"]):
-        write_svs(f"slides/{name}.svs", tissue(256, 512, seed=seed))
-    block, read = SharedFile.block, GridTiles.read
-
-    def read_block(file, page, index):
-        if page.parent.filename == "overview.svs":
-            storage_is_back.wait()
-        return block(file, page, index)
-
-    def read_tile(tiles, index, decoding):
-        if tiles.slide.path.stem == "tile":
-            storage_is_back.wait()
-        return read(tiles, index, decoding)
-
-    monkeypatch.setattr(SharedFile, "block", read_block)
-    monkeypatch.setattr(GridTiles, "read", read_tile)
-    monkeypatch.setenv("SLIDEBENCH_READ_LIMIT", "1")
-    good, *hung = slidebench.extract("slides", tiny, "out")
-    assert good.tiles == 2 and len(list(Path("cache").rglob("*.h5"))) == 1
-    for status in hung:
-        assert "did not return in 1 s" in status.reason
-        assert caplog.text.count(f"A read of '{status.slide}' has not returned") == 1
-    storage_is_back.set()
-    assert [status.tiles for status in slidebench.extract("slides", tiny, "out")] == [2, 2, 2]
-
-
-def test_slow_reading_is_waited_for_and_dead_storage_ends_the_run(storage_is_back, monkeypatch):
-    def slowly():
-        for _ in range(50):
-            time.sleep(0.004)
-            stop_if_unwanted()
-        return "read"
-
-    for name, value in {"_TICK_S": 0.01, "_LIMIT_S": 0.1, "_MAX_HUNG_SLIDES": 2}.items():
-        monkeypatch.setattr(watch, name, value)
-    monkeypatch.setattr(watch, "_hung", {})
-    assert watch.Watch("slow").read(slowly) == "read"
-    for slide, said in ("a", "unreadable file"), ("b", "a, b have never returned"):
-        with pytest.raises(slidebench.UserError, match=said):
-            watch.Watch(slide).read(storage_is_back.wait)
+    in_readers(None)
+    status = extract()
+    assert (status.tiles, status.lost_tiles) == (16, 0)
 
 
 def test_damage_that_hides_all_tissue_is_not_a_blank_slide(tiny):

@@ -196,11 +196,11 @@ def test_a_trained_encoder_is_that_of_the_fold_which_tested_the_patient(pictures
     imported_cohort()
     trained, train = [], Trainer.train
     monkeypatch.setattr(Trainer, "train", lambda t, *a: trained.append(t) or train(t, *a))
-    folder = run("abmil:f", options={"epochs": 2, "width": 8, "gate_width": 4})
+    folder = run("abmil:f", options={"epochs": 2, "width": 8, "gate_width": 4}, exact=True)
     _, late = trained
     slide = trained[0].cases.slides[0][0]
     assert (slide,) not in late.cases.slides
-    (weights,) = late.objective.encoder.attention(late.cases.store.load((slide,)))
+    (weights,) = late.objective.encoder.cpu().attention(late.cases.store.load((slide,)))
     logits = weights.detach().log().numpy()
     for _ in range(2):
         drawn = slidebench.heatmap(folder, slide)

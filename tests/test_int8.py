@@ -1,6 +1,5 @@
 """Integer arithmetic on a CPU, against float32."""
 
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,8 @@ from safetensors.torch import save_file
 from torch import fx, nn
 
 import slidebench
-from made_up import cosine, read_h5, tissue, write_svs
-from slidebench.features import shortcuts, tile_model
-from slidebench.features.fast_path import agrees
-from slidebench.features.int8 import in_int8, suits_int8
+from made_up import cosine, read_h5, slide_cohort
+from slidebench.extraction.int8 import in_int8, suits_int8
 
 pytestmark = pytest.mark.skipif(not suits_int8(torch.device("cpu")), reason="needs AVX2")
 
@@ -37,7 +34,6 @@ SPEC = slidebench.TileEncoderSpec(
     build=Model,
     input_px=32,
     weights=slidebench.Weights(file="net.safetensors"),
-    columns={columns},
 )
 """
 STEADY = "y.relu().mean(1)"
@@ -107,69 +103,21 @@ def test_a_model_with_nothing_to_gain_has_no_such_form():
     assert in_int8(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(288, 4)), 8) is None
 
 
-@pytest.fixture
-def extracted(monkeypatch, caplog):
-    """Slides of eight tiles or more are checked. Gives their features, and the summary."""
-    monkeypatch.setattr(shortcuts, "MIN_TILES", 8)
-    monkeypatch.setattr(tile_model, "half_types", lambda *_: [])
-    caplog.set_level("INFO", "slidebench")
+@pytest.mark.parametrize(("output", "is_close"), [(STEADY, True), (TOUCHY, False)])
+def test_fast_uses_it_on_every_slide_and_the_result_gives_its_error(output, is_close):
     torch.manual_seed(0)
     layers = nn.ModuleDict({"patches": nn.Conv2d(3, 64, 4, 4), "mix": nn.Linear(64, 64)})
     save_file(layers.state_dict(), "net.safetensors")
-    for name, tiles in {"a": 9, "b": 12, "small": 3}.items():
-        write_svs(f"{name}.svs", tissue(256, 256 * tiles, seed=tiles))
+    Path("net.py").write_text(NETWORK.format(output=output))
+    slide_cohort(8)  # These are 16 tiles, so all are in the sample.
 
-    def extract(output, slides, columns=None, **options):
-        Path("net.py").write_text(NETWORK.format(output=output, columns=columns))
-        caplog.clear()
-        paths = [f"{slide}.svs" for slide in slides]
-        done = slidebench.extract(paths, "net.py", "out", device="cpu", **options)
-        return [read_h5(status.file)["features"] for status in done], caplog.text
+    def features(**mode):
+        done = slidebench.extract("slides", "net.py", "out", device="cpu", **mode)
+        return np.concatenate([read_h5(status.file)["features"] for status in done])
 
-    return extract
-
-
-@pytest.mark.parametrize(
-    ("output", "slides", "said"),
-    [
-        (STEADY, ["a"], "s in int8)"),
-        (STEADY, ["small"], "s in float32)"),
-        (STEADY, ["a", "small"], "s in float32 and int8)"),
-        (TOUCHY, ["a"], "s in float32)"),
-    ],
-)
-def test_it_is_used_on_large_slides_whose_features_it_keeps(output, slides, said, extracted):
-    fast, summary = extracted(output, slides)
-    exact, exact_summary = extracted(output, slides, exact=True)
-    assert said in summary and "int8" not in exact_summary
-    assert cosine(np.concatenate(fast), np.concatenate(exact)).min() > 0.999
-
-
-def test_a_slides_features_do_not_depend_on_the_slides_before_it(extracted, monkeypatch):
-    (_, after_another), summary = extracted(STEADY, ["a", "b"])
-    monkeypatch.setenv("SLIDEBENCH_CACHE", "another")
-    (alone,), _ = extracted(STEADY, ["b"])
-    assert "in int8" in summary and (alone == after_another).all()
-
-
-def test_the_columns_that_are_kept_are_checked_by_themselves(extracted):
-    both = f"torch.cat([{TOUCHY}, 1e4 + {STEADY}], 1)"
-    assert "in int8" in extracted(both, ["a"])[1]
-    assert "in float32" in extracted(both, ["b"], columns=(0, 64))[1]
-
-
-def test_each_half_of_a_wide_output_must_agree():
-    reference = np.hstack([np.ones((8, 384)), np.full((8, 384), 100.0)])
-    spoiled = reference.copy()
-    spoiled[:, :10] = 0
-    assert cosine(spoiled, reference).min() > 0.9999 and not agrees(spoiled, reference)
-
-
-def test_no_model_is_traced_while_workers_run(extracted, tiny, monkeypatch):
-    """Tracing patches torch in every thread."""
-    threads, trace = set(), fx.symbolic_trace
-    monkeypatch.setattr(
-        fx, "symbolic_trace", lambda model: threads.add(threading.current_thread()) or trace(model)
-    )
-    slidebench.extract(["small.svs", "a.svs"], tiny, "out", device="cpu")
-    assert threads == {threading.main_thread()}
+    found = cosine(features(fast=True), features(exact=True))
+    (record,) = slidebench.run("mean:net.py", "task.yaml", fast=True).records
+    (made,) = record.features
+    assert (made.precision, made.slides, found.min() > 0.999) == ("int8", 8, is_close)
+    stated = made.median_cosine, made.worst_cosine
+    assert stated == pytest.approx((np.median(found), found.min()), abs=1e-4)

@@ -87,7 +87,7 @@ def test_hidden_folders_are_skipped_and_copies_count_once():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record.update(schema_version=2, more=1), "newer slidebench"),
+        (lambda record: record.update(schema_version=3, more=1), "newer slidebench"),
         (lambda record: record.pop("scores"), "scores: Field required"),
         (lambda record: record["scores"][0].update(folds=None), "lacks its folds"),
         (lambda record: record.update(synthetic=False), "differs from the record"),

@@ -223,7 +223,7 @@ def test_without_one_the_task_and_encoder_are_named_for_what_they_are():
     resolver = Resolver(Cache())
     task = load_task("msk_ood", resolver.registry, None, resolver.cache)
     assert (task.spec.name, task.spec.synthetic) == ("msk_ood_simulated", True)
-    assert resolver.encoders(["elf"], task)[0].name == "elf-scratch:resnet18+resnet50"
+    assert resolver.encoders(["elf"], task)[0].name == "elf-scratch:resnet18-112+resnet50-112"
 
 
 def test_panel_names_match_in_any_case_and_the_seed_keeps_the_test_set():

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
 from slidebench import Bag, UserError
-from slidebench.models.build import build_model
+from slidebench.models.build import build_model, construct
 from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, titan
 
 SPEC = {spec.name: spec for spec in SPECS}
@@ -368,3 +368,18 @@ def test_prism_refuses_shared_modules_that_differ(model):
     state["perceiver.layers.3.tf.0.ff.norm.bias"] = torch.ones(1280)
     with pytest.raises(UserError, match=r"layers\.3\.tf\.0\.ff\.norm\.bias differs"):
         model("prism").convert_checkpoint(state)
+
+
+@pytest.mark.parametrize("name", ["titan", "gigapath", "prism"])
+def test_a_transformer_keeps_its_embedding_under_autocast(name):
+    on_gpu = torch.cuda.is_available()
+    device, dtype, tiles = ("cuda", torch.float16, 3000) if on_gpu else ("cpu", torch.bfloat16, 5)
+    if name != "gigapath" and not on_gpu:
+        pytest.skip("no GPU")
+    model = construct(SPEC[name], (widths(name),), seed=0).eval().to(device)
+    bag = random_bag(tiles, widths(name)[0])
+    bag = Bag(bag.features.to(device), bag.coords, bag.tile_size)
+    expected = embed(model, bag)
+    with torch.autocast(device, dtype):
+        found = embed(model, bag).float()
+    assert 0 < (found - expected).norm() / expected.norm() < (0.005 if on_gpu else 0.05)

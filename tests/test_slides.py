@@ -198,15 +198,14 @@ def test_an_oversized_jpeg_2000_block_is_refused_from_its_header():
         slide.read_level(0, 0, 0, 128, 128, 1)
 
 
-def test_readers_of_large_batches_share_decoded_blocks(monkeypatch):
-    """Eight readers take a tile each in turn, on a slide scaled down with the room for blocks."""
-    monkeypatch.setattr(blocks, "_KEPT_BYTES_A_READER", 24 << 12)
-    path = write_svs("a.svs", tissue(1024, 1024), mpp=0.5, levels=(1,), tile=16)
+def test_the_reading_order_decodes_few_blocks_twice(monkeypatch):
+    """The slide is scaled down with the room for blocks, and a row of it would not fit."""
+    monkeypatch.setattr(blocks, "_KEPT_BYTES", 48 << 12)
+    path = write_svs("a.svs", tissue(256, 4096), mpp=0.5, levels=(1,), tile=16)
     tiles = GridTiles(path, 0.5, Tiling(px=31, mpp=0.5))
-    order = tiles.plan_reading(128, 8)[:1024]
-    decoded, block = [], blocks.SharedFile.block
-    monkeypatch.setattr(blocks.SharedFile, "block", lambda *a: decoded.append(a[2]) or block(*a))
-    for index in order.reshape(8, 128).T.ravel():
+    decoded, block = [], blocks.OpenFile.block
+    monkeypatch.setattr(blocks.OpenFile, "block", lambda *a: decoded.append(a[2]) or block(*a))
+    for index in tiles.reading_order():
         tiles.read(index, Decoding.DIRECT)
     assert len(decoded) < 1.15 * len(set(decoded))
 

@@ -1,5 +1,5 @@
 """Runs that are killed, fill the disk, share their folders or are interrupted. Each is a fork of
-this process, so that none pays for importing torch."""
+a server that has imported torch and never used a GPU."""
 
 import errno
 import json
@@ -14,29 +14,31 @@ import threading
 import time
 from pathlib import Path
 
+import cloudpickle
 import h5py
 import pytest
 import torch
-import torch._dynamo  # Optimisers import it, which each fork would do again.
 
 from made_up import slide_cohort
 from slidebench.cli import main
+from slidebench.extraction import readers
 from slidebench.files import new_folder, write_bytes
-from slidebench.runner import run  # noqa: F401
-from slidebench.slides import watch
-from slidebench.slides.tiles import GridTiles
 from slidebench.training import loop
+from test_cluster import wait_for
+from test_readers import live_readers
 
 LINE = ["run", "--encoder", "abmil:tiny.py", "--task", "task.yaml", "--set", "epochs=3"]
 PHASES = {"extraction": "/features", "training": "/training", "writing": "/results"}
 heavy = pytest.mark.heavy
+PRELOADED = ["torch._dynamo", "slidebench.runner.run", "slidebench.extraction.engine", "pytest"]
 
 
 def start(name, on_write=lambda number, path: None, *, folder=None, cores=None, more=()):
     """`on_write` hears of each file or folder that the run is about to make, move or remove."""
-    home = Path(folder or name).absolute()
+    home, program = Path(folder or name).absolute(), readers._PROGRAM
 
     def child():
+        readers._PROGRAM = program
         torch.set_num_threads(1)
         loop.SNAPSHOT_EVERY_S = 0
         os.environ["SLIDEBENCH_CACHE"] = str(home / "cache")
@@ -54,11 +56,15 @@ def start(name, on_write=lambda number, path: None, *, folder=None, cores=None, 
 
         sys.addaudithook(hear)
         try:
-            main([*LINE, "--out", str(home / "results"), *more])
+            main([*LINE, "--out", str(home / "results"), "--device", "cpu", *more])
         finally:
             Path(f"{name}.writes").write_text(json.dumps(writes))
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    # It is daemonic, as a dask worker is.
+    arguments = "import pickle; pickle.loads(child)()", {"child": cloudpickle.dumps(child)}
+    process = context.Process(target=exec, args=arguments, daemon=True)
     process.start()
     return process
 
@@ -138,6 +144,7 @@ def test_a_killed_run_resumes_to_the_clean_predictions(moments, each):
     resumed_training = 0
     for at in moments(each):
         assert ended(start(f"at{at}", killing(at))) == -signal.SIGKILL
+        wait_for(lambda: not live_readers(), 5)
         assert_resumes(f"at{at}")
         resumed_training += "Resuming after epoch" in said("resumed")
     assert resumed_training
@@ -243,25 +250,18 @@ def test_a_signal_stops_a_run_at_once_and_quietly(tiny, phase, sent):
     assert ended(start("run", send, more=endless)) == 130
     assert time.time() - Path("sent").stat().st_mtime < 5
     assert "Traceback" not in said("run") and not list(Path("run").rglob(".*"))
+    assert not live_readers()
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=heavy)])
-def test_a_signal_does_not_wait_for_a_read_that_hangs(tiny, sent, monkeypatch):
-    read = GridTiles.read
-
-    def hang(tiles, index, decoding):
-        if (tiles.slide.path.stem, index) == ("s09", 0):
-            time.sleep(0.3)
-            # Any thread may get a signal, and that does not wake the main one.
-            signal.pthread_kill(threading.get_ident(), sent)
-            threading.Event().wait()
-        return read(tiles, index, decoding)
-
+def test_a_signal_does_not_wait_for_a_read_that_hangs(tiny, sent, in_readers):
     slide_cohort()
-    monkeypatch.setattr(GridTiles, "read", hang)
-    monkeypatch.setattr(watch, "_STOP_WITHIN_S", 0.1)
-    assert ended(start("run")) == 130
-    assert "A read of 's09' has not returned" in said("run") and "Traceback" not in said("run")
+    in_readers("at_each_chunk('hang', 's09')")
+    process = start("run")
+    wait_for(lambda: len(list(Path("run").glob("cache/v1/features/*/*.h5"))) == 11)
+    os.kill(process.pid, sent)
+    process.join(5)
+    assert process.exitcode == 130 and "Traceback" not in said("run") and not live_readers()
 
 
 @heavy

@@ -61,6 +61,8 @@ PUBLISHED = {
     # The published 27,520,110 counts the running statistics of 36 batch-norm channels.
     "ctranspath": (27_520_110 - 2 * 36, 768, 256, 1.0, None, 224, "bilinear", IMAGENET),
     "resnet50": (8_543_296, 1024, 256, 0.5, None, 224, "bilinear", IMAGENET),
+    "resnet50-112": (8_543_296, 1024, 256, 0.5, None, 112, "bilinear", IMAGENET),
+    "resnet18-112": (11_176_512, 512, 256, 0.5, None, 112, "bilinear", IMAGENET),
     "resnet18": (11_176_512, 512, 256, 0.5, None, 224, "bilinear", IMAGENET),
     "dinov2-small": (22_056_576, 384, 256, 0.5, None, 224, "bicubic", IMAGENET),
 }

@@ -34,7 +34,8 @@ def info(json: Json = False) -> None:
 @app.command()
 def prune(
     name: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Only this name, as `info` shows it.")
+        list[str] | None,
+        Option("--name", metavar="NAME", help="Only this name, as `info` shows it."),
     ] = None,
     unused_for: Annotated[
         float | None, Option(min=0, metavar="DAYS", help="Only what no run has used for so long.")

@@ -18,6 +18,9 @@ Data = Annotated[
 ]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 Exact = Annotated[bool, Option("--exact", help="Use float32 and OpenSlide only. Slower.")]
+Fast = Annotated[
+    bool, Option("--fast", help="Use int8 and decode tiles at reduced size. Changes the features.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", metavar="FILE", help="A local .py or YAML plugin.")

@@ -12,6 +12,7 @@ from slidebench.cli.options import (
     Data,
     Device,
     Exact,
+    Fast,
     Json,
     Plugins,
     Settings,
@@ -38,6 +39,7 @@ def run(
     settings: Settings = None,
     plugin: Plugins = None,
     exact: Exact = False,
+    fast: Fast = False,
     device: Device = "auto",
     cluster: Cluster = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the work and its cost.")] = False,
@@ -45,7 +47,8 @@ def run(
 ) -> None:
     """Score encoders on tasks."""
     shared = model_choices(weights, plugin, settings)
-    shared |= {"data": data, "protocol": protocol, "seed": seed, "exact": exact, "device": device}
+    shared |= {"data": data, "protocol": protocol, "seed": seed}
+    shared |= {"exact": exact, "fast": fast, "device": device}
     if dry_run:
         # With a cluster the device is the workers', which this machine need not have.
         shared |= {"device": "auto"} if cluster else {}
@@ -74,15 +77,15 @@ def extract(
     settings: Settings = None,
     plugin: Plugins = None,
     exact: Exact = False,
+    fast: Fast = False,
     device: Device = "auto",
     cluster: Cluster = None,
     json: Json = False,
 ) -> None:
     """Write slides' tile features."""
     shared = model_choices(weights, plugin, settings)
-    done = slidebench.extract(
-        slides, tile_encoder, out, mpp=mpp, exact=exact, device=device, cluster=cluster, **shared
-    )
+    shared |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
+    done = slidebench.extract(slides, tile_encoder, out, mpp=mpp, **shared)
     if json:
         print_json({"slides": [asdict(status) for status in done]})
     else:
@@ -104,14 +107,14 @@ def embed(
     settings: Settings = None,
     plugin: Plugins = None,
     exact: Exact = False,
+    fast: Fast = False,
     device: Device = "auto",
     cluster: Cluster = None,
 ) -> None:
     """Write one embedding for each unit of a task."""
     shared = model_choices(weights, plugin, settings)
-    found = slidebench.embed(
-        encoder, task, out, data=data, exact=exact, device=device, cluster=cluster, **shared
-    )
+    shared |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
+    found = slidebench.embed(encoder, task, out, data=data, **shared)
     units, width = found.embeddings.shape
     print(f"{out}: {units:,} embeddings of width {width:,}" + f"  [{SIMULATED}]" * found.synthetic)
 

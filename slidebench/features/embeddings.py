@@ -65,48 +65,88 @@ def array_pooling(spec: SlideEncoderSpec) -> Callable[[Sequence[StoredBag]], NDA
     return lambda bags: np.asarray(pool([bag.features for bag in bags]), np.float32)
 
 
+@dataclass(frozen=True)
+class Embedded:
+    vectors: NDArray[np.float32]
+    key: str
+    """Stands for all of them."""
+    precision: str
+
+
 def embed_units(
-    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, device_name: str
-) -> tuple[NDArray[np.float32], str]:
-    """The embeddings, and a key that stands for all of them."""
-    widths, keys, units = inputs.widths, inputs.keys, inputs.units
-    state = model.key(widths)
-    shelf = _shelf(cache, model, state)
-    vectors = _read_packs(shelf, set(keys))
-    if todo := {key: unit for key, unit in zip(keys, units, strict=True) if key not in vectors}:
-        fresh = _embedder(model, inputs, device_name)(todo.values())
-        if model.checkpoint and model.key(widths) != state:
-            # The download brought other weights than the cache remembered.
-            return embed_units(model, inputs, cache, device_name)
-        pack: Vectors = {}
-        saved_at = monotonic()
-        try:
-            with progress(f"Embedding ({model.spec.name})", len(todo)) as advance:
-                for (key, unit), vector in zip(todo.items(), fresh, strict=True):
-                    if not np.isfinite(vector).all():
-                        name, slide = model.spec.name, unit.slides[0]
-                        raise UserError(f"{name} gave values that are not finite for '{slide}'.")
-                    pack[key] = vectors[key] = vector
-                    advance(1)
-                    if monotonic() - saved_at > _SAVE_EVERY_S:
-                        _write_pack(shelf, pack)
-                        pack, saved_at = {}, monotonic()
-        finally:
-            _write_pack(shelf, pack)
-    embeddings = np.stack([vectors[key] for key in keys])
-    if len(units) > 1 and np.ptp(embeddings, axis=0).max() <= 1e-4 * np.abs(embeddings[0]).max():
+    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, device_name: str, exact: bool
+) -> Embedded:
+    """All in one precision: one in which the cache has them all, or else the device's."""
+    state, wanted = model.key(inputs.widths), set(inputs.keys)
+    for precision in _precisions(exact):
+        vectors = _read_packs(_shelf(cache, model, state_in(precision, state)), wanted)
+        if len(vectors) == len(wanted):
+            break
+    else:
+        rows = range(len(inputs.units))
+        precision, vectors = embed_rows(model, inputs, rows, cache, device_name, exact)
+        state = model.key(inputs.widths) if model.checkpoint else state
+    embeddings = np.stack([vectors[key] for key in inputs.keys])
+    spread = np.ptp(embeddings, axis=0).max()
+    if len(embeddings) > 1 and spread <= 1e-4 * np.abs(embeddings[0]).max():
         log.warning("%s embeds all units alike. Check its inputs.", model.spec.name)
-    return embeddings, key_of(state, keys)
+    return Embedded(embeddings, key_of(state_in(precision, state), inputs.keys), precision)
+
+
+def embed_rows(
+    model: Model[SlideEncoderSpec],
+    inputs: Inputs,
+    rows: Sequence[int],
+    cache: Cache,
+    device_name: str,
+    exact: bool,
+) -> tuple[str, Vectors]:
+    """Fills the cache for these units. The precision follows from all of `inputs`."""
+    precision, embed = _embedder(model, inputs, device_name, exact)
+    # The key is taken now, since a download may bring other weights than the cache remembered.
+    shelf = _shelf(cache, model, state_in(precision, model.key(inputs.widths)))
+    units = {inputs.keys[row]: inputs.units[row] for row in rows}
+    vectors = _read_packs(shelf, set(units))
+    todo = {key: unit for key, unit in units.items() if key not in vectors}
+    pack: Vectors = {}
+    saved_at = monotonic()
+    try:
+        with progress(f"Embedding ({model.spec.name})", len(todo)) as advance:
+            for (key, unit), vector in zip(todo.items(), embed(todo.values()), strict=True):
+                if not np.isfinite(vector).all():
+                    name, slide = model.spec.name, unit.slides[0]
+                    raise UserError(f"{name} gave values that are not finite for '{slide}'.")
+                pack[key] = vectors[key] = vector
+                advance(1)
+                if monotonic() - saved_at > _SAVE_EVERY_S:
+                    _write_pack(shelf, pack)
+                    pack, saved_at = {}, monotonic()
+    finally:
+        _write_pack(shelf, pack)
+    return precision, vectors
+
+
+def state_in(precision: str, state: str) -> str:
+    """The key of a slide encoder that runs in this precision."""
+    return state if precision == "float32" else key_of(state, precision)
+
+
+def _precisions(exact: bool) -> list[str]:
+    return ["float32"] if exact else ["float32", "float16"]
 
 
 def _embedder(
-    model: Model[SlideEncoderSpec], inputs: Inputs, device_name: str
-) -> Callable[[Iterable[Unit]], Iterator[NDArray[np.float32]]]:
+    model: Model[SlideEncoderSpec], inputs: Inputs, device_name: str, exact: bool
+) -> tuple[str, Callable[[Iterable[Unit]], Iterator[NDArray[np.float32]]]]:
     if not is_pooling(model):
         from slidebench.features.slide_model import SlideModel
 
         encoder = SlideModel(model, inputs.widths, device_name)
-        return lambda units: encoder.embed((unit.slides for unit in units), inputs.sources)
+        if not exact:
+            encoder.try_half_precision([unit.slides for unit in inputs.units], inputs.sources)
+        return encoder.precision, lambda units: encoder.embed(
+            (unit.slides for unit in units), inputs.sources
+        )
     pool = array_pooling(model.spec)
 
     def pooled(unit: Unit) -> NDArray[np.float32]:
@@ -118,13 +158,16 @@ def _embedder(
         with thread_pool(workers) as threads:
             yield from map_ahead(threads, pooled, units, 2 * workers)
 
-    return on_all_cores
+    return "float32", on_all_cores
 
 
-def unembedded(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache) -> list[int]:
-    """The rows of the units whose embeddings the cache lacks."""
-    shelf = _shelf(cache, model, model.key(inputs.widths))
-    kept = _read_packs(shelf, set(inputs.keys))
+def unembedded(
+    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, exact: bool
+) -> list[int]:
+    """The rows of the units whose embeddings the cache lacks in any precision."""
+    state, kept = model.key(inputs.widths), set[str]()
+    for precision in _precisions(exact):
+        kept.update(_read_packs(_shelf(cache, model, state_in(precision, state)), set(inputs.keys)))
     return [row for row, key in enumerate(inputs.keys) if key not in kept]
 
 

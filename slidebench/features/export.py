@@ -16,10 +16,11 @@ def export_slide(source: Extracted, slide: str, path: Path) -> None:
     facts = source.facts(slide)
     if path.exists() and _key_in(path) == facts.key:
         return
-    bag = source.load(slide)
+    bag, stored = source.load(slide), source.stored(slide) or {}
     shared = {"name": slide, "savetodir": path.parent.name}
     with new_hdf5(path) as file:
         file.attrs.update({_KEY: facts.key, "lost_tiles": facts.lost_tiles})
+        file.attrs.update({name: stored[name] for name in ("precision", "decoding")})
         file["features"] = bag.features.astype(np.float32, copy=False)
         file["features"].attrs.update(shared | {"encoder": source.name})
         if bag.coords is not None:

@@ -9,7 +9,7 @@ from slidebench.cohort.questions import Unit
 from slidebench.features.bags import joined
 from slidebench.features.embeddings import MAX_READERS, Vectors, array_pooling, unit_key
 from slidebench.features.imported import FeatureFolder
-from slidebench.features.known_slides import each_slide
+from slidebench.slides.known import each_slide
 from slidebench.specs.plugins import SlideEncoderSpec
 
 

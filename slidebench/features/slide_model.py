@@ -1,6 +1,8 @@
 """A slide encoder on its device."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from math import ceil
 
 import numpy as np
 import torch
@@ -9,10 +11,17 @@ from numpy.typing import NDArray
 from slidebench.contracts import Bag
 from slidebench.errors import UserError
 from slidebench.features.bags import BagSource, StoredBag, views_of
+from slidebench.models.accuracy import cosines
 from slidebench.models.device import pick_device
 from slidebench.models.model import Model
 from slidebench.parallel import map_ahead, thread_pool
+from slidebench.progress import log
 from slidebench.specs.plugins import SlideEncoderSpec
+
+_CHECKED_UNITS = 4
+_CHECKED_TILES = 2000
+_MIN_COSINE = 0.9999
+_MIN_PARAMETERS = 10_000_000
 
 
 class SlideModel:
@@ -22,6 +31,26 @@ class SlideModel:
         self.spec = model.spec
         self.device = pick_device(device_name)
         self.module = model.build(widths).to(self.device)
+        self.precision = "float32"
+
+    def try_half_precision(
+        self, units: Sequence[Sequence[str]], sources: Sequence[BagSource]
+    ) -> None:
+        """On a GPU, uses float16 from now on if it keeps the embeddings of a few of the units."""
+        parameters = sum(parameter.numel() for parameter in self.module.parameters())
+        if not _gains_from_half(self.device, parameters):
+            return
+        for slides in units[:: ceil(len(units) / _CHECKED_UNITS)]:
+            bags = [_first_tiles(bag) for bag in next(views_of(slides, sources, by_slide=True))]
+            try:
+                found, expected = (self._encode(bags, half)[None] for half in (True, False))
+            except UserError as error:  # If float32 fails too, the embedding will say so.
+                log.debug("%s", error)
+                return
+            if not cosines(found, expected)[0] >= _MIN_COSINE:
+                log.info("%s changes too much in float16, and stays in float32.", self.spec.name)
+                return
+        self.precision = "float16"
 
     def embed(
         self, units: Iterable[Sequence[str]], sources: Sequence[BagSource]
@@ -36,8 +65,15 @@ class SlideModel:
                 yield np.mean([self.encode(view) for view in views], axis=0)
 
     def encode(self, bags: Sequence[StoredBag]) -> NDArray[np.float32]:
+        """A case that overflows is encoded again in float32."""
+        if self.precision == "float16" and np.isfinite(vector := self._encode(bags, True)).all():
+            return vector
+        return self._encode(bags, half=False)
+
+    def _encode(self, bags: Sequence[StoredBag], half: bool) -> NDArray[np.float32]:
+        autocast = torch.autocast(self.device.type, torch.float16) if half else nullcontext()
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), autocast:
                 output = self.module([as_bag(bag, torch.float32, self.device) for bag in bags])
         except UserError:
             raise
@@ -51,6 +87,16 @@ class SlideModel:
             raise UserError(f"{self.spec.name} must give one vector for a case, not {found}.")
         # A copy, so that a view does not keep the whole bag alive.
         return np.array(output.float().cpu().numpy())
+
+
+def _gains_from_half(device: torch.device, parameters: int) -> bool:
+    """A small pooler takes less time than reading its bag does."""
+    return device.type != "cpu" and parameters >= _MIN_PARAMETERS
+
+
+def _first_tiles(bag: StoredBag) -> StoredBag:
+    coords = None if bag.coords is None else bag.coords[:_CHECKED_TILES]
+    return StoredBag(bag.features[:_CHECKED_TILES], coords, bag.tile_size)
 
 
 def as_bag(bag: StoredBag, dtype: torch.dtype, device: torch.device | None = None) -> Bag:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cosine_similarity, interpolate
+from torch.nn.functional import cosine_similarity
 
 from slidebench.contracts import Bag
+from slidebench.models.accuracy import PROMISED, drawn_tiles
 from slidebench.models.device import half_types, true_float32
 from slidebench.specs.plugins import SlideEncoderSpec, TileEncoderSpec
 
@@ -15,8 +16,6 @@ LARGE_BAG = 10_000
 _TILES = 6
 _TILE_SIZE = 512
 _SAME = 1e-3
-_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
-"""Optical densities of haematoxylin and eosin (Ruifrok and Johnston, 2001)."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def check_tile_encoder(
     spec: TileEncoderSpec, module: nn.Module, device: torch.device
 ) -> Iterator[Finding]:
     mean, std = (torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
-    pixels = ((_stained_tiles(spec.input_px) - mean) / std).to(device)
+    pixels = ((drawn_tiles(_TILES, spec.input_px) - mean) / std).to(device)
     half = next(iter(half_types(device, spec.half)), torch.bfloat16)
     output = torch.empty(0)
 
@@ -47,7 +46,7 @@ def check_tile_encoder(
     def in_half() -> tuple[bool, str]:
         with torch.autocast(device.type, half):
             found = cosine_similarity(module(pixels.clone()).float(), output)
-        passed = bool(found.median() >= 0.999 and found.min() >= 0.99)
+        passed = bool(found.median() >= PROMISED.median and found.min() >= PROMISED.worst)
         advice = "" if passed else "; runs will fall back to a slower type"
         return passed, f"cosine {found.median():.5f}, at worst {found.min():.5f} in {half}{advice}"
 
@@ -127,12 +126,3 @@ def _run(checks: dict[str, Check]) -> Iterator[Finding]:
 def _same(found: Tensor, expected: Tensor) -> tuple[bool, str]:
     error = float((found - expected).norm() / expected.norm().clamp_min(1e-30))
     return error < _SAME, f"relative difference {error:.1e}"
-
-
-def _stained_tiles(side: int) -> Tensor:
-    """Blotches of the two stains at several strengths, in [0, 1]."""
-    random = torch.Generator().manual_seed(0)
-    blotches = torch.rand(_TILES, 2, 28, 28, generator=random) ** 3
-    amounts = interpolate(blotches, (side, side), mode="bilinear")
-    amounts = amounts * torch.linspace(1, 3, _TILES).view(-1, 1, 1, 1)
-    return torch.exp(-torch.einsum("nshw,sc->nchw", amounts, _STAINS)).contiguous()

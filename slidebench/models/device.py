@@ -35,7 +35,9 @@ def describe(device: torch.device) -> str:
 def half_types(device: torch.device, preferred: str) -> list[torch.dtype]:
     """The half-precision types that the hardware runs natively, in the order to try them."""
     if device.type == "cpu":
-        return [torch.bfloat16] if torch.cpu._is_avx512_bf16_supported() else []
+        # ATEN_CPU_CAPABILITY may have switched off what the processor has.
+        is_on = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return [torch.bfloat16] if is_on and torch.cpu._is_avx512_bf16_supported() else []
     native = [torch.float16]
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
         native.append(torch.bfloat16)

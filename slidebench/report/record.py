@@ -111,6 +111,18 @@ class Cost(Spec):
     device: str | None
 
 
+class TileFeatures(Spec):
+    """How an input's features were made. It has several of these if its slides differ."""
+
+    input: str
+    precision: str
+    decoding: str
+    slides: int
+    median_cosine: float | None
+    """To the exact features, on a few of the cohort's tiles. Of several runs, the lowest."""
+    worst_cosine: float | None
+
+
 class Provenance(Spec):
     source: list[str]
     """The task's datasets and institutions. Empty is unknown."""
@@ -121,12 +133,17 @@ class Provenance(Spec):
 
 
 class ResultRecord(Spec):
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 2
     task: str
     encoder: str
     protocol: str
     seed: int
     exact: bool
+    fast: bool = False
+    features: list[TileFeatures] = Field(default_factory=list)
+    """Features that the task brings are not listed, and version 1 lists none."""
+    embedding_precision: str | None = None
+    """A frozen slide encoder's."""
     synthetic: bool
     caveat: str
     suites: list[str]

@@ -24,6 +24,7 @@ class Request(Spec):
     options: dict[str, Any]
     plugins: list[str]
     exact: bool
+    fast: bool = False
 
     def command(self) -> list[str]:
         """With files by their names alone."""
@@ -37,4 +38,5 @@ class Request(Spec):
             words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
         for file in self.plugins:
             words += ["--plugin", PurePath(file).name]
-        return [*words, "--seed", str(self.seed), *["--exact"] * self.exact]
+        mode = ["--exact"] if self.exact else ["--fast"] if self.fast else []
+        return [*words, "--seed", str(self.seed), *mode]

@@ -7,15 +7,16 @@ import numpy as np
 
 from slidebench.cohort.matching import Names
 from slidebench.errors import SlideError, UserError
+from slidebench.extraction.headers import read_headers
 from slidebench.features.attention import TileScores
 from slidebench.features.imported import Imported
-from slidebench.features.known_slides import KnownSlide, read_headers
 from slidebench.report.attention_figure import MAP_PX, Scene
 from slidebench.report.attention_map import box_around
 from slidebench.runner.plan import Plan
 from slidebench.slides.blocks import Pixels
 from slidebench.slides.discover import discover
 from slidebench.slides.formats import open_slide
+from slidebench.slides.known import KnownSlide
 from slidebench.slides.overview import Box, read_area
 from slidebench.slides.tiles import Decoding, FolderTiles
 

@@ -10,6 +10,7 @@ from slidebench.cache.keys import key_of
 from slidebench.cohort.questions import Design, Question
 from slidebench.errors import some
 from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
 from slidebench.models.model import Model
 from slidebench.parallel import core_count
 from slidebench.progress import log
@@ -21,6 +22,7 @@ from slidebench.report.record import (
     TargetDesign,
     publishable,
 )
+from slidebench.runner.arithmetic import arithmetic_of, report_arithmetic
 from slidebench.runner.clinical import analyse
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
@@ -54,10 +56,15 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
     targets = [_target_design(question, design) for question in design.questions]
     sources = plan.sources_of(done.encoder) if done.encoder else []
     bags = [plan.facts[source][slide] for source in sources for slide in plan.slide_ids]
+    extracted = [source for source in sources if isinstance(source, Extracted)]
+    arithmetic_notes = [n for s in extracted for n in report_arithmetic(s, plan.slide_ids)]
     return ResultRecord(
         **about,
         seed=done.seed,
         exact=plan.exact,
+        fast=plan.mode == Mode.FAST and bool(extracted),
+        features=[made for s in extracted for made in arithmetic_of(s, plan.slide_ids)],
+        embedding_precision=done.embedding_precision,
         caveat=task.stated_caveat,
         suites=list(task.suites),
         command=command,
@@ -79,7 +86,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
             "lost_tiles": sum(bag.lost_tiles for bag in bags),
         },
         excluded=Counter(each.reason for each in plan.cohort.excluded),
-        notes=plan.cohort.notes + design.notes + done.notes + scored.notes,
+        notes=plan.cohort.notes + arithmetic_notes + design.notes + done.notes + scored.notes,
         specs=_specs(done),
         digests={"design": key_of([target.digest for target in targets]), **done.digests},
         versions={"slidebench": VERSION, "python": platform.python_version()}

@@ -8,7 +8,9 @@ from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.errors import UserError
+from slidebench.extraction.readers import reader_pool
 from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
 from slidebench.models.weights import Checkpoint
 from slidebench.report.tables import SIMULATED, duration_text, printable, size_text, table
 from slidebench.runner.encoders import Resolver
@@ -89,12 +91,14 @@ def dry_run(
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
+    fast: bool = False,
     device: str = "auto",
 ) -> Forecast:
     """Takes the arguments of `run`, less `out`."""
-    with Cache() as cache:
+    mode = Mode.of(exact, fast)
+    with Cache() as cache, reader_pool():
         resolver = Resolver(cache, plugins, weights, options)
-        plans = plan_scoring(resolver, encoders, tasks, data, protocol, exact, seed)
+        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seed)
         check_device(device)
         forecast = Forecast([_task_forecast(plan, seed, device) for plan in plans])
         needed = unseen_checkpoints(model for plan in plans for model in plan.models)
@@ -134,21 +138,21 @@ def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
 
 def _work(source: Extracted, slides: list[str], device: str, counts: dict[object, int]) -> Work:
     # A slide with no digest yet is new here, and finding out more would mean reading all of it.
-    stored = {s: facts for s in slides if source.slides[s].digest and (facts := source.stored(s))}
+    source.agree_on_precision(slides)
+    stored = {s: facts for s in slides if not source.lacks(s) and (facts := source.stored(s))}
     missing = tuple(slide for slide in slides if slide not in stored)
     tiles = sum(facts.get("shape", [0])[0] for facts in stored.values())
     work = Work(source.name, str(source.tiling), len(stored), tiles, len(missing))
     if missing:
-        from slidebench.features.estimate import count_tiles, seconds_a_tile
+        from slidebench.extraction.estimate import count_tiles, seconds_a_tile
         from slidebench.models.device import pick_device
 
         spec = source.model.spec
         if (source.tiling, missing) not in counts:
             counts[source.tiling, missing] = count_tiles(source, missing)
         work.missing_tiles = counts[source.tiling, missing]
-        work.disk_bytes = spec.width and work.missing_tiles * spec.width * (
-            4 if source.exact else 2
-        )
-        each = seconds_a_tile(spec, pick_device(device), source.exact)
+        exact = source.mode == Mode.EXACT
+        work.disk_bytes = spec.width and work.missing_tiles * spec.width * (4 if exact else 2)
+        each = seconds_a_tile(spec, pick_device(device), exact)
         work.seconds = each and each * work.missing_tiles
     return work

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ from numpy.typing import NDArray
 from slidebench.cache.store import Cache
 from slidebench.cohort.questions import Design, units_of
 from slidebench.errors import UserError
+from slidebench.extraction.readers import reader_pool
 from slidebench.features.embeddings import embed_units
+from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, new_hdf5
+from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.cluster.choice import open_cluster
 from slidebench.runner.cluster.evaluation import evaluate_on
 from slidebench.runner.cluster.extraction import extract_plan_on, fingerprint_on
@@ -39,6 +43,7 @@ def embed(
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
+    fast: bool = False,
     device: str = "auto",
     cluster: str | None = None,
 ) -> Embeddings:
@@ -46,23 +51,25 @@ def embed(
     file = Path(out).expanduser() if out else None
     if file and (file.is_dir() or file.suffix.lower() not in (".h5", ".hdf5")):
         raise UserError(f"--out must name an .h5 file, not {file}.")
-    with Cache() as cache, open_cluster(cluster, device, cache) as workers:
+    mode = Mode.of(exact, fast)
+    with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
         resolver = Resolver(cache, plugins, weights, options)
-        (plan,) = make_plans(resolver, [encoder], [task], data, exact, _check_embeddable)
+        (plan,) = make_plans(resolver, [encoder], [task], data, mode, _check_embeddable)
         fetch_all(unseen_checkpoints(plan.models))
         if file:
             ensure_folder(file.parent)
         if workers:
             fingerprint_on(workers, plan.slides)
-        plan.fingerprint()
-        plan.extract(device, extract_plan_on(workers, plan) if workers else None)
+        plan.fingerprint(all_slides=bool(workers))
+        plan.extract(device, partial(extract_plan_on, workers, plan) if workers else None)
         plan.report_exclusions()
+        for source in plan.extracted:
+            report_arithmetic(source, plan.slide_ids)
         units = units_of(plan.cohort)
         if workers:
             evaluate_on(workers, plan, [(plan.encoders[0], Design(units))], seed=0)
-        vectors, _ = embed_units(
-            plan.encoders[0].model, plan.inputs(plan.encoders[0], units), cache, device
-        )
+        inputs = plan.inputs(plan.encoders[0], units)
+        vectors = embed_units(plan.encoders[0].model, inputs, cache, device, exact).vectors
     found = Embeddings([unit.id for unit in units], vectors, plan.task.spec.synthetic)
     if file:
         with new_hdf5(file) as written:

@@ -64,6 +64,14 @@ class Encoder:
     def is_untrained(self) -> bool:
         return self.model.spec.from_scratch and self.model.checkpoint is None
 
+    @property
+    def extracts(self) -> bool:
+        return any(tile_input.model for tile_input in self.inputs)
+
+    def named_fast(self) -> "Encoder":
+        """Features that a task brings are the same under --fast."""
+        return replace(self, name=_marked(self.name, ["fast"])) if self.extracts else self
+
 
 Named = TypeVar("Named", Input, Encoder)
 

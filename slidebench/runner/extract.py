@@ -9,6 +9,8 @@ from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.errors import SlideError, UserError, attempt_all, raise_all, some
+from slidebench.extraction.headers import fingerprint_all, fingerprint_while_cached, read_headers
+from slidebench.extraction.readers import reader_pool
 from slidebench.features.export import (
     export_slide,
     export_thumbnail,
@@ -16,16 +18,18 @@ from slidebench.features.export import (
     remove_outdated,
 )
 from slidebench.features.extracted import Extracted
-from slidebench.features.known_slides import each_slide, read_digests, read_headers
+from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, folder_name
 from slidebench.parallel import core_count, thread_pool
 from slidebench.progress import log
+from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.cluster.choice import open_cluster
 from slidebench.runner.cluster.extraction import extract_on, fingerprint_on
 from slidebench.runner.encoders import Resolver, by_name
 from slidebench.runner.planning import as_list
-from slidebench.runner.readiness import extract_for, fetch_all, unseen_checkpoints
+from slidebench.runner.readiness import extract_for, fetch_all, in_one_precision, unseen_checkpoints
 from slidebench.slides.discover import SlideFile, discover, slide_at
+from slidebench.slides.known import each_slide
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ def extract(
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
+    fast: bool = False,
     device: str = "auto",
     cluster: str | None = None,
 ) -> list[SlideStatus]:
@@ -56,7 +61,8 @@ def extract(
     if mpp is not None and not 0 < mpp < float("inf"):
         raise UserError(f"--mpp must be a positive number of microns a pixel, not {mpp}.")
     files = _find(as_list(slides, "slide"), Path(out).expanduser())
-    with Cache() as cache, open_cluster(cluster, device, cache) as workers:
+    mode = Mode.of(exact, fast)
+    with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
         resolver = Resolver(cache, plugins, weights, options)
         inputs = attempt_all(resolver.tile, as_list(tile_encoders, "tile encoder"))
         resolver.refuse_unused()
@@ -64,7 +70,7 @@ def extract(
         known, unreadable = read_headers(files, dict.fromkeys(files, mpp), cache.notes)
         named = by_name(inputs, lambda each: each.model and each.model.spec)
         models = {name: each.model for name, each in named.items() if each.model}
-        sources = [Extracted(name, model, known, cache, exact) for name, model in models.items()]
+        sources = [Extracted(name, model, known, cache, mode) for name, model in models.items()]
         for source in sources:
             source.failures = (
                 unreadable | each_slide("Checking", known, partial(_check, source, folder))[1]
@@ -76,13 +82,17 @@ def extract(
             wanted = {name: known[name] for name in usable}
             if workers:
                 fingerprint_on(workers, wanted)
-            unread = read_digests(wanted, cache.notes)
+                unread = fingerprint_all(wanted, cache.notes)
+            else:
+                unread = fingerprint_while_cached(wanted, sources, cache.notes)
+                for source in sources:
+                    source.on_stored = partial(_export, source, out=folder)
             for source in sources:
                 source.failures |= unread
-            if workers:
-                extract_on(workers, sources, usable)
-            else:
-                extract_for(sources, usable, device)
+            work = partial(extract_on, workers) if workers else partial(extract_for, device=device)
+            in_one_precision(sources, usable, partial(work, sources, usable))
+            for source in sources:
+                report_arithmetic(source, usable)
         # Spare threads, since each waits for the disk twice a slide.
         with thread_pool(2 * core_count()) as pool:
             done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
@@ -116,7 +126,9 @@ def _is_own_thumbnail(slide: SlideFile, out: Path) -> bool:
 
 
 def _feature_file(source: Extracted, slide: str, out: Path) -> Path:
-    return out / folder_name(source.name) / f"{slide}.h5"
+    """Fast features get a folder of their own, so that no cohort is put together from both."""
+    name = f"{source.name}-fast" if source.mode == Mode.FAST else source.name
+    return out / folder_name(name) / f"{slide}.h5"
 
 
 def _thumbnail(source: Extracted, slide: str, out: Path) -> Path:

@@ -50,6 +50,7 @@ class Evaluation:
     encoder: Encoder | None = None
     embeddings: NDArray[np.float32] | None = None
     """A frozen encoder's. One that pretrains in each split gives its last split's."""
+    embedding_precision: str | None = None
     notes: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)
     timings: dict[str, float] = field(default_factory=dict)
@@ -75,6 +76,7 @@ class Fitter(Trainable):
         """A key for each state of the encoder that has been prepared."""
         self._offered: bytes | None = None
         self._embeddings = np.empty((len(design.units), 0), np.float32)
+        self._precision: str | None = None
 
     def evaluate(self) -> Evaluation:
         encoder = self.encoder
@@ -90,6 +92,7 @@ class Fitter(Trainable):
             *(self.plan, self.design, self.seed, encoder.name, encoder.protocol_name, answers),
             encoder=encoder,
             embeddings=self._embeddings if self._embeddings.size else None,
+            embedding_precision=self._precision,
             notes=self._notes,
             digests={"features": key_of(self.inputs.keys), "encoder": key_of(self.states)},
             timings=self._timings,
@@ -200,8 +203,9 @@ class Fitter(Trainable):
             state = key_of(self._model.key(self.inputs.widths), self.inputs.keys)
         else:
             with self._timed("embed_s"):
-                cache = self.plan.cache
-                self._embeddings, state = embed_units(self._model, self.inputs, cache, self.device)
+                cache, exact = self.plan.cache, self.plan.exact
+                found = embed_units(self._model, self.inputs, cache, self.device, exact)
+            self._embeddings, state, self._precision = found.vectors, found.key, found.precision
         self.states.append(state)
 
     def _fit(self, data: TrainingData, inputs: Any, shape: tuple[int, int]) -> Outputs:

@@ -8,10 +8,11 @@ from slidebench.cache.notes import Notes
 from slidebench.cohort.matching import Names, match
 from slidebench.cohort.records import Cohort, Exclusion
 from slidebench.errors import SlideError, UserError, some
+from slidebench.extraction.headers import read_headers
 from slidebench.features.imported import open_features
-from slidebench.features.known_slides import KnownSlide, read_headers
 from slidebench.runner.init_report import InitReport
 from slidebench.slides.discover import SlideFile, discover
+from slidebench.slides.known import KnownSlide
 
 NOT_STATED = "not stated"
 

@@ -1,7 +1,8 @@
 """A task joined to its files and encoders, with all that can be checked quickly checked."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,34 @@ from slidebench.cohort.questions import Design, Unit, units_of
 from slidebench.cohort.records import Exclusion, copies, keep_scorable, read_cohort
 from slidebench.cohort.samples import Genomics
 from slidebench.errors import DataAbsent, SlideError, UserError, attempt_all, raise_all, some
+from slidebench.extraction.headers import (
+    fingerprint_all,
+    fingerprint_while_cached,
+    possible_copies,
+    read_headers,
+)
+from slidebench.extraction.summary import ExtractionSummary
 from slidebench.features.bags import BagFacts, BagSource
 from slidebench.features.embeddings import Inputs, Vectors, is_pooling, keep
 from slidebench.features.extracted import Extracted
 from slidebench.features.first_read import pool_new_files
 from slidebench.features.imported import FeatureFolder, open_features
-from slidebench.features.known_slides import KnownSlide, each_slide, read_digests, read_headers
-from slidebench.features.summary import ExtractionSummary
+from slidebench.features.mode import Mode
 from slidebench.models.model import Model
 from slidebench.progress import log
 from slidebench.runner.encoders import Encoder, Input
-from slidebench.runner.readiness import extract_for, lacking
+from slidebench.runner.readiness import extract_for, in_one_precision, lacking
 from slidebench.runner.tasks import Task, missing_files, missing_labels
 from slidebench.slides.discover import discover
+from slidebench.slides.known import KnownSlide, each_slide
 
 MAX_FAILED_SHARE = 0.2
 _MIN_TELLING_WIDTH = 8
 
 
 class Plan:
-    def __init__(self, task: Task, encoders: Sequence[Encoder], cache: Cache, exact: bool) -> None:
-        self.task, self.encoders, self.cache, self.exact = task, encoders, cache, exact
+    def __init__(self, task: Task, encoders: Sequence[Encoder], cache: Cache, mode: Mode) -> None:
+        self.task, self.encoders, self.cache, self.mode = task, encoders, cache, mode
         self._refuse_missing_files()
         self.genomics: Genomics | None = None
         self.cohort = read_cohort(task.spec, task.path, task.named_at)
@@ -51,6 +59,10 @@ class Plan:
             self._find_slides()
         for encoder in encoders:
             self._check_inputs(encoder)
+
+    @property
+    def exact(self) -> bool:
+        return self.mode == Mode.EXACT
 
     @property
     def slide_ids(self) -> list[str]:
@@ -83,20 +95,16 @@ class Plan:
     def sources_of(self, encoder: Encoder) -> list[BagSource]:
         return [self._sources[_identity(each)] for each in encoder.inputs]
 
-    def fingerprint(self) -> None:
-        """Read what the inputs hold: imported features, and the bytes of new slides."""
+    def fingerprint(self, all_slides: bool = False) -> None:
+        """Reads what the inputs hold: imported features, and the bytes of new slides. Unless
+        `all_slides`, slides that are sure to be no copies may wait until they are extracted."""
         pooled = [(encoder, self._pool_new_files(encoder)) for encoder in self.encoders]
         for source in self._sources.values():
             if not isinstance(source, Extracted):
                 self._read_facts(source)
-        self._fail(read_digests(self._slides_left(), self.cache.notes))
-        if any(slide.file for slide in self.slides.values()):
-            known = {
-                n: [s.is_ready_cut, s.resolution, s.digest]
-                for n, s in self.slides.items()
-                if s.digest
-            }
-            self.cache.notes.put("cohorts", self._portable_name, known)
+        slides, notes = self._slides_left(), self.cache.notes
+        self._fail(fingerprint_all(slides if all_slides else possible_copies(slides), notes))
+        self._fail(fingerprint_while_cached(self._slides_left(), self.extracted, notes))
         for encoder, vectors in pooled:
             self._check_inputs(encoder)
             if vectors:
@@ -111,7 +119,9 @@ class Plan:
             if (self._width(source) or 0) >= _MIN_TELLING_WIDTH
         ]
         if self.slides:
-            contents.append({name: str(slide.digest) for name, slide in self.slides.items()})
+            contents.append(
+                {name: slide.digest or f"unread {name}" for name, slide in self.slides.items()}
+            )
         for digests in contents:
             self._fail(
                 {
@@ -120,15 +130,30 @@ class Plan:
                 }
             )
 
-    def extract(self, device: str, done: ExtractionSummary | None = None) -> None:
-        """`done` is what a cluster has already put into the cache."""
+    def extract(
+        self, device: str, elsewhere: Callable[[], ExtractionSummary] | None = None
+    ) -> None:
+        """`elsewhere` has a cluster do it."""
         if not self.extracted:
             return
-        if done is None and lacking(self.extracted, self.slide_ids):
+        here = partial(self.extract_here, device)
+        self.extraction = in_one_precision(self.extracted, self.slide_ids, elsewhere or here)
+        if any(slide.file for slide in self.slides.values()):
+            known = {
+                n: [s.is_ready_cut, s.resolution, s.digest]
+                for n, s in self.slides.items()
+                if s.digest
+            }
+            self.cache.notes.put("cohorts", self._portable_name, known)
+        self.read_extracted()
+
+    def extract_here(self, device: str) -> ExtractionSummary:
+        if lacking(self.extracted, self.slide_ids):
             self.try_building()
-        self.extraction = done or extract_for(self.extracted, self.slide_ids, device)
+        return extract_for(self.extracted, self.slide_ids, device)
+
+    def read_extracted(self) -> None:
         for source in self.extracted:
-            source.note_rate(self.extraction)
             self._read_facts(source)
         for encoder in self.encoders:
             self._check_inputs(encoder)
@@ -160,7 +185,7 @@ class Plan:
 
     def _source(self, wanted: Input) -> BagSource:
         if wanted.model:
-            return Extracted(wanted.name, wanted.model, self.slides, self.cache, self.exact)
+            return Extracted(wanted.name, wanted.model, self.slides, self.cache, self.mode)
         path = self.task.path(self.task.spec.features[wanted.name].path)
         source = open_features(wanted.name, path, self.cache.notes)
         source.entry_of = self._join(source.entries, path, f"no '{wanted.name}' features")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from slidebench.errors import UserError, attempt_all, problems_of, raise_all
+from slidebench.features.mode import Mode
 from slidebench.models.weights import Checkpoint
 from slidebench.runner.encoders import Encoder, Resolver
 from slidebench.runner.plan import Plan
@@ -27,7 +28,7 @@ def make_plans(
     encoders: Sequence[str],
     tasks: Sequence[Path | str],
     data: Path | str | None,
-    exact: bool,
+    mode: Mode,
     prepare: Callable[[Plan], None],
     protocol: str | None = None,
 ) -> list[Plan]:
@@ -40,7 +41,10 @@ def make_plans(
     resolver.refuse_unused()
 
     def plan(pair: tuple[Task, list[Encoder]]) -> Plan:
-        prepare(made := Plan(*pair, resolver.cache, exact))
+        task, encoders = pair
+        if mode == Mode.FAST:
+            encoders = [encoder.named_fast() for encoder in encoders]
+        prepare(made := Plan(task, encoders, resolver.cache, mode))
         return made
 
     try:

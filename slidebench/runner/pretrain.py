@@ -13,6 +13,8 @@ from slidebench.cohort.questions import Design, units_of
 from slidebench.cohort.records import Side
 from slidebench.cohort.splits import Indices
 from slidebench.errors import UserError
+from slidebench.extraction.readers import reader_pool
+from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, write_bytes
 from slidebench.models import provenance
 from slidebench.progress import log
@@ -42,13 +44,16 @@ def pretrain(
     if file.suffix.lower() != ".safetensors" or file.is_dir():
         raise UserError(f"--out must name a .safetensors file, not {file}.")
     check_device(device)
-    with Cache() as cache, ranks.joined(device) as own_device:
+    mode = Mode.of(exact, fast=False)
+    with Cache() as cache, reader_pool(), ranks.joined(device) as own_device:
         resolver = Resolver(cache, plugins, weights, options)
-        (plan,) = make_plans(resolver, [encoder], [task], data, exact, _keep_offered)
+        (plan,) = make_plans(resolver, [encoder], [task], data, mode, _keep_offered)
         ensure_folder(file.parent)
         fetch_all(unseen_checkpoints(plan.models))
-        plan.fingerprint()
+        plan.fingerprint(all_slides=ranks.count() > 1)
         if ranks.count() > 1 and plan.extracted:
+            for source in plan.extracted:
+                source.agree_on_precision(plan.slide_ids)
             extract_for(plan.extracted, plan.slide_ids[ranks.rank() :: ranks.count()], own_device)
             ranks.wait_for_all()
         plan.extract(own_device)

@@ -1,11 +1,12 @@
-"""Making sure of every model before any heavy work."""
+"""Making sure of every model before any heavy work, and of its features afterwards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from slidebench.errors import attempt_all
+from slidebench.extraction.readers import reader_pool
+from slidebench.extraction.summary import ExtractionSummary
 from slidebench.features.extracted import Extracted
-from slidebench.features.summary import ExtractionSummary
 from slidebench.models.model import Model
 from slidebench.models.weights import Checkpoint
 from slidebench.progress import log
@@ -47,17 +48,46 @@ def extract_for(
     sources: Sequence[Extracted], slides: Sequence[str], device: str
 ) -> ExtractionSummary:
     """Loads torch only if something is missing."""
-    summary = ExtractionSummary()
-    if waiting := lacking(sources, slides):
-        with heavy_imports():
-            from slidebench.features.pipeline import extract_missing
+    if not (waiting := lacking(sources, slides)):
+        return ExtractionSummary()
+    with heavy_imports():
+        from slidebench.extraction.engine import Extractor
 
-        fetch_tile_weights(waiting)
-        if len(waiting) > 1:
-            # A faulty checkpoint must not surface only after another model's days of work.
-            attempt_all(lambda source: source.model.build() is None, waiting)
-        here = [slide for slide in slides if sources[0].slides[slide].file]
-        summary = extract_missing(sources, here, device)
+    fetch_tile_weights(waiting)
+    if len(waiting) > 1:
+        # A faulty checkpoint must not surface only after another model's days of work.
+        attempt_all(lambda source: source.model.build() is None, waiting)
+    here = [slide for slide in slides if sources[0].slides[slide].file]
+    return Extractor(device, keep_models=False).run(sources, here)
+
+
+def in_one_precision(
+    sources: Sequence[Extracted], slides: Sequence[str], extract: Callable[[], ExtractionSummary]
+) -> ExtractionSummary:
+    """Has `extract` make what is missing, and again what differs from the rest of the cohort."""
+    lacked = {}
+    for source in sources:
+        source.agree_on_precision(slides)
+        lacked[source] = [slide for slide in slides if source.lacks(slide)]
+        if odd := sum(source.stored(slide) is not None for slide in lacked[source]):
+            log.info(
+                "%d slide(s) have cached %s features in another precision or decoding than the "
+                "cohort is to have, and will be encoded again.",
+                odd,
+                source.name,
+            )
+    summary = extract()
+    # Only now is it known which precision the device has given.
+    for source in (source for source in sources if lacked[source]):
+        before = source.precision
+        source.agree_on_precision([slide for slide in lacked[source] if source.stored(slide)])
+        source.precision = source.precision or before
+    if lacking(sources, slides):
+        summary.merge(extract())
+    with reader_pool() as readers:
+        readers.stop()  # They would hold their memory through all the training that follows.
+    for source in (source for source in sources if source.name in summary.tiles):
+        source.note_rate(summary.tiles[source.name], summary.rate(source.name), summary.device)
     log.info("%s", summary)
     return summary
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from slidebench.cache.keys import key_of
 from slidebench.cohort.splits import shuffled
+from slidebench.features.mode import Mode
 from slidebench.files import folder_name, new_folder, new_hdf5, write_bytes, write_csv, write_json
 from slidebench.progress import log
 from slidebench.report.predictions import write_predictions
@@ -36,7 +37,8 @@ def write_result(
     # A baseline comes with every run, so any encoder's command gives it.
     request = _request(done, done.encoder or done.plan.encoders[0])
     record = describe(done, site_effects, request.command())
-    settings = f"{folder_name(record.protocol)}-seed{record.seed}" + "-exact" * record.exact
+    mode = "-exact" if record.exact else "-fast" if record.fast else ""
+    settings = f"{folder_name(record.protocol)}-seed{record.seed}{mode}"
     folder = out / folder_name(record.task) / folder_name(record.encoder) / settings
     excluded = ([each.slide, each.reason, each.detail] for each in done.plan.cohort.excluded)
     with new_folder(folder, own=(PREDICTIONS_FILE, PREDICTION_ARRAYS_FILE)) as draft:
@@ -82,6 +84,7 @@ def _request(done: Evaluation, encoder: Encoder) -> Request:
         protocol=encoder.protocol.name,
         seed=done.seed,
         exact=done.plan.exact,
+        fast=done.plan.mode == Mode.FAST,
         **encoder.asked,
     )
 

@@ -16,6 +16,7 @@ from slidebench.errors import UserError, some
 from slidebench.features.bags import BagFacts
 from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
 from slidebench.files import as_written
 from slidebench.report.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, ResultRecord
 from slidebench.report.request import Request
@@ -60,8 +61,9 @@ class StoredResult:
         """Without the slides that the run left out, even if they could be read now."""
         asked = self.request
         resolver = Resolver(cache, asked.plugins, asked.weights, asked.options)
+        mode = Mode.of(asked.exact, asked.fast)
         (plan,) = plan_scoring(
-            resolver, asked.encoder, asked.task, asked.data, asked.protocol, asked.exact, asked.seed
+            resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.seed
         )
         known = {(each.slide, each.reason) for each in plan.cohort.excluded}
         plan.cohort.exclude([e for e in self.excluded if (e.slide, e.reason) not in known])
@@ -70,7 +72,7 @@ class StoredResult:
     def checked_design(self, plan: Plan) -> tuple[Design, list[str]]:
         """With each unit's feature key. Nothing is extracted to find a change."""
         fetch_all(unseen_checkpoints(plan.models))
-        plan.fingerprint()
+        plan.fingerprint(all_slides=True)
         design = plan.design(self.request.seed)
         digests = {
             design_digest(question, design, cohort)
@@ -79,17 +81,21 @@ class StoredResult:
         }
         if not digests.issuperset(score.design for score in self.record.scores):
             raise self.changed("The task's patients, labels or splits")
-        sources = plan.sources_of(plan.encoders[0])
-        facts = [
-            {slide: BagFacts(source.key(slide), 0, 0, False) for slide in plan.slide_ids}
-            if isinstance(source, Extracted)
-            else plan.facts[source]
-            for source in sources
-        ]
-        keys = Inputs(sources, facts, design.units).keys
-        if key_of(keys) != self.record.digests["features"]:
-            raise self.changed("The slides, the features or a tile encoder's weights or code")
-        return design, keys
+        stated = {made.input: made for made in self.record.features}
+        for source in plan.extracted:
+            source.precision = stated[source.name].precision if source.name in stated else None
+        # Entries may have been pruned or encoded again since, or be of the first format.
+        for arithmetic in (
+            dict.fromkeys(stated),
+            {name: (made.precision, made.decoding) for name, made in stated.items()},
+            {},
+        ):
+            for source in plan.extracted:
+                source.keyed_as = arithmetic.get(source.name, ())
+            keys = _feature_keys(plan, design)
+            if key_of(keys) == self.record.digests["features"]:
+                return design, keys
+        raise self.changed("The slides, the features or a tile encoder's weights or code")
 
     def check_encoder(self, states: list[str]) -> None:
         if key_of(states) != self.record.digests["encoder"]:
@@ -100,6 +106,17 @@ class StoredResult:
             f"{what} have changed since the result in {self.folder} was made, so a picture would "
             "not show the model that was scored. Put them back, or run it again."
         )
+
+
+def _feature_keys(plan: Plan, design: Design) -> list[str]:
+    sources = plan.sources_of(plan.encoders[0])
+    facts = [
+        {slide: BagFacts(source.key(slide), 0, 0, False) for slide in plan.slide_ids}
+        if isinstance(source, Extracted)
+        else plan.facts[source]
+        for source in sources
+    ]
+    return Inputs(sources, facts, design.units).keys
 
 
 def _only_result_in(given: Path) -> Path:

@@ -11,6 +11,8 @@ from slidebench.cohort.biomarkers import on_panels
 from slidebench.cohort.questions import Design
 from slidebench.cohort.sites import site_designs
 from slidebench.errors import UserError, attempt_all, some
+from slidebench.extraction.readers import reader_pool
+from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder
 from slidebench.models.provenance import refuse_overlap
 from slidebench.progress import log
@@ -48,6 +50,7 @@ def run(
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
+    fast: bool = False,
     device: str = "auto",
     cluster: str | None = None,
 ) -> Results:
@@ -55,15 +58,16 @@ def run(
 
     The arguments are those of `slidebench run`, with `options` for --set.
     """
-    with Cache() as cache, open_cluster(cluster, device, cache) as workers:
+    mode = Mode.of(exact, fast)
+    with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
         resolver = Resolver(cache, plugins, weights, options)
-        plans = plan_scoring(resolver, encoders, tasks, data, protocol, exact, seed)
+        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seed)
         fetch_all(unseen_checkpoints(model for plan in plans for model in plan.models))
         folder = ensure_folder(out)
         if workers:
             for plan in plans:
                 fingerprint_on(workers, plan.slides)
-        attempt_all(Plan.fingerprint, plans)
+        attempt_all(lambda plan: plan.fingerprint(all_slides=bool(workers)), plans)
         written = [
             write_result(evaluation, effects, folder)
             for plan in plans
@@ -78,12 +82,12 @@ def plan_scoring(
     tasks: Sequence[Path | str] | Path | str,
     data: Path | str | None,
     protocol: str | None,
-    exact: bool,
+    mode: Mode,
     seed: int,
 ) -> list[Plan]:
     prepare = partial(_check_scorable, seed=seed)
     texts, names = as_list(encoders, "encoder"), as_list(tasks, "task")
-    return make_plans(resolver, texts, names, data, exact, prepare, protocol)
+    return make_plans(resolver, texts, names, data, mode, prepare, protocol)
 
 
 def _check_scorable(plan: Plan, seed: int) -> None:
@@ -145,7 +149,7 @@ def _evaluate(
     plan: Plan, seed: int, device: str, workers: Cluster | None
 ) -> Iterator[tuple[Evaluation, list[SiteEffect]]]:
     plan.drop_copies()
-    plan.extract(device, extract_plan_on(workers, plan) if workers else None)
+    plan.extract(device, partial(extract_plan_on, workers, plan) if workers else None)
     plan.report_exclusions()
     design = plan.design(seed)
     _refuse_seen_patients(plan, design)

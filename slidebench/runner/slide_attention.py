@@ -13,13 +13,14 @@ from slidebench.features.attention import (
     shifts_for,
 )
 from slidebench.features.bags import BagFacts, BagSource, StoredBag
+from slidebench.features.embeddings import state_in
 from slidebench.features.extracted import Extracted
 from slidebench.models.device import pick_device, true_float32
 from slidebench.progress import log
 from slidebench.registry.code import load_code
 from slidebench.runner.fitting import Fitter
 from slidebench.runner.plan import Plan
-from slidebench.runner.readiness import extract_for, lacking
+from slidebench.runner.readiness import extract_for
 from slidebench.runner.reopening import StoredResult
 from slidebench.runner.tested_model import fold_testing, model_of_fold
 
@@ -46,15 +47,15 @@ def attention_on(
     design, keys = result.checked_design(plan)
     is_trained = not encoder.is_frozen
     tested = fold_testing(plan, design, slide, target) if is_trained else None
-    if lacking(plan.extracted, [slide]):
-        extract_for(plan.extracted, [slide], device)
+    extract_for(plan.extracted, [slide], device)
     facts = [source.facts(slide) for source in sources]
     _refuse_unplaced(plan, slide, sources, facts)
     widths, notes = [each.width for each in facts], []
     module = encoder.model.start(widths, seed=0)
     refuse_without_attention(module, spec)
     if not tested:
-        result.check_encoder([key_of(encoder.model.key(widths), keys)])
+        precision = result.record.embedding_precision or "float32"
+        result.check_encoder([key_of(state_in(precision, encoder.model.key(widths)), keys)])
     if steps > 1:
         log.info(
             "%.0f%% overlap takes %d times the tiles, about %s for each tile encoder: %d more "
@@ -63,7 +64,8 @@ def attention_on(
         )
     if tested:
         wanted = plan.slide_ids
-        plan.extract(device)
+        plan.extract_here(device)
+        plan.read_extracted()
         if lost := set(wanted) - set(plan.slide_ids):
             raise UserError(f"The model was trained with {some(sorted(lost))}, now unreadable.")
         fitter = Fitter(plan, encoder, design, result.request.seed, device)
@@ -95,8 +97,7 @@ def _grids(plan: Plan, slide: str, steps: int, device: str) -> Iterator[list[Sto
         for x, y in shifts_for(steps)[1:]
     }
     others = [source.of(moved) for source in sources if isinstance(source, Extracted)]
-    if lacking(others, list(moved)):
-        extract_for(others, list(moved), device)
+    extract_for(others, list(moved), device)
     for error in (error for source in others for error in source.failures.values()):
         raise SlideError(f"'{slide}': {error.reason}", error.detail)
     yield [source.load(slide) for source in sources]

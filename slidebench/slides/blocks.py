@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
 
 WHITE = 255
-_KEPT_BYTES_A_READER = 24 << 20
+_KEPT_BYTES = 48 << 20
 _CHECK_BYTES = 4 << 20
 _START_OF_IMAGE = b"\xff\xd8"
 # Aperio stores RGB with nothing in the stream to say so, and a decoder would assume YCbCr.
@@ -32,12 +31,12 @@ class UnreadableRegion(Exception):
     """The file's data for a region is damaged."""
 
 
-class SharedFile:
-    """An open file that several threads read. A fault of the storage may pass, so it fails the
-    slide for this run, and is never taken for a damaged tile."""
+class OpenFile:
+    """A slide's open file. A fault of the storage may pass, so it fails the slide for this run,
+    and is never taken for a damaged tile."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._lock = path.open("rb", buffering=0), Lock()
+        self._file = path.open("rb", buffering=0)
         self._size = os.fstat(self._file.fileno()).st_size
         self._was_read_through = False
 
@@ -69,8 +68,7 @@ class SharedFile:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with self._lock:
-                yield
+            yield
         except OSError as error:
             raise SlideError("unreadable file", str(error)) from error
 
@@ -90,13 +88,8 @@ class BlockGrid:
         self.block_height = page.tilelength or min(page.rowsperstrip, self.height)
         self.columns = -(-self.width // self.block_width)
         self.count = self.columns * -(-self.height // self.block_height)
-        self._decode_afresh = decode
-        self.keep_for(2)
-
-    def keep_for(self, readers: int) -> None:
-        """Makes room for the blocks of so many readers, each in its own part of the level."""
-        kept = readers * max(2, _KEPT_BYTES_A_READER // (self.block_width * self.block_height * 3))
-        self._decode = lru_cache(kept)(self._decode_afresh)
+        kept = max(4, _KEPT_BYTES // (self.block_width * self.block_height * 3))
+        self._decode = lru_cache(kept)(decode)
 
     def region(self, left: int, top: int, width: int, height: int, shrink: int = 1) -> Pixels:
         """All in pixels of the shrunken level. What lies outside the level is white."""
@@ -160,7 +153,7 @@ def _whole_jpeg(page: Any, data: bytes) -> bytes:
     return b"".join([_START_OF_IMAGE, marker, (page.jpegtables or b"")[2:-2], data[2:]])
 
 
-def jpeg_grid(file: SharedFile, page: Any) -> BlockGrid:
+def jpeg_grid(file: OpenFile, page: Any) -> BlockGrid:
     """Hands the file's own JPEG tiles straight to libjpeg-turbo, which can decode them smaller."""
 
     def decode(index: int, shrink: int) -> Pixels:

@@ -79,7 +79,7 @@ class VendorSlide(Slide):
             return on_white(self._handle.read_region((x, y), level, (width, height)))
         except openslide.OpenSlideError:
             self.file.check_readable()
-            # One bad tile, perhaps another thread's, leaves a handle in error for good.
+            # One bad tile, perhaps an earlier one, leaves a handle in error for good.
             try:
                 fresh = openslide.OpenSlide(self.path)
             except openslide.OpenSlideError as error:
@@ -121,7 +121,6 @@ class TiffSlide(Slide):
         if page.dtype != np.uint8 or not (is_rgb or (channels == 3 and "C" in level.axes)):
             raise SlideError("not 8-bit RGB", f"it has {channels} planes of {page.dtype}")
         check_page(page)
-        page.decode  # noqa: B018 - built on first use, which threads must not race to.
         return pages
 
     def _decode(self, planes: list[Any], index: int, _shrink: int) -> Pixels:
@@ -165,7 +164,6 @@ class ImageSlide(Slide):
             self.levels = [Level(*image.size, 1.0)]
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
-        # Not a cached property: Python 3.11's has one lock, which all slides would queue for.
         if self._pixels is None:
             try:
                 self._pixels = read_image(self.path)

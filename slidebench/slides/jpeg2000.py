@@ -10,8 +10,8 @@ from tifffile import COMPRESSION
 
 from slidebench.slides.blocks import (
     BlockGrid,
+    OpenFile,
     Pixels,
-    SharedFile,
     UnreadableRegion,
     busiest_block,
     is_tiled_colour,
@@ -32,7 +32,7 @@ def is_plain_jpeg2000(page: Any) -> bool:
 
 
 def check_region(
-    file: SharedFile, page: Any, left: float, top: float, width: int, height: int
+    file: OpenFile, page: Any, left: float, top: float, width: int, height: int
 ) -> None:
     """For OpenSlide, which fills in a block whose end is lost."""
     rows, columns, _ = page.chunked
@@ -48,7 +48,7 @@ def check_region(
 
 
 class WaveletGrid(BlockGrid):
-    def __init__(self, file: SharedFile, page: Any) -> None:
+    def __init__(self, file: OpenFile, page: Any) -> None:
         super().__init__(page, partial(_decode, file, page))
         typical = Codestream(page, file.block(page, busiest_block(page)))
         self.max_shrink, self._is_reversible = typical.max_shrink, typical.is_reversible
@@ -75,7 +75,7 @@ def _rounded(start: float) -> float:
     return round(start * 16) / 16
 
 
-def _decode(file: SharedFile, page: Any, index: int, shrink: int) -> Pixels:
+def _decode(file: OpenFile, page: Any, index: int, shrink: int) -> Pixels:
     try:
         stream = Codestream(page, file.block(page, index))
     except IndexError as error:

@@ -12,8 +12,8 @@ from PIL import Image
 
 from slidebench.slides.blocks import (
     BlockGrid,
+    OpenFile,
     Pixels,
-    SharedFile,
     UnreadableRegion,
     busiest_block,
     is_plain_jpeg,
@@ -41,7 +41,7 @@ class Slide(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.resources = ExitStack()
-        self.file = SharedFile(path)
+        self.file = OpenFile(path)
         self.resources.callback(self.file.close)
         self._direct: dict[int, BlockGrid | None] = {}
 
@@ -51,7 +51,7 @@ class Slide(ABC):
 
     @abstractmethod
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
-        """The reference path. Safe to call from several threads."""
+        """The reference path."""
 
     def page_of(self, level: int) -> Any:
         """The TIFF page that holds exactly this level, if there is one."""
@@ -68,10 +68,6 @@ class Slide(ABC):
         sides = np.gcd(grid.block_width, grid.block_height)
         most = min(most * LEVEL_TOLERANCE, grid.max_shrink)
         return next((s for s in (8, 4, 2) if s <= most and sides % s == 0), 1)
-
-    def keep_blocks_for(self, level: int, readers: int) -> None:
-        if grid := self._direct_grid(level):
-            grid.keep_for(readers)
 
     def is_jpeg(self, level: int) -> bool:
         return (page := self.page_of(level)) is not None and is_plain_jpeg(page)

@@ -21,7 +21,7 @@ from slidebench.specs.plugins import MPP_AT_1X, Tiling
 MIN_TISSUE = 0.25
 MAX_READY_CUT_PX = 2048
 _MAX_READ_PX = 8192
-_STRIPE_TILES, _OWN_STRIPE_TILES = 24, 8
+_STRIPE_TILES = 24
 
 
 class Decoding(StrEnum):
@@ -42,10 +42,6 @@ class Tiles(ABC):
     @abstractmethod
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
         """None for a tile that is damaged."""
-
-    def plan_reading(self, batch_size: int, readers: int) -> NDArray[np.intp]:
-        """The order to read in, for so many threads that each take a batch at a time."""
-        return np.arange(self.count)
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -70,9 +66,16 @@ class FolderTiles(Tiles):
 
 class GridTiles(Tiles):
     def __init__(
-        self, path: Path, mpp: float, tiling: Tiling, shift: tuple[float, float] = (0, 0)
+        self,
+        path: Path,
+        mpp: float,
+        tiling: Tiling,
+        shift: tuple[float, float] = (0, 0),
+        coords: NDArray[np.int64] | None = None,
     ) -> None:
-        """`shift` moves the grid right and down, by shares of a tile."""
+        """`shift` moves the grid right and down, by shares of a tile. With the `coords` that were
+        found earlier, the tissue is not looked for again."""
+        self.overview_jpeg = b""
         self.slide = open_slide(path)
         self.mpp, self.tiling, self.px = mpp, tiling, tiling.px
         self._downsample = tiling.mpp / mpp
@@ -82,17 +85,12 @@ class GridTiles(Tiles):
         try:
             if self._side(self._level) > _MAX_READ_PX:
                 raise SlideError("no pyramid", f"a tile would span {self.size:,} stored pixels")
-            overview, is_damaged = read_overview(self.slide, mpp)
-            overview_mpp = mpp * self.slide.levels[0].width / overview.shape[1]
-            self.coords = self._on_tissue(find_tissue(overview, overview_mpp), shift)
-            if is_damaged and not len(self.coords):
-                raise SlideError("damaged image data", "what can be read holds no tissue")
+            self.coords = self._find_tiles(shift) if coords is None else coords
             self._shrink = self.slide.shrink_for(self._level, self._side(self._level) / tiling.px)
         except BaseException:
             self.close()
             raise
-        self.count, self.overview_jpeg = len(self.coords), compact(overview)
-        self.can_scale = self._shrink > 1
+        self.count, self.can_scale = len(self.coords), self._shrink > 1
 
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
         x, y = self.coords[index].tolist()
@@ -105,13 +103,9 @@ class GridTiles(Tiles):
             shrink = None
         return None
 
-    def plan_reading(self, batch_size: int, readers: int) -> NDArray[np.intp]:
+    def reading_order(self) -> NDArray[np.intp]:
         """Down narrow stripes, so that blocks shared with the row above are still decoded."""
-        width = _STRIPE_TILES
-        if batch_size > width:  # The readers are rows apart, and each needs its own row above.
-            width = _OWN_STRIPE_TILES
-            self.slide.keep_blocks_for(self._level, readers)
-        return np.argsort(self.coords[:, 0] // (self.size * width), kind="stable")
+        return np.argsort(self.coords[:, 0] // (self.size * _STRIPE_TILES), kind="stable")
 
     def geometry(self) -> dict[str, float]:
         """Under the names that TRIDENT gives them."""
@@ -132,6 +126,15 @@ class GridTiles(Tiles):
     def _side(self, level: int) -> int:
         return round(self.tiling.px * self._downsample / self.slide.levels[level].downsample)
 
+    def _find_tiles(self, shift: tuple[float, float]) -> NDArray[np.int64]:
+        overview, is_damaged = read_overview(self.slide, self.mpp)
+        overview_mpp = self.mpp * self.slide.levels[0].width / overview.shape[1]
+        coords = self._on_tissue(find_tissue(overview, overview_mpp), shift)
+        if is_damaged and not len(coords):
+            raise SlideError("damaged image data", "what can be read holds no tissue")
+        self.overview_jpeg = compact(overview)
+        return coords
+
     def _on_tissue(self, mask: NDArray[np.uint8], shift: tuple[float, float]) -> NDArray[np.int64]:
         """Whole tiles only, row by row: one over the edge would hold filler."""
         full = self.slide.levels[0]
@@ -149,6 +152,10 @@ class GridTiles(Tiles):
         share = cv2.resize(covered, (columns, rows), interpolation=cv2.INTER_AREA) / 255
         cells = np.argwhere(share >= MIN_TISSUE)[:, ::-1].astype(np.int64)
         return cells * self.size + np.array([x, y], np.int64)
+
+
+def resize_with_pillow(pixels: Pixels, side: int, mode: str) -> Pixels:
+    return np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling[mode.upper()]))
 
 
 def _span(start: int, length: int, slide_side: int, mask_side: int) -> slice:

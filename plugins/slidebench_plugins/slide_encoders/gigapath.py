@@ -128,11 +128,12 @@ def dilated_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Each [heads, tokens, width]. Branches count by their share of the softmax denominators."""
     heads, length, width = queries.shape
     queries = queries * width**-0.5
-    merged = torch.zeros_like(values)
-    merged_log_sum = values.new_full((heads, length, 1), -math.inf)
+    # The branches are merged in float32, also where autocast makes the values half.
+    merged = torch.zeros_like(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    merged_log_sum = merged.new_full((heads, length, 1), -math.inf)
     for segment, dilation in BRANCHES:
         segment, group = min(segment, length), heads // dilation
-        attended, log_sum = torch.zeros_like(values), torch.full_like(merged_log_sum, -math.inf)
+        attended, log_sum = torch.zeros_like(merged), torch.full_like(merged_log_sum, -math.inf)
         for start in range(0, length, segment):
             end = min(start + segment, length)
             for offset in range(min(dilation, end - start)):
@@ -154,7 +155,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, slots: int) -> tuple[
     The published model pads with zeros and does not mask them: each empty slot has logit 0.
     """
     heads, length, _ = keys.shape
-    log_padding = queries.new_tensor(slots - length).log()
+    log_padding = queries.new_tensor(slots - length, dtype=torch.float32).log()
     keys, values = keys.contiguous(), values.contiguous()
     scores = CPU_CHUNK_SCORES if keys.is_cpu else GPU_CHUNK_SCORES
     attended, log_sums = [], []

@@ -12,7 +12,7 @@ ELF = SlideEncoderSpec(
     version="1",
     inputs=("virchow2", "conch-v1.5", "h-optimus-0", "gigapath", "uni"),
     tiling=Tiling(px=256, mpp=1.0),
-    stand_in="elf-scratch:resnet18+resnet50",
+    stand_in="elf-scratch:resnet18-112+resnet50-112",
     weights=Weights(
         repo="luoxd96/ELF",
         file="elf_slide_encoder.pth",

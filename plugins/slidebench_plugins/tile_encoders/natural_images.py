@@ -70,3 +70,16 @@ SPECS = [
         checked="real weights",
     ),
 ]
+
+# A quarter of the arithmetic, so that the simulated cohorts are quick to try without a GPU.
+SPECS += [
+    spec.model_copy(
+        update={
+            "name": f"{spec.name}-112",
+            "description": f"{spec.name} on tiles shrunk to 112 pixels, for quick trials",
+            "input_px": 112,
+        }
+    )
+    for spec in SPECS
+    if spec.name.startswith("resnet")
+]

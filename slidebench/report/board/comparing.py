@@ -12,6 +12,8 @@ from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import LEVEL, Estimates, Evidence, holm
 from slidebench.stats.ranks import letter_groups
 
+_POWERS_OF_TEN = np.array([float(10**n) for n in range(301)])
+"""NumPy's own powers differ in the last bit between processors."""
 _DIGITS = 8
 
 
@@ -34,7 +36,7 @@ def steady(values: Floats) -> Floats:
     """Without the last digits, which differ between machines."""
     with np.errstate(divide="ignore"):
         places = _DIGITS - 1 - np.floor(np.log10(np.abs(values)))
-    scale = 10.0 ** np.clip(places, 0, 300)
+    scale = _POWERS_OF_TEN[np.nan_to_num(places).clip(0, 300).astype(int)]
     return np.asarray(np.round(values * scale) / scale + 0.0)
 
 

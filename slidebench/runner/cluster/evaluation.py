@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from slidebench.cohort.questions import Design
-from slidebench.features.embeddings import embed_units, unembedded
+from slidebench.features.embeddings import embed_rows, unembedded
 from slidebench.features.imported import Imported
 from slidebench.models.model import Model
 from slidebench.runner.cluster.dispatch import Cluster, Stage
@@ -110,8 +110,8 @@ def _model(fitter: Fitter, job: _Job) -> Model[SlideEncoderSpec]:
 
 
 def _embed(fitter: Fitter, job: _Job) -> None:
-    some = replace(fitter.inputs, units=[fitter.inputs.units[row] for row in job.rows])
-    embed_units(_model(fitter, job), some, fitter.plan.cache, fitter.device)
+    plan = fitter.plan
+    embed_rows(_model(fitter, job), fitter.inputs, job.rows, plan.cache, fitter.device, plan.exact)
 
 
 def _predict(fitter: Fitter, job: _Job) -> None:
@@ -126,9 +126,8 @@ def _to_embed(lookups: Sequence[Lookup], states: Sequence[_Job]) -> list[_Job]:
         lookup = lookups[job.pair]
         model, inputs = _model(lookup, job), lookup.inputs
         keys = taken[model.key(inputs.widths)]
-        rows = [
-            r for r in unembedded(model, inputs, lookup.plan.cache) if inputs.keys[r] not in keys
-        ]
+        missing = unembedded(model, inputs, lookup.plan.cache, lookup.plan.exact)
+        rows = [row for row in missing if inputs.keys[row] not in keys]
         keys.update(inputs.keys)
         count = math.ceil(len(rows) / _UNITS_A_JOB)
         jobs += [job._replace(rows=tuple(rows[start::count])) for start in range(count)]

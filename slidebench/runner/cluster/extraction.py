@@ -12,19 +12,18 @@ from typing import TYPE_CHECKING
 from slidebench.cache.keys import files_digest
 from slidebench.cache.notes import state_of
 from slidebench.errors import SlideError
+from slidebench.extraction.readers import reader_pool
+from slidebench.extraction.summary import ExtractionSummary
 from slidebench.features.extracted import Extracted
-from slidebench.features.known_slides import KnownSlide, each_slide
-from slidebench.features.summary import ExtractionSummary
-from slidebench.progress import log
 from slidebench.registry.code import heavy_imports
 from slidebench.runner.cluster.dispatch import Cluster, Stage
 from slidebench.runner.cluster.parcel import Needs
 from slidebench.runner.plan import Plan
 from slidebench.runner.readiness import fetch_all, fetch_tile_weights, lacking
-from slidebench.slides.watch import Watch
+from slidebench.slides.known import KnownSlide, each_slide
 
 if TYPE_CHECKING:
-    from slidebench.features.pipeline import Extractor
+    from slidebench.extraction.engine import Extractor
 
 Files = Mapping[str, Sequence[Path]]
 
@@ -50,7 +49,7 @@ def batches_by_size(sizes: Mapping[str, int], workers: int) -> list[list[str]]:
 
 
 def fingerprint_on(cluster: Cluster, slides: Mapping[str, KnownSlide]) -> None:
-    """Leaves notes for `read_digests`, which also finds out why a slide cannot be read."""
+    """Leaves notes for `Plan.fingerprint`, which also finds out why a slide cannot be read."""
     if files := _files_of(slides, (name for name in slides if slides[name].digest is None)):
         stage = Stage("Fingerprinting slides", partial(_digests, files), _seen(files), True)
         for _, reply in cluster.run(stage, _batches(cluster, files)).replies:
@@ -58,14 +57,14 @@ def fingerprint_on(cluster: Cluster, slides: Mapping[str, KnownSlide]) -> None:
                 cluster.cache.notes.put_about("digests", files[slide], state, digest)
 
 
-def extract_plan_on(cluster: Cluster, plan: Plan) -> ExtractionSummary | None:
+def extract_plan_on(cluster: Cluster, plan: Plan) -> ExtractionSummary:
     if lacking(plan.extracted, plan.slide_ids):
         # A faulty slide encoder must not surface only after days of extraction.
         models = [encoder.model for encoder in plan.encoders]
         fetch_all([model.checkpoint for model in models if model.checkpoint])
         trial = Stage("Trying the encoders", lambda _: plan.try_building(), Needs(models=models))
         cluster.run(trial, [[0]])
-    return extract_on(cluster, plan.extracted, plan.slide_ids) if plan.extracted else None
+    return extract_on(cluster, plan.extracted, plan.slide_ids)
 
 
 def extract_on(
@@ -86,13 +85,14 @@ def extract_on(
             for source, failures in zip(waiting, reply.outcome[1], strict=True):
                 source.failures |= {name: SlideError(*why) for name, why in failures.items()}
         for source in waiting:
+            if summary.precision.get(source.name) != source.precision:
+                source.precision = None  # The workers could not give it, so it will never appear.
             source.failures |= {
                 s: SlideError(*why) for s, why in done.lost.items() if source.lacks(s)
             }
         cluster.wait_to_see(lambda: lacking(waiting, slides))
-        summary.workers *= done.most_workers
+        summary.readers *= done.most_workers
         summary.wall_s = perf_counter() - started
-    log.info("%s", summary)
     return summary
 
 
@@ -104,7 +104,7 @@ class _Encoding:
     @cached_property
     def _extractor(self) -> "Extractor":
         with heavy_imports():
-            from slidebench.features.pipeline import Extractor
+            from slidebench.extraction.engine import Extractor
 
         return Extractor(self.device)
 
@@ -123,9 +123,10 @@ class _Encoding:
 
 def _digests(files: Files, slides: list[str]) -> dict[str, tuple[str, str]]:
     def digest(slide: str) -> tuple[str, str]:
-        return Watch(slide).read(lambda: (state_of(files[slide]), files_digest(files[slide])))
+        return state_of(files[slide]), readers.call(slide, files_digest, files[slide])
 
-    return each_slide("", slides, digest)[0]
+    with reader_pool() as readers:
+        return each_slide("", slides, digest)[0]
 
 
 def _files_of(slides: Mapping[str, KnownSlide], names: Iterable[str]) -> Files:

@@ -1,6 +1,5 @@
 """Keeping as many workers as there is work for, and noticing when none can start."""
 
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,12 +8,10 @@ from time import monotonic
 from typing import Protocol
 
 from slidebench.errors import UserError, some
-from slidebench.parallel import CORES
 from slidebench.progress import log
 
 WORKER_MODULE = "slidebench.runner.cluster.worker"
 WORKER_PYTHON = (sys.executable, "-P")
-_THREAD_LIMITS = (CORES, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _MAX_FAILED_STARTS = 3
 _MAX_WASTED_LIMITS = 1.5
 """After the first cut, so a job gets three whole workers."""
@@ -41,12 +38,6 @@ class Launcher(Protocol):
         `has_run` says that one has reached the scheduler before."""
 
     def stop(self) -> None: ...
-
-
-def environment(cores: int) -> dict[str, str]:
-    """A worker imports what the driver does, and its thread pools keep to its share of cores."""
-    paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    return {**os.environ, "PYTHONPATH": paths, **dict.fromkeys(_THREAD_LIMITS, str(cores))}
 
 
 def log_file(folder: Path, name: str) -> Path:

@@ -6,9 +6,9 @@ import subprocess
 from functools import cached_property
 from pathlib import Path
 
-from slidebench.parallel import SHARERS, core_count
+from slidebench.parallel import SHARERS, child_environment, core_count
 from slidebench.registry.code import heavy_imports
-from slidebench.runner.cluster.fleet import WORKER_MODULE, WORKER_PYTHON, environment, log_file
+from slidebench.runner.cluster.fleet import WORKER_MODULE, WORKER_PYTHON, log_file
 
 _LOOPBACK = "127.0.0.1"
 _CORES_A_WORKER = 4
@@ -51,7 +51,7 @@ class LocalLauncher:
 
     def variables(self, slot: int) -> dict[str, str]:
         # Equal shares, so that a fold's sums do not depend on which worker gets it.
-        found = environment(max(1, core_count() // self.size)) | {SHARERS: str(self.size)}
+        found = child_environment(max(1, core_count() // self.size)) | {SHARERS: str(self.size)}
         if self._gpus:
             found["CUDA_VISIBLE_DEVICES"] = self._gpus[slot % len(self._gpus)]
         return found

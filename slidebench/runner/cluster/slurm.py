@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.errors import UserError
+from slidebench.parallel import child_environment
 from slidebench.progress import log
-from slidebench.runner.cluster.fleet import WORKER_MODULE, WORKER_PYTHON, environment, log_file
+from slidebench.runner.cluster.fleet import WORKER_MODULE, WORKER_PYTHON, log_file
 from slidebench.runner.cluster.slurm_settings import SlurmSettings
 
 _NEVER_STARTS = re.compile(
@@ -72,7 +73,7 @@ class SlurmLauncher:
                 *("sbatch", "--parsable", "--no-requeue", "--export=ALL"),
                 *(f"--job-name={self._job_name}", f"--output={output}", f"--error={output}"),
                 input=self.script(name, address, folder),
-                env=environment(self.settings.cores),
+                env=child_environment(self.settings.cores),
             )
         except UserError as error:
             raise UserError(f"{error} {self._asked}") from error

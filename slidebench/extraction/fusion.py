@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from slidebench.features.winograd import WinogradConv, suits_winograd
-
 
 def is_convolutional(model: nn.Module) -> bool:
     return any(type(layer) is nn.BatchNorm2d for layer in model.modules())
 
 
-def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool, winograd: bool = True) -> nn.Module:
+def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool) -> nn.Module:
     """Raises for a model whose forward pass cannot be traced. A traced one is changed in place."""
     traced = model if isinstance(model, fx.GraphModule) else fx.symbolic_trace(model)
     for node in list(traced.graph.nodes):
@@ -26,11 +24,7 @@ def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool, winograd: bool = Tr
             conv = fuse_conv_bn_eval(conv, _layer(after))
             _bypass(after, node)
         if on_cpu and conv.padding_mode == "zeros" and isinstance(conv.padding, tuple):
-            relu = _absorb_sum_and_relu(node)
-            if winograd and dtype == torch.float32 and suits_winograd(conv):
-                conv = WinogradConv(conv, relu)
-            else:
-                conv = OneDnnConv(conv, dtype, relu)
+            conv = OneDnnConv(conv, dtype, relu=_absorb_sum_and_relu(node))
         node.target = f"fused_conv_{number}"
         traced.add_submodule(node.target, conv)
     for node in traced.graph.nodes:

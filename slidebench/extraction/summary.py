@@ -3,16 +3,25 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+_BUSY_SHARE = 0.8
+_DECODING_SHARE = 0.4
+"""Readers that compute for less of their time are waiting for storage."""
+
 
 @dataclass
 class ExtractionSummary:
     device: str | None = None
-    workers: int = 0
+    readers: int = 0
     slides: set[str] = field(default_factory=set)
     tiles_read: int = 0
     wall_s: float = 0
+    load_s: float = 0
+    """Loading, checking and compiling the models."""
+    encode_s: float = 0
+    """From then until the last slide was written."""
     read_s: float = 0
-    """Summed over workers, like `model_s`."""
+    """Summed over the readers."""
+    read_cpu_s: float = 0
     model_s: dict[str, float] = field(default_factory=dict)
     tiles: dict[str, int] = field(default_factory=dict)
     precision: dict[str, str] = field(default_factory=dict)
@@ -25,19 +34,18 @@ class ExtractionSummary:
         self.device_s[encoder] = self.device_s.get(encoder, 0) + device_s
 
     def note_precision(self, encoder: str, precision: str) -> None:
-        """It may differ by slide and by worker."""
+        """A cluster's workers may differ, until the odd slides are encoded again."""
         used = f"{self.precision.get(encoder, precision)} and {precision}".split(" and ")
         self.precision[encoder] = " and ".join(sorted(set(used)))
 
     def merge(self, other: "ExtractionSummary") -> Self:
         """Adds `other` to this one. Wall times add too: after parallel runs, set `wall_s`."""
-        names = [each.device.split(" + ") for each in (self, other) if each.device]
+        names = [summary.device.split(" + ") for summary in (self, other) if summary.device]
         self.device = " + ".join(sorted(set().union(*names))) or None
-        self.workers = max(self.workers, other.workers)
+        self.readers = max(self.readers, other.readers)
         self.slides |= other.slides
-        self.tiles_read += other.tiles_read
-        self.wall_s += other.wall_s
-        self.read_s += other.read_s
+        for name in ("tiles_read", "wall_s", "load_s", "encode_s", "read_s", "read_cpu_s"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
         for encoder, precision in other.precision.items():
             self.note_precision(encoder, precision)
         for name, seconds in other.model_s.items():
@@ -51,15 +59,30 @@ class ExtractionSummary:
     def public(self) -> dict[str, Any]:
         return vars(self) | {"slides": len(self.slides)}
 
+    def limit(self) -> str:
+        """Says what set the pace, and what would raise it."""
+        if self.load_s > self.encode_s:
+            return f"Starting up took most of the time ({self.load_s:.1f} s)."
+        busy = min(1, sum(self.device_s.values()) / self.encode_s)
+        if busy >= _BUSY_SHARE:
+            more = "a GPU, or --fast" if str(self.device).startswith("cpu") else "more GPUs"
+            return (
+                f"The model was the limit, busy {busy:.0%} of the time. To go faster, use {more}."
+            )
+        said = f"The readers were the limit: the model was busy {busy:.0%} of the time."
+        if self.read_cpu_s < _DECODING_SHARE * self.read_s:
+            return f"{said} They mostly waited for storage, so put the slides on a faster disk."
+        return f"{said} To go faster, give the run more cores, or use --fast."
+
     def __str__(self) -> str:
         if not self.tiles_read:
             return "Encoded 0 tiles: there was nothing new to encode."
         models = ", ".join(
             f"{name} {seconds:.1f} s in {self.precision[name]}"
-            for name, seconds in self.model_s.items()
+            for name, seconds in self.device_s.items()
         )
         return (
             f"Encoded {self.tiles_read:,} tiles of {len(self.slides):,} slide(s) in "
-            f"{self.wall_s:.1f} s on {self.device}. Summed over {self.workers} workers, read time "
-            f"{self.read_s:.1f} s and model time {sum(self.model_s.values()):.1f} s ({models})."
+            f"{self.wall_s:.1f} s on {self.device} with {self.readers} reader(s): {models}. "
+            + self.limit()
         )

@@ -1,18 +1,15 @@
 """Slides by what they are rather than where they lie."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-from slidebench.cache.notes import Notes
-from slidebench.errors import SlideError, some
+from slidebench.errors import SlideError
 from slidebench.parallel import core_count, map_ahead, stop_if_unwanted, thread_pool
-from slidebench.progress import log, progress
+from slidebench.progress import progress
 from slidebench.slides.discover import SlideFile
 from slidebench.slides.resolution import Resolution, refuse_coarse, settle
-from slidebench.slides.watch import Watch
 from slidebench.specs.plugins import Tiling
 
 Found = TypeVar("Found")
@@ -68,46 +65,3 @@ def each_slide(
                 found[name] = outcome
             advance(1)
     return found, failed
-
-
-def read_headers(
-    files: Mapping[str, SlideFile], stated_mpp: Mapping[str, float | None], notes: Notes
-) -> tuple[dict[str, KnownSlide], dict[str, SlideError]]:
-    def header(file: SlideFile) -> list[float]:
-        from slidebench.slides.formats import open_slide
-
-        with open_slide(file.files[0]) as slide:
-            return list(slide.mpp or ())
-
-    def know(name: str) -> KnownSlide:
-        file = files[name]
-        known = KnownSlide(file, file.is_tile_folder, stated_mpp[name])
-        if not file.is_tile_folder:
-            read = partial(Watch(name).read, partial(header, file))
-            known.resolution = tuple(notes.about_files("mpp", file.files, read)) or None
-        known.digest = notes.known_digest(file.files)
-        return known
-
-    known, failed = each_slide("Opening slides", files, know)
-    if overruled := [
-        name
-        for name, slide in known.items()
-        if slide.resolution
-        and slide.stated_mpp
-        and abs(slide.resolution[0] / slide.stated_mpp - 1) > 0.1
-    ]:
-        log.warning(
-            "These state another resolution than you did, and keep it: %s.", some(overruled)
-        )
-    return known, failed
-
-
-def read_digests(slides: Mapping[str, KnownSlide], notes: Notes) -> dict[str, SlideError]:
-    """Reads each new or changed slide from end to end, once."""
-
-    def digest(name: str) -> None:
-        if file := slides[name].file:
-            slides[name].digest = Watch(name).read(lambda: notes.digest(file.files))
-
-    unread = [name for name, slide in slides.items() if slide.digest is None]
-    return each_slide("Fingerprinting slides", unread, digest)[1]

@@ -1,4 +1,4 @@
-"""Matrix products in 8-bit integers, for x86 processors that have no half precision.
+"""Matrix products in 8-bit integers, which `--fast` uses on x86 processors.
 
 Inputs are scaled afresh for each tile or token, and weights are rounded without seeing a slide. So
 nothing is ever clipped, and no slide's features depend on another slide.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.functional import interpolate, linear
 
-from slidebench.features.fusion import OneDnnConv, fuse
+from slidebench.extraction.fusion import OneDnnConv, fuse
 
 _MIN_CHANNELS = _MIN_TOKENS = 64
 """With fewer, rounding the input costs more than it saves."""
@@ -31,7 +31,7 @@ def in_int8(model: nn.Module, side: int) -> nn.Module | None:
     are rounded only in a model that comes traced."""
     model = deepcopy(model, {id(weight): weight for weight in model.parameters()})
     if isinstance(model, fx.GraphModule):
-        model = fuse(model, torch.float32, on_cpu=True, winograd=False)
+        model = fuse(model, torch.float32, on_cpu=True)
     # To a network's first block, bare glass is many equal inputs, whose errors add up.
     first_block, sums = _first_transformer_block(model), 0
     rounded: dict[nn.Module, Any] = {}

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from slidebench.extraction.reader_process import open_tiles
+from slidebench.extraction.readers import reader_pool
 from slidebench.features.extracted import Extracted
-from slidebench.features.known_slides import each_slide
-from slidebench.features.slide_job import open_tiles
 from slidebench.models.build import build_empty
 from slidebench.models.device import half_types
-from slidebench.slides.watch import Watch
+from slidebench.slides.known import each_slide
 from slidebench.specs.plugins import TileEncoderSpec
 
 SAMPLED_SLIDES = 12
@@ -26,9 +26,7 @@ def count_tiles(source: Extracted, slides: Sequence[str]) -> int:
     file size, which follows the amount of tissue."""
 
     def count(slide: str) -> int:
-        tiles = Watch(slide).read(lambda: open_tiles(source.slides[slide], source.tiling))
-        tiles.close()
-        return tiles.count
+        return len(readers.call(slide, open_tiles, source.slides[slide], source.tiling).order)
 
     sizes, ready_cut = {}, 0
     for slide in slides:
@@ -39,7 +37,8 @@ def count_tiles(source: Extracted, slides: Sequence[str]) -> int:
     by_size = sorted(sizes, key=sizes.__getitem__)
     picks = min(SAMPLED_SLIDES, len(by_size))
     sample = [by_size[int((i + 0.5) * len(by_size) / picks)] for i in range(picks)]
-    counted, _ = each_slide("Sampling slides", sample, count)
+    with reader_pool() as readers:
+        counted, _ = each_slide("Sampling slides", sample, count)
     scale = sum(sizes.values()) / max(1, sum(sizes[slide] for slide in sample))
     return ready_cut + round(sum(counted.values()) * scale)
 

@@ -1,0 +1,228 @@
+"""Extraction. Reader processes supply chunks of tiles, this process fills batches with them across
+slides and runs the models, and threads write the slides that are done."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from time import perf_counter
+from typing import NamedTuple
+
+from torch import Tensor
+
+from slidebench.errors import SlideError
+from slidebench.extraction.loaded_models import LoadedModels
+from slidebench.extraction.precision import load_tile_model
+from slidebench.extraction.readers import ReaderPool, reader_pool
+from slidebench.extraction.runners import Features, Timed, runner_for
+from slidebench.extraction.sample import sample_tiles
+from slidebench.extraction.slide_job import SlideJob
+from slidebench.extraction.summary import ExtractionSummary
+from slidebench.extraction.supply import Chunk, TileSupply
+from slidebench.extraction.tile_model import TileModel
+from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
+from slidebench.grouping import grouped
+from slidebench.models import device as devices
+from slidebench.parallel import core_count, result_of, thread_pool
+from slidebench.progress import log, progress
+
+_MAX_READERS = 32
+_WRITERS = 4
+_MAX_UNWRITTEN_SLIDES = 16
+_FLUSH_AFTER_S = 0.5
+
+
+class Extractor:
+    """With `keep_models`, models stay on the device from one `run` to the next, while they fit."""
+
+    def __init__(self, device_name: str, keep_models: bool = True) -> None:
+        self.runner = runner_for(devices.pick_device(device_name))
+        self.loaded, self._keep_models = LoadedModels(self.runner.device), keep_models
+
+    def run(self, sources: Sequence[Extracted], slides: Sequence[str]) -> ExtractionSummary:
+        """Puts into the cache what `sources` lack of `slides`. One call may run at a time."""
+        readers = min(core_count(), _MAX_READERS)
+        summary = ExtractionSummary(devices.describe(self.runner.device), readers)
+        started = perf_counter()
+        devices.reuse_freed_memory()
+        with devices.torch_threads(1), devices.true_float32(), reader_pool() as pool:
+            for group in grouped(sources, lambda source: source.tiling).values():
+                waiting = list({s.shelf.folder: s for s in reversed(group)}.values())
+                while waiting := [s for s in waiting if any(map(s.lacks, slides))]:
+                    done = self._pass(waiting, group, slides, pool, summary)
+                    waiting = [source for source in waiting if source not in done]
+                    if not self._keep_models:
+                        self.loaded.keep_only([])
+        summary.wall_s = perf_counter() - started
+        return summary
+
+    def _pass(
+        self,
+        sources: list[Extracted],
+        group: list[Extracted],
+        slides: Sequence[str],
+        pool: ReaderPool,
+        summary: ExtractionSummary,
+    ) -> list[Extracted]:
+        """Reads the slides once, for those of `sources` that fit the device, and returns them."""
+        started, first, runner = perf_counter(), sources[0], self.runner
+        jobs = [
+            SlideJob(slide, first.slides[slide], first.tiling, first.mode)
+            for slide in slides
+            if any(source.lacks(slide) for source in sources)
+        ]
+        is_checked = first.mode == Mode.EXACT or all(source in self.loaded for source in sources)
+        sample = [] if is_checked else sample_tiles(jobs, pool)
+        supply = TileSupply(jobs, sources, runner)
+        with (
+            supply.running(pool, summary.readers),
+            thread_pool(runner.calls_at_once) as threads,
+            # Slides that are done are still written after Ctrl-C.
+            ThreadPoolExecutor(_WRITERS) as writers,
+        ):
+            models = self.loaded.those_that_fit(
+                sources,
+                lambda s: load_tile_model(s.model, runner, s.mode, s.precision, sample, threads),
+            )
+            if waiting := [source.name for source in sources if source not in models]:
+                log.info("No room for %s yet: they get a later pass.", ", ".join(waiting))
+            loaded = perf_counter()
+            names = ", ".join(source.name for source in models)
+            with progress(f"Encoding slides ({names})", len(jobs)) as advance:
+                _Feeder(models, group, threads, writers, summary).run(supply, len(jobs), advance)
+        summary.load_s += loaded - started
+        summary.encode_s += perf_counter() - loaded
+        summary.read_s += supply.read_s
+        summary.read_cpu_s += supply.read_cpu_s
+        return list(models)
+
+
+class _Part(NamedTuple):
+    """The tiles that one slide has in a batch."""
+
+    job: SlideJob
+    rows: list[int]
+    pixels: Tensor
+
+
+@dataclass
+class _Batch:
+    source: Extracted
+    parts: list[_Part]
+    size: int = 0
+
+
+class _Feeder:
+    """Nothing here is done for each tile, only for each chunk, batch or slide."""
+
+    def __init__(
+        self,
+        models: dict[Extracted, TileModel],
+        group: Sequence[Extracted],
+        threads: Executor,
+        writers: Executor,
+        summary: ExtractionSummary,
+    ) -> None:
+        self.models, self.group, self.summary = models, group, summary
+        self.threads, self.writers = threads, writers
+        self.runner = next(iter(models.values())).runner
+        self._filling = {source: _Batch(source, []) for source in models}
+        self._running: deque[tuple[_Batch, Future[Timed]]] = deque()
+        self._writing: deque[Future[None]] = deque()
+
+    def run(self, supply: TileSupply, slides: int, advance: Callable[[float], None]) -> None:
+        while slides:
+            chunk = supply.take(_FLUSH_AFTER_S)
+            if chunk is None:
+                self._flush()  # Slides that are nearly done must not wait for a reader that hangs.
+                advance(0)
+            elif chunk.filled:
+                assert chunk.job.layout is not None
+                advance(chunk.filled.tried / len(chunk.job.layout.order))
+                self._add(chunk)
+            else:
+                slides -= 1
+                advance(0 if chunk.job.kept else 1)
+                chunk.job.is_read = True
+                self._write_if_done(chunk.job)
+            self._collect(leave=2 * self.runner.calls_at_once)
+        self._flush()
+        while self._writing:
+            result_of(self._writing.popleft())
+
+    def _add(self, chunk: Chunk) -> None:
+        assert chunk.filled is not None
+        job, start = chunk.job, 0
+        job.kept += chunk.filled.kept
+        self.summary.tiles_read += len(chunk.filled.kept)
+        for pixels in chunk.pixels:
+            rows = chunk.filled.kept[start : start + len(pixels)]
+            start += len(rows)
+            for source in job.sources:
+                if source in self.models:
+                    job.unencoded += len(rows)
+                    self._fill(source, _Part(job, rows, pixels))
+
+    def _fill(self, source: Extracted, part: _Part) -> None:
+        job, rows, pixels = part
+        while rows:
+            batch = self._filling[source]
+            count = min(len(rows), self.runner.batch_size - batch.size)
+            batch.parts.append(_Part(job, rows[:count], pixels[:count]))
+            batch.size += count
+            rows, pixels = rows[count:], pixels[count:]
+            if batch.size == self.runner.batch_size:
+                self._submit(batch)
+
+    def _submit(self, batch: _Batch) -> None:
+        self._filling[batch.source] = _Batch(batch.source, [])
+        pixels = [part.pixels for part in batch.parts]
+        self._running.append((batch, self.threads.submit(self.models[batch.source].encode, pixels)))
+
+    def _flush(self) -> None:
+        for batch in list(self._filling.values()):
+            if batch.size:
+                self._submit(batch)
+        self._collect(leave=0)
+
+    def _collect(self, leave: int) -> None:
+        """Takes in the batches that are done, and waits until no more than `leave` are running."""
+        while self._running and (len(self._running) > leave or self._running[0][1].done()):
+            batch, future = self._running.popleft()
+            self._deliver(batch, *result_of(future))
+        while self._writing and (
+            len(self._writing) > _MAX_UNWRITTEN_SLIDES or self._writing[0].done()
+        ):
+            result_of(self._writing.popleft())
+
+    def _deliver(self, batch: _Batch, features: Features, seconds: float) -> None:
+        source, start = batch.source, 0
+        sharers = self.runner.calls_at_once if self.runner.device.type == "cpu" else 1
+        self.summary.add(source.name, batch.size, seconds, seconds / sharers)
+        self.summary.note_precision(source.name, self.models[source].precision)
+        for job, rows, _ in batch.parts:
+            job.collect(source, rows, features[start : start + len(rows)])
+            start += len(rows)
+            self._write_if_done(job)
+
+    def _write_if_done(self, job: SlideJob) -> None:
+        if job.is_read and not job.unencoded and (job.sources or job.error):
+            self._writing.append(self.writers.submit(self._write, job))
+
+    def _write(self, job: SlideJob) -> None:
+        metadata = {
+            source: {"precision": model.precision, "cosine": model.cosine}
+            for source, model in self.models.items()
+        }
+        try:
+            job.store(metadata)
+            self.summary.slides.add(job.name)
+        except SlideError as error:
+            for source in (source for source in self.group if source.lacks(job.name)):
+                if error.is_final:
+                    source.put_empty(job.name, error, job.picture())
+                else:
+                    source.failures[job.name] = error.bare()
+        finally:
+            job.release()

@@ -1,0 +1,94 @@
+"""Reading what is needed of slides before their tiles: resolutions and fingerprints."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from slidebench.cache.keys import files_digest
+from slidebench.cache.notes import Notes
+from slidebench.errors import SlideError, some
+from slidebench.extraction.readers import Reader, ReaderPool, reader_pool
+from slidebench.features.extracted import Extracted
+from slidebench.parallel import core_count
+from slidebench.progress import log
+from slidebench.slides.discover import SlideFile
+from slidebench.slides.known import KnownSlide, each_slide
+
+
+def read_headers(
+    files: Mapping[str, SlideFile], stated_mpp: Mapping[str, float | None], notes: Notes
+) -> tuple[dict[str, KnownSlide], dict[str, SlideError]]:
+    def know(name: str) -> KnownSlide:
+        file = files[name]
+        known = KnownSlide(file, file.is_tile_folder, stated_mpp[name])
+        if not file.is_tile_folder:
+            read = partial(readers.call, name, _resolution_in, file)
+            known.resolution = tuple(notes.about_files("mpp", file.files, read)) or None
+        known.digest = notes.known_digest(file.files)
+        return known
+
+    with reader_pool() as readers:
+        known, failed = each_slide("Opening slides", files, know)
+    if overruled := [
+        name
+        for name, slide in known.items()
+        if slide.resolution
+        and slide.stated_mpp
+        and abs(slide.resolution[0] / slide.stated_mpp - 1) > 0.1
+    ]:
+        log.warning(
+            "These state another resolution than you did, and keep it: %s.", some(overruled)
+        )
+    return known, failed
+
+
+def _resolution_in(file: SlideFile) -> list[float]:
+    from slidebench.slides.formats import open_slide
+
+    with open_slide(file.files[0]) as slide:
+        return list(slide.mpp or ())
+
+
+def fingerprint(name: str, slide: KnownSlide, notes: Notes, reader: Reader | ReaderPool) -> None:
+    """Reads a new or changed slide from end to end, once."""
+    if slide.digest is None and slide.file:
+        read = partial(reader.call, name, files_digest, slide.file.files)
+        slide.digest = notes.about_files("digests", slide.file.files, read)
+
+
+def fingerprint_all(slides: Mapping[str, KnownSlide], notes: Notes) -> dict[str, SlideError]:
+    unread = [name for name, slide in slides.items() if slide.digest is None]
+    with reader_pool() as readers:
+        return each_slide(
+            "Fingerprinting slides", unread, lambda s: fingerprint(s, slides[s], notes, readers)
+        )[1]
+
+
+def fingerprint_while_cached(
+    slides: Mapping[str, KnownSlide], sources: Sequence[Extracted], notes: Notes
+) -> dict[str, SlideError]:
+    """Slides that have only moved need no model. Once one is found that does, the others are left
+    to be fingerprinted while it encodes."""
+    unread = [name for name, slide in slides.items() if slide.digest is None]
+    failed: dict[str, SlideError] = {}
+    count = core_count()
+    while unread and all(source.shelf.folder.is_dir() for source in sources):
+        names, unread = unread[:count], unread[count:]
+        failed |= fingerprint_all({name: slides[name] for name in names}, notes)
+        if any(source.lacks(name) for source in sources for name in names if name not in failed):
+            break
+        count *= 2
+    return failed
+
+
+def possible_copies(slides: Mapping[str, KnownSlide]) -> dict[str, KnownSlide]:
+    """A slide whose size no other has is no copy, so its fingerprint can wait."""
+    if all(slide.digest for slide in slides.values()):
+        return {}
+    sizes = dict.fromkeys(slides, 0)
+    for name, slide in slides.items():
+        with suppress(OSError):  # Reading it will say what is wrong.
+            sizes[name] = sum(file.stat().st_size for file in slide.file.files) if slide.file else 0
+    counts = Counter(sizes.values())
+    return {name: slides[name] for name, size in sizes.items() if counts[size] > 1}

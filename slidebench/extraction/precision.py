@@ -1,0 +1,170 @@
+"""Choosing a tile encoder's one precision, and the fastest form of the model that has it.
+
+The choice is made on drawn tiles, so that it follows from the model and the device, and not from
+the slides at hand. Real tiles overrule it only if half precision breaks the promised cosine.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from copy import copy
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from slidebench.errors import UserError
+from slidebench.extraction.compiling import compile_blocks, repeated_blocks
+from slidebench.extraction.fusion import fuse, is_convolutional
+from slidebench.extraction.int8 import in_int8, suits_int8
+from slidebench.extraction.resize import resize
+from slidebench.extraction.runners import DeviceRunner, Features
+from slidebench.extraction.sample import SampledTile
+from slidebench.extraction.tile_model import TileModel
+from slidebench.features.mode import Cosine, Mode
+from slidebench.models.accuracy import CLOSE, PROMISED, agrees, cosines, drawn_tiles
+from slidebench.models.device import half_types, is_out_of_memory
+from slidebench.models.model import Model
+from slidebench.progress import log
+from slidebench.specs.plugins import TileEncoderSpec
+
+_DRAWN_TILES = 8
+
+
+def load_tile_model(
+    model: Model[TileEncoderSpec],
+    runner: DeviceRunner,
+    mode: Mode,
+    wanted: str | None,
+    sample: Sequence[SampledTile],
+    threads: Executor,
+) -> TileModel:
+    """`wanted` is the precision of the features that the cohort already has."""
+    build = partial(TileModel, model, runner, runner.batch_size, mode == Mode.EXACT)
+    encoder = build()
+    check = _AccuracyCheck(encoder, mode, sample, threads)
+    if mode == Mode.EXACT:
+        return encoder
+    fusing = [True, False] if is_convolutional(encoder.module) else [False]
+    for precision in _precisions(model.spec, runner.device, mode, wanted):
+        for fused in fusing:
+            try:
+                if _convert(encoder, precision, fused) and check.passes(encoder):
+                    return encoder
+            except Exception as error:  # A plugin's code may refuse in any way.
+                if is_out_of_memory(error):
+                    raise  # The room that other models leave must not decide the precision.
+                log.debug("%s fails in %s: %r", model.spec.name, precision, error)
+            del encoder
+            encoder = build()
+        if precision != "float32":
+            log.info("%s does not suit %s; falling back.", model.spec.name, precision)
+    check.measure(encoder)
+    return encoder
+
+
+def _precisions(
+    spec: TileEncoderSpec, device: torch.device, mode: Mode, wanted: str | None
+) -> list[str]:
+    """In the order to try them."""
+    names = ["int8"] if mode == Mode.FAST and suits_int8(device) else []
+    names += [str(dtype).removeprefix("torch.") for dtype in half_types(device, spec.half)]
+    if wanted and (wanted != "int8" or wanted in names):
+        names.insert(0, wanted)
+    names = list(dict.fromkeys([*names, "float32"]))
+    return names[: names.index("float32") + 1]
+
+
+def _convert(encoder: TileModel, precision: str, fused: bool) -> bool:
+    """Returns whether the model has such a form."""
+    module, device = encoder.module, encoder.runner.device
+    encoder.precision, encoder.memory_format = precision, torch.channels_last
+    if precision == "int8":
+        quantised = in_int8(fx.symbolic_trace(module) if fused else module, encoder.spec.input_px)
+        encoder.module = quantised or module
+        return quantised is not None
+    dtype = getattr(torch, precision)
+    is_native = dtype == torch.float32 or dtype in half_types(device, precision)
+    if fused:
+        encoder.module = module = fuse(module, dtype, on_cpu=device.type == "cpu" and is_native)
+    for layer in module.modules():
+        # These are what autocast would cast at every call. Norms and residual sums stay in float32.
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if not is_native:
+                _emulate(layer, dtype)
+    encoder.autocast = dtype if is_native and dtype != torch.float32 else None
+    if encoder.runner.compiles:
+        encoder.compiled_blocks = repeated_blocks(module)
+        compile_blocks(encoder.compiled_blocks)
+    return True
+
+
+def _emulate(layer: nn.Module, dtype: torch.dtype) -> None:
+    """Rounds as a device with that type would, at float32's speed. With this a CPU can add a few
+    slides to a cohort that a GPU made."""
+    layer.float()
+    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype).float())
+    layer.register_forward_hook(lambda _, _inputs, output: output.to(dtype).float())
+
+
+class _AccuracyCheck:
+    def __init__(
+        self, plain: TileModel, mode: Mode, sample: Sequence[SampledTile], threads: Executor
+    ) -> None:
+        self._mode, self._threads = mode, threads
+        spec, runner = plain.spec, plain.runner
+        drawn = drawn_tiles(_DRAWN_TILES, spec.resize_px or spec.input_px)
+        pixels = drawn.mul(255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        self._drawn = list(runner.receive(pixels, None, exact=True).split(1))
+        self._real = [runner.receive(tile.decoded, tile.px, exact=False) for tile in sample]
+        exact = [resize(tile.reference, tile.px, "bicubic", exact=True) for tile in sample]
+        tiles = self._drawn + [runner.receive(tile, None, exact=True) for tile in exact]
+        # Padding these few tiles to a GPU's batch would cost seconds in float32.
+        reference = copy(plain)
+        reference.batch_size, reference.exact = min(plain.batch_size, _DRAWN_TILES), True
+        try:
+            self._expected = self._encode(reference, tiles[:1] if mode == Mode.EXACT else tiles)
+        except Exception as error:
+            if isinstance(error, UserError) or is_out_of_memory(error):
+                raise
+            raise UserError(f"{spec.name} fails on its first tiles: {error!r}") from error
+
+    def passes(self, encoder: TileModel) -> bool:
+        found = self.measure(encoder)
+        if encoder.precision == "int8":  # It was asked for, and its error is reported.
+            return bool(np.isfinite(found[:_DRAWN_TILES]).all())
+        if self._keeps_features(encoder, found):
+            return True
+        if not encoder.compiled_blocks:
+            return False
+        encoder.stop_compiling("to see whether that keeps its features")
+        return self.passes(encoder)
+
+    def measure(self, encoder: TileModel) -> Features:
+        """Gives the model its `cosine`, and returns its features of the drawn and real tiles."""
+        found = self._encode(encoder, self._drawn + self._real)
+        real = cosines(*self._real_rows(found))
+        if len(real):
+            encoder.cosine = Cosine(
+                round(float(np.median(real)), 6), round(float(real.min()), 6), len(real)
+            )
+        return found
+
+    def _keeps_features(self, encoder: TileModel, found: Features) -> bool:
+        columns = encoder.spec.columns
+        if not agrees(found[:_DRAWN_TILES], self._expected[:_DRAWN_TILES], CLOSE, columns):
+            return False
+        ours, expected = self._real_rows(found)
+        return self._mode == Mode.FAST or not len(ours) or agrees(ours, expected, PROMISED, columns)
+
+    def _real_rows(self, found: Features) -> tuple[Features, Features]:
+        """Tiles that overflow are left out, since a run encodes them again in float32."""
+        ours, expected = found[_DRAWN_TILES:], self._expected[_DRAWN_TILES:]
+        finite = np.isfinite(cosines(ours, expected))
+        return ours[finite], expected[finite]
+
+    def _encode(self, encoder: TileModel, tiles: list[Tensor]) -> Features:
+        size = encoder.batch_size
+        batches = [tiles[start : start + size] for start in range(0, len(tiles), size)]
+        return np.concatenate([found for found, _ in self._threads.map(encoder.run, batches)])

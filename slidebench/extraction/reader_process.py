@@ -1,0 +1,146 @@
+"""What runs in a reader's process. It never imports torch, which would take seconds."""
+
+import mmap
+import os
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from multiprocessing.connection import Connection
+from threading import Thread
+from time import monotonic, process_time
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from slidebench.errors import SlideError
+from slidebench.parallel import on_stop_checks, stop_if_unwanted
+from slidebench.slides.blocks import Pixels
+from slidebench.slides.known import KnownSlide
+from slidebench.slides.tiles import (
+    MAX_READY_CUT_PX,
+    Decoding,
+    FolderTiles,
+    GridTiles,
+    Tiles,
+    resize_with_pillow,
+)
+from slidebench.specs.plugins import Tiling
+
+_REPORT_EVERY_S = 0.25
+
+_buffer: NDArray[np.uint8]
+_tiles: Tiles | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a slide's tiles are. Ready-cut tiles have only an order."""
+
+    order: NDArray[np.intp]
+    """The tiles' indices, in the order that is quickest to read."""
+    can_scale: bool = False
+    coords: NDArray[np.int64] | None = None
+    geometry: dict[str, float] | None = None
+    overview_jpeg: bytes = b""
+
+
+@dataclass
+class Filled:
+    """What a read has left in the shared memory."""
+
+    tried: int = 0
+    """How many of the tiles asked for were read or found damaged. The others did not fit."""
+    kept: list[int] = field(default_factory=list)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    """The kept tiles lie one after another, in arrays of [tiles, height, width, 3]."""
+
+
+def serve() -> None:
+    """Answers calls until the parent has gone."""
+    global _buffer
+    # A scheduler signals all of a job's processes, and that is not the fault of the slide in hand.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=_exit_with_parent, daemon=True).start()
+    cv2.setNumThreads(1)
+    connection = Connection(int(sys.argv[1]))
+    _buffer = np.frombuffer(mmap.mmap(int(sys.argv[2]), 0), np.uint8)
+    reported_at = monotonic()
+
+    def report_progress() -> None:
+        nonlocal reported_at
+        if monotonic() - reported_at > _REPORT_EVERY_S:
+            reported_at = monotonic()
+            connection.send(())
+
+    on_stop_checks(report_progress)
+    with suppress(EOFError, ConnectionError):
+        connection.send((None, 0))
+        while True:
+            function, arguments = connection.recv()
+            reported_at = monotonic()
+            cpu_started = process_time()
+            try:
+                outcome = function(*arguments)
+            except SlideError as error:
+                outcome = error.bare()
+            except Exception as error:  # A decoder may fail in any way on a strange file.
+                detail = str(error) if isinstance(error, OSError) else repr(error)
+                outcome = SlideError("unreadable file", detail)
+            connection.send((outcome, process_time() - cpu_started))
+    os._exit(0)
+
+
+def _exit_with_parent() -> None:
+    """The parent never writes, so this read returns when it has ended, however it did."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+def open_tiles(
+    slide: KnownSlide, tiling: Tiling, coords: NDArray[np.int64] | None = None
+) -> Layout:
+    """Opens the slide that later reads are from. `coords` spare a second search for tissue."""
+    global _tiles
+    assert slide.file is not None
+    if _tiles is not None:
+        _tiles.close()
+    _tiles = None
+    if slide.is_ready_cut:
+        _tiles = FolderTiles(slide.file.files)
+        return Layout(np.arange(_tiles.count))
+    _tiles = grid = GridTiles(slide.file.files[0], slide.mpp, tiling, slide.shift, coords)
+    return Layout(
+        grid.reading_order(), grid.can_scale, grid.coords, grid.geometry(), grid.overview_jpeg
+    )
+
+
+def read_tile(index: int, decoding: Decoding) -> Pixels | None:
+    """Tiles keep their stored size, since the device resizes faster, unless that is huge."""
+    assert _tiles is not None
+    stop_if_unwanted()
+    pixels = _tiles.read(index, decoding)
+    if pixels is not None and _tiles.px and len(pixels) > MAX_READY_CUT_PX:
+        return resize_with_pillow(pixels, _tiles.px, "bicubic")
+    return pixels
+
+
+def fill_buffer(indices: list[int], decoding: Decoding) -> Filled:
+    """Reads tiles into the shared memory until it is full. Damaged ones are left out."""
+    filled, shapes, used = Filled(), [], 0
+    for index in indices:
+        if (pixels := read_tile(index, decoding)) is not None:
+            if used + pixels.size > len(_buffer):
+                break
+            _buffer[used : used + pixels.size].reshape(pixels.shape)[:] = pixels
+            used += pixels.size
+            filled.kept.append(index)
+            shapes.append(pixels.shape)
+        filled.tried += 1
+        if pixels is not None and used + pixels.size > len(_buffer):
+            break  # The next tile is likely to be as large, and would be decoded in vain.
+    filled.shapes = [(len(list(alike)), *shape) for shape, alike in groupby(shapes)]
+    return filled

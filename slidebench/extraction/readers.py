@@ -1,0 +1,196 @@
+"""Slides are read in other processes, which do not share the interpreter lock and can be killed.
+
+A reader is a new interpreter that imports none of the caller's code. So it needs no main guard, is
+safe to start after CUDA, and may be the child of a daemonic process such as a dask worker.
+"""
+
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property
+from math import ceil
+from multiprocessing import Pipe
+from threading import Lock
+from time import monotonic
+from typing import Any, TypeVar, cast
+
+from slidebench.errors import SlideError, UserError, some
+from slidebench.parallel import child_environment, count_in, stop_if_unwanted
+from slidebench.progress import log
+
+Found = TypeVar("Found")
+
+BUFFER_BYTES = 4096 * 4096 * 3
+"""A reader's shared memory holds one tile of the largest size that a tiling may have."""
+READ_LIMIT = "SLIDEBENCH_READ_LIMIT"
+_PROGRAM = "from slidebench.extraction.reader_process import serve; serve()"
+_LIMIT_S = 600
+_WARN_AT_SHARE = 0.1
+_MAX_HUNG_SLIDES = 10
+_TICK_S = 0.25
+_EXIT_WITHIN_S = 1
+
+
+class Reader:
+    """One process and its shared memory. It starts on first use, and again after it has died."""
+
+    def __init__(self, hung_slides: set[str]) -> None:
+        self.busy_s = self.cpu_s = 0.0
+        """The time spent in calls, and the part of it that was not spent waiting for storage."""
+        self._hung_slides = hung_slides
+        self._limit_s = count_in(READ_LIMIT) or _LIMIT_S
+        self._process: subprocess.Popen[bytes] | None = None
+        self._memory = _nameless_file()
+        os.ftruncate(self._memory, BUFFER_BYTES)
+
+    @cached_property
+    def buffer(self) -> mmap.mmap:
+        return mmap.mmap(self._memory, BUFFER_BYTES)
+
+    def call(self, slide: str, function: Callable[..., Found], *arguments: Any) -> Found:
+        """Runs a module's function in the process. Any failure is a `SlideError`."""
+        try:
+            if self._process is None or self._process.poll() is not None:
+                self._start(slide)
+            started = monotonic()
+            try:
+                self._connection.send((function, arguments))
+                outcome = self._receive(slide)
+            finally:
+                self.busy_s += monotonic() - started
+        except (EOFError, ConnectionError):
+            raise SlideError(
+                "unreadable file", f"its reader crashed, with exit code {self.kill()}"
+            ) from None
+        except BaseException:
+            self.kill()  # Its late answer must not be taken for that of the next call.
+            raise
+        if isinstance(outcome, SlideError):
+            raise outcome
+        return cast(Found, outcome)
+
+    def kill(self) -> int | None:
+        """Returns the exit code. A process on a dead mount may not end until the mount is back."""
+        if (process := self._process) is None:
+            return None
+        self._process = None
+        process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_WITHIN_S)
+        assert process.stdin is not None
+        process.stdin.close()
+        self._connection.close()
+        return process.returncode
+
+    def close(self) -> None:
+        self.kill()
+        os.close(self._memory)
+
+    def _start(self, slide: str) -> None:
+        self.kill()
+        self._connection, theirs = Pipe()
+        with theirs:
+            files = theirs.fileno(), self._memory
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, files)],
+                env=child_environment(cores=1),
+                pass_fds=files,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                process_group=0,  # Ctrl-C is for this process, which then kills its readers.
+            )
+        try:
+            self._receive(slide)
+        except EOFError:
+            raise UserError(
+                f"A process for reading slides could not start: {sys.executable} ended with exit "
+                f"code {self.kill()}. Its own message, if any, is above."
+            ) from None
+
+    def _receive(self, slide: str) -> Any:
+        # Ticks are counted, because the clock also runs while a scheduler suspends the job.
+        silent_ticks, limit = 0, round(self._limit_s / _TICK_S)
+        while silent_ticks < limit:
+            stop_if_unwanted()
+            if self._connection.poll(_TICK_S):
+                if message := self._connection.recv():
+                    outcome, cpu_seconds = message
+                    self.cpu_s += cpu_seconds
+                    return outcome
+                silent_ticks = 0  # An empty message says that long work is getting on.
+            elif (silent_ticks := silent_ticks + 1) == ceil(_WARN_AT_SHARE * limit):
+                log.warning(
+                    "A read of '%s' has not returned. After %d s the slide will be left out.",
+                    slide,
+                    self._limit_s,
+                )
+        self._hung_slides.add(slide)
+        if len(self._hung_slides) >= _MAX_HUNG_SLIDES:
+            # Waiting out each slide of a cohort would take weeks.
+            raise UserError(
+                f"Reads of {some(sorted(self._hung_slides))} have never returned, so their storage "
+                "seems to be down. Run again when it is back; finished work is kept."
+            )
+        raise SlideError(
+            "unreadable file",
+            f"a read did not return in {self._limit_s} s. For slow storage, raise {READ_LIMIT}",
+        )
+
+
+class ReaderPool:
+    """As many readers as threads have asked for at once."""
+
+    def __init__(self) -> None:
+        self._idle: list[Reader] = []
+        self._hung_slides: set[str] = set()
+        self._lock = Lock()
+
+    @contextmanager
+    def borrow(self) -> Iterator[Reader]:
+        with self._lock:
+            reader = self._idle.pop() if self._idle else Reader(self._hung_slides)
+        try:
+            yield reader
+        finally:
+            with self._lock:
+                self._idle.append(reader)
+
+    def call(self, slide: str, function: Callable[..., Found], *arguments: Any) -> Found:
+        with self.borrow() as reader:
+            return reader.call(slide, function, *arguments)
+
+    def stop(self) -> None:
+        """Ends the idle readers. The pool starts others if it is used again."""
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+
+
+_current: ContextVar[ReaderPool | None] = ContextVar("reader_pool", default=None)
+
+
+@contextmanager
+def reader_pool() -> Iterator[ReaderPool]:
+    """Nested uses share the outermost pool, so that a command's steps start their readers once."""
+    if pool := _current.get():
+        yield pool
+        return
+    token = _current.set(pool := ReaderPool())
+    try:
+        yield pool
+    finally:
+        _current.reset(token)
+        pool.stop()
+
+
+def _nameless_file() -> int:
+    """The system frees it with its last user, even after a kill. It takes no room in /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("slidebench-tiles")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

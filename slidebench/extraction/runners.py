@@ -1,0 +1,119 @@
+"""How tiles reach a device, and how batches share it."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from slidebench.extraction.resize import resize
+from slidebench.parallel import core_count
+
+Features = NDArray[np.float32]
+Timed = tuple[Features, float]
+"""With the seconds that the device spent on them, which leave out waiting for a turn."""
+
+
+class DeviceRunner:
+    """On a CPU each core runs its own call, small enough for its activations to stay in cache."""
+
+    batch_size = 4
+    chunk_size = 16
+    """The most tiles that a reader hands over at once."""
+    compiles = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.calls_at_once = core_count()
+
+    @contextmanager
+    def pinned(self, memory: Tensor) -> Iterator[None]:
+        """Prepares a reader's shared memory for `receive`."""
+        yield
+
+    def receive(self, tiles: Tensor, px: int | None, exact: bool) -> Tensor:
+        """Returns a copy at the tiling's size, so that the reader can use its memory again."""
+        resized = resize(tiles, px, "bicubic", exact)
+        return tiles.clone() if resized is tiles else resized
+
+    def run(self, work: Callable[[], Tensor]) -> Timed:
+        started = perf_counter()
+        return work().cpu().numpy(), perf_counter() - started
+
+
+class MpsRunner(DeviceRunner):
+    """Apple's GPU takes calls from one thread at a time, so tiles are resized on the CPU."""
+
+    batch_size = chunk_size = 32
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.calls_at_once = 1
+
+
+class CudaRunner(DeviceRunner):
+    """A call only queues kernels, so the next batches are copied and queued while one runs."""
+
+    batch_size = 128
+    chunk_size = 64
+    compiles = True
+    _queueing = ThreadPoolExecutor(1)
+    """One lasting thread and not a lock, since cuDNN plans its kernels anew in each thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.cuda.device(device):
+            super().__init__(torch.device("cuda", torch.cuda.current_device()))
+        self.calls_at_once = 3
+        self._copies = torch.cuda.Stream(self.device)
+
+    @contextmanager
+    def pinned(self, memory: Tensor) -> Iterator[None]:
+        """The GPU then fetches tiles by itself. Where the system refuses, the driver copies."""
+        runtime = torch.cuda.cudart()
+        # Each thread has its own current device, which events and pinned memory belong to.
+        with torch.cuda.device(self.device):
+            status = runtime.cudaHostRegister(memory.data_ptr(), memory.numel(), 0)
+            try:
+                yield
+            finally:
+                if status == runtime.cudaError.success:
+                    runtime.cudaHostUnregister(memory.data_ptr())
+
+    def receive(self, tiles: Tensor, px: int | None, exact: bool) -> Tensor:
+        with torch.cuda.stream(self._copies):
+            uploaded = tiles.to(self.device, non_blocking=True)
+            arrived = _record_event()
+        arrived.synchronize()
+
+        def queue() -> Tensor:
+            uploaded.record_stream(torch.cuda.current_stream(self.device))
+            return resize(uploaded, px, "bicubic", exact)
+
+        return self._queueing.submit(queue).result()
+
+    def run(self, work: Callable[[], Tensor]) -> Timed:
+        def queue() -> tuple[Any, Tensor, Any]:
+            with torch.cuda.device(self.device):
+                started = _record_event()
+                features = work().contiguous().to("cpu", non_blocking=True)
+                return started, features, _record_event()
+
+        started, features, done = self._queueing.submit(queue).result()
+        done.synchronize()
+        return features.numpy().copy(), started.elapsed_time(done) / 1000
+
+
+def _record_event() -> Any:
+    """It is a blocking event, or every thread that waits for one would spin on a core."""
+    event = torch.cuda.Event(enable_timing=True, blocking=True)
+    event.record()
+    return event
+
+
+def runner_for(device: torch.device) -> DeviceRunner:
+    return {"cuda": CudaRunner, "mps": MpsRunner}.get(device.type, DeviceRunner)(device)

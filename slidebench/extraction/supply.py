@@ -1,0 +1,199 @@
+"""Keeping the readers busy, and their tiles flowing to the device.
+
+Each reader has a thread here, which sleeps while the reader works. A reader takes a whole slide, so
+that it decodes no block twice. When no slide is left, it takes over half of another's tiles.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from math import prod
+from threading import Condition, RLock
+
+import torch
+from torch import Tensor
+
+from slidebench.errors import SlideError
+from slidebench.extraction.headers import fingerprint
+from slidebench.extraction.reader_process import Filled, fill_buffer
+from slidebench.extraction.readers import Reader, ReaderPool
+from slidebench.extraction.runners import DeviceRunner
+from slidebench.extraction.slide_job import SlideJob
+from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
+from slidebench.parallel import thread_pool
+
+_MAX_WAITING_CHUNKS = 16
+_MIN_TILES_TO_SHARE = 32
+"""For fewer, a second reader would spend more on opening the slide than it saves."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tiles of one read. After a slide's last chunk comes one without `filled`."""
+
+    job: SlideJob
+    filled: Filled | None = None
+    pixels: Sequence[Tensor] = ()
+
+
+@dataclass(eq=False)
+class _Share:
+    """The part of a slide that one reader has still to read."""
+
+    number: int
+    """The slide's place in the run."""
+    job: SlideJob
+    indices: list[int] = field(default_factory=list)
+    is_open: bool = False
+    """Whether the slide's tiles are known."""
+
+
+class TileSupply:
+    def __init__(
+        self, jobs: Sequence[SlideJob], sources: Sequence[Extracted], runner: DeviceRunner
+    ) -> None:
+        self.read_s = self.read_cpu_s = 0.0
+        """Summed over the readers, once they have stopped."""
+        self._sources, self._runner = sources, runner
+        self._unopened = deque(enumerate(jobs))
+        self._shares: list[_Share] = []
+        self._chunks: deque[Chunk] = deque()
+        self._room = _MAX_WAITING_CHUNKS
+        self._blocked: list[int] = []
+        """The numbers of the slides whose readers wait for room."""
+        self._failure: BaseException | None = None
+        self._is_closed = False
+        self._lock = RLock()
+        self._has_chunks = Condition(self._lock)
+        self._has_room = Condition(self._lock)
+        self._has_work = Condition(self._lock)
+
+    @contextmanager
+    def running(self, pool: ReaderPool, readers: int) -> Iterator[None]:
+        with thread_pool(readers) as threads:
+            try:
+                for _ in range(readers):
+                    threads.submit(self._drive, pool)
+                yield
+            finally:
+                with self._lock:
+                    self._is_closed = True
+                    self._has_room.notify_all()
+                    self._has_work.notify_all()
+
+    def take(self, timeout_s: float) -> Chunk | None:
+        with self._lock:
+            self._has_chunks.wait_for(lambda: self._chunks or self._failure, timeout_s)
+            if self._failure:
+                raise self._failure
+            if not self._chunks:
+                return None
+            if (chunk := self._chunks.popleft()).filled:
+                self._room += 1
+                self._has_room.notify_all()
+            return chunk
+
+    def _drive(self, pool: ReaderPool) -> None:
+        try:
+            if share := self._next_share():
+                with ExitStack() as stack:
+                    reader = stack.enter_context(pool.borrow())
+                    memory = torch.frombuffer(reader.buffer, dtype=torch.uint8)
+                    stack.enter_context(self._runner.pinned(memory))
+                    self._read_shares(share, reader, memory)
+        except BaseException as error:
+            with self._lock:
+                self._failure = self._failure or error
+                self._has_chunks.notify()
+
+    def _read_shares(self, share: _Share | None, reader: Reader, memory: Tensor) -> None:
+        reader.busy_s = reader.cpu_s = 0
+        while share:
+            try:
+                self._open(share, reader)
+                while share.indices and not share.job.error:
+                    self._read_chunk(share, reader, memory)
+            except SlideError as error:
+                share.job.error = error.bare()
+            except OSError as error:
+                share.job.error = SlideError("unreadable file", str(error))
+            self._end(share)
+            share = self._next_share()
+        with self._lock:
+            self.read_s += reader.busy_s
+            self.read_cpu_s += reader.cpu_s
+
+    def _next_share(self) -> _Share | None:
+        with self._lock:
+            while not self._is_closed:
+                if self._unopened:
+                    self._shares.append(_Share(*self._unopened.popleft()))
+                    return self._shares[-1]
+                largest = max(self._shares, key=lambda share: len(share.indices), default=None)
+                if largest and (half := len(largest.indices) // 2) >= _MIN_TILES_TO_SHARE:
+                    taken, largest.indices = largest.indices[-half:], largest.indices[:-half]
+                    self._shares.append(_Share(largest.number, largest.job, taken, is_open=True))
+                    return self._shares[-1]
+                if all(share.is_open for share in self._shares):
+                    break
+                self._has_work.wait()
+        return None
+
+    def _open(self, share: _Share, reader: Reader) -> None:
+        job = share.job
+        if job.error:
+            return
+        if share.is_open:
+            job.open(reader)
+            return
+        fingerprint(job.name, job.slide, self._sources[0].cache.notes, reader)
+        job.sources = [source for source in self._sources if source.lacks(job.name)]
+        indices = job.open(reader).order.tolist() if job.sources else []
+        with self._lock:
+            share.indices, share.is_open = indices, True
+            self._has_work.notify_all()
+
+    def _read_chunk(self, share: _Share, reader: Reader, memory: Tensor) -> None:
+        job, size = share.job, self._runner.chunk_size
+        with self._lock:
+            asked = share.indices[:size]
+            del share.indices[:size]
+        filled = reader.call(job.name, fill_buffer, asked, job.decoding)
+        with self._lock:
+            share.indices[:0] = asked[filled.tried :]
+        self._wait_for_room(share.number)
+        pixels, start = [], 0
+        for shape in filled.shapes:
+            tiles = memory[start : start + prod(shape)].view(shape)
+            pixels.append(self._runner.receive(tiles, job.px, job.mode == Mode.EXACT))
+            start += prod(shape)
+        self._put(Chunk(job, filled, pixels))
+
+    def _wait_for_room(self, number: int) -> None:
+        """The earliest slide goes first, so that a run which is killed has few half done."""
+        with self._lock:
+            self._blocked.append(number)
+            self._has_room.wait_for(
+                lambda: self._is_closed or (self._room and number == min(self._blocked))
+            )
+            if self._is_closed:
+                raise CancelledError
+            self._blocked.remove(number)
+            self._room -= 1
+            if self._room:
+                self._has_room.notify_all()
+
+    def _end(self, share: _Share) -> None:
+        with self._lock:
+            self._shares.remove(share)
+            if all(other.job is not share.job for other in self._shares):
+                self._put(Chunk(share.job))
+            self._has_work.notify_all()
+
+    def _put(self, chunk: Chunk) -> None:
+        with self._lock:
+            self._chunks.append(chunk)
+            self._has_chunks.notify()
