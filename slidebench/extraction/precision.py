@@ -144,7 +144,7 @@ class _AccuracyCheck:
     def measure(self, encoder: TileModel) -> Features:
         """Gives the model its `cosine`, and returns its features of the drawn and real tiles."""
         found = self._encode(encoder, self._drawn + self._real)
-        real = cosines(*self._real_rows(found))
+        real = np.nan_to_num(cosines(*self._real_rows(found)))
         if len(real):
             encoder.cosine = Cosine(
                 round(float(np.median(real)), 6), round(float(real.min()), 6), len(real)
@@ -161,7 +161,7 @@ class _AccuracyCheck:
     def _real_rows(self, found: Features) -> tuple[Features, Features]:
         """Tiles that overflow are left out, since a run encodes them again in float32."""
         ours, expected = found[_DRAWN_TILES:], self._expected[_DRAWN_TILES:]
-        finite = np.isfinite(cosines(ours, expected))
+        finite = np.isfinite(ours).all(axis=1) & np.isfinite(expected).all(axis=1)
         return ours[finite], expected[finite]
 
     def _encode(self, encoder: TileModel, tiles: list[Tensor]) -> Features:

@@ -12,8 +12,6 @@ from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import LEVEL, Estimates, Evidence, holm
 from slidebench.stats.ranks import letter_groups
 
-_POWERS_OF_TEN = np.array([float(10**n) for n in range(301)])
-"""NumPy's own powers differ in the last bit between processors."""
 _DIGITS = 8
 
 
@@ -33,11 +31,9 @@ def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
 
 
 def steady(values: Floats) -> Floats:
-    """Without the last digits, which differ between machines."""
-    with np.errstate(divide="ignore"):
-        places = _DIGITS - 1 - np.floor(np.log10(np.abs(values)))
-    scale = _POWERS_OF_TEN[np.nan_to_num(places).clip(0, 300).astype(int)]
-    return np.asarray(np.round(values * scale) / scale + 0.0)
+    """Without the last digits, which differ between machines, as NumPy's powers of ten do."""
+    rounded = [float(f"{value:.{_DIGITS}g}") + 0.0 for value in values.ravel().tolist()]
+    return np.array(rounded).reshape(values.shape)
 
 
 def family(
