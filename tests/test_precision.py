@@ -166,7 +166,7 @@ EYE = "torch.eye(3, device=x.device)"
 
 
 @pytest.mark.parametrize(
-    "where", ["1", "(x.std((2, 3)).amax(1, True) < 0.01)"], ids=["all", "real"]
+    "where", ["1", "(x.std((2, 3)).amax(1, True) < 0.05)"], ids=["all", "real"]
 )
 def test_a_model_that_half_precision_spoils_falls_back(where, half_precision, caplog):
     write_svs("a.svs", np.full((256, 768, 3), (200, 100, 150), "uint8"))
@@ -182,7 +182,7 @@ def test_a_tile_that_overflows_is_redone_in_float32_and_changes_no_other(half_pr
     write_svs("b.svs", image, tile=256)
     image[:, :256] = 200, 100, 150
     write_svs("a.svs", image, tile=256)
-    gain = "(1 + 1e6 * (x.std((2, 3)).amax(1, True) < 0.01))"
+    gain = "(1 + 1e6 * (x.std((2, 3)).amax(1, True) < 0.05))"
     encoder = plugin("big", f"(x.mean((2, 3)) * {gain}) @ {EYE}")
     found, without = features(encoder), features(encoder, "b.svs")
     assert "s in float32" not in caplog.text
