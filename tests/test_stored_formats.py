@@ -1,4 +1,4 @@
-"""What the first release stored, on simulated slides. Never regenerate these files: add others."""
+"""What earlier releases stored, on simulated slides. Never regenerate these files: add others."""
 
 import shutil
 from pathlib import Path
@@ -10,6 +10,7 @@ import slidebench
 from slidebench.cache.keys import files_digest, spec_key
 from slidebench.models.provenance import refuse_overlap
 from slidebench.registry.catalog import Registry
+from slidebench.report.board.reading import read_records
 
 STORED = Path(__file__).parent / "stored" / "v1"
 PUBLISHED = Path(__file__).parents[1] / "leaderboard"
@@ -21,8 +22,23 @@ def test_a_stored_task_and_cache_give_the_stored_result_without_the_slides():
     stored = pd.read_csv("result/predictions.csv")
     assert results.predictions.unit.tolist() == stored.unit.tolist()
     assert results.predictions.score.tolist() == pytest.approx(stored.score.tolist(), abs=1e-3)
+    # Embeddings, weights and fits that were cached from these features keep their keys.
+    (record,) = read_records("result").values()
+    assert record.digests["features"] == results.records[0].digests["features"]
     before = slidebench.leaderboard("result", check=True).scores
     assert before.design.tolist() == slidebench.leaderboard(results).scores.design.tolist()
+
+
+def test_the_second_format_of_features_and_results():
+    for sample in (STORED, STORED.with_name("v2")):  # The task and the model are the first's.
+        shutil.rmtree("cache", ignore_errors=True)
+        shutil.copytree(sample, ".", dirs_exist_ok=True)
+    results = slidebench.run("mean:tiny.py", "task.yaml", options={"c": 1.0}, fast=True)
+    stored = pd.read_csv("result/predictions.csv")
+    assert results.predictions.score.tolist() == pytest.approx(stored.score.tolist(), abs=1e-3)
+    (record,) = read_records("result", check=True).values()
+    assert record.features == results.records[0].features and record.features[0].worst_cosine
+    assert record.digests["features"] == results.records[0].digests["features"]
 
 
 def test_a_stored_checkpoint_remembers_its_patients():
