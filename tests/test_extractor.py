@@ -107,15 +107,13 @@ def test_batches_fill_across_slides(tiny, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize(("shape", "side"), [((507, 507), 256), ((90, 100), 224)])
-@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.001), (torch.float16, 0.2)])
-def test_resizing_by_matrices_is_pillows(dtype, share, shape, side, mode, device):
+def test_resizing_by_matrices_is_pillows(shape, side, mode, device):
     tile = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype="uint8")
     expected = np.array(Image.fromarray(tile).resize((side, side), Image.Resampling[mode.upper()]))
-    (found,) = resize_by_matrices(torch.tensor(tile[None], device=device), side, mode, dtype)
+    (found,) = resize_by_matrices(torch.tensor(tile[None], device=device), side, mode)
     errors = found.cpu().numpy().astype(int) - expected
     assert np.abs(errors).max() <= 2 and abs(errors.mean()) < 0.02
-    # A ratio of small numbers gives many exact halves, which Pillow rounds up.
-    assert (errors != 0).mean() < (share if shape[0] == 507 else 0.2)
+    assert (errors != 0).mean() < 0.2
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """One arithmetic: a tile's features depend on nothing but the tile, the model and the mode."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,16 @@ import torch
 from safetensors.torch import save_file
 
 import slidebench
-from made_up import cosine, read_h5, slide_cohort, tissue, write_svs, write_table, write_task
+from made_up import (
+    cosine,
+    feature_cohort,
+    read_h5,
+    slide_cohort,
+    tissue,
+    write_svs,
+    write_table,
+    write_task,
+)
 from slidebench.extraction import precision
 from slidebench.extraction.sample import spread
 from slidebench.features import slide_model
@@ -85,6 +95,7 @@ def age(entries, **metadata):
             stored.pop("format", None)
             file.attrs["facts"] = json.dumps(stored)
             file["features"][...] = file["features"][()] + 1
+        entry.rename(entry.with_stem(entry.stem.partition("-")[0]))
 
 
 def entries():
@@ -115,6 +126,8 @@ def test_odd_entries_are_encoded_again_or_serve_with_a_note(metadata, count, tin
     reads.clear()
     mended = run()
     assert len(reads) == 2 * count
+    # Lossy entries make way, and sound ones may serve another cohort.
+    assert len(entries()) == 12 + (count if "float16" in metadata.values() else 0)
     # The embeddings and fits of the mixed features are in the cache too, and must not be used.
     assert mended.predictions.equals(expected)
     (stated,) = mended.records[0].features
@@ -130,6 +143,7 @@ def test_a_cpu_adds_a_few_slides_to_a_gpus_cohort_in_the_gpus_precision(has_move
     expected = read_h5(first)["features"].astype(float)
     first.unlink()
     age(others, precision="float16")
+    others = entries()
     before = [entry.read_bytes() for entry in others]
     if has_moved:
         shutil.move("slides", "moved")
@@ -137,7 +151,17 @@ def test_a_cpu_adds_a_few_slides_to_a_gpus_cohort_in_the_gpus_precision(has_move
     (made,) = run().records[0].features
     assert (made.precision, made.slides) == ("float16", 12)
     assert before == [entry.read_bytes() for entry in others]
+    (first,) = (entry for entry in entries() if entry.stem.endswith("-float16"))
     assert cosine(read_h5(first)["features"].astype(float), expected).min() > 0.9999
+
+
+def test_the_few_slides_that_a_cpu_made_follow_the_many_that_a_gpu_did(tiny, reads):
+    slide_cohort()
+    run()
+    age(entries()[3:], precision="float16")
+    reads.clear()
+    (made,) = run().records[0].features
+    assert (made.precision, made.slides, len(reads)) == ("float16", 12, 6)
 
 
 def test_a_few_cached_slides_follow_the_many_that_are_new(tiny):
@@ -146,6 +170,37 @@ def test_a_few_cached_slides_follow_the_many_that_are_new(tiny):
     age(entries(), precision="float16")
     (made,) = run().records[0].features
     assert made.precision != "float16" and made.slides == 12
+
+
+def test_cohorts_that_share_slides_keep_their_own_precisions(tiny, reads):
+    rows = slide_cohort(16)
+    for name, own in {"a": rows[:12], "b": rows[8:]}.items():
+        write_table(own, f"{name}.csv")
+        write_task(f"{name}.yaml", table=f"{name}.csv", slides="slides", split={"folds": 2})
+    slidebench.run("mean:tiny.py", "a.yaml", device="cpu")
+    age(entries(), precision="float16")
+
+    def run_both():
+        results = slidebench.run("mean:tiny.py", ["b.yaml", "a.yaml"], device="cpu")
+        return [[(made.precision, made.slides) for made in r.features] for r in results.records]
+
+    slidebench.extract([f"slides/{row['slide']}.svs" for row in rows[12:]], tiny, "o", device="cpu")
+    ((own, _),), in_a = first = run_both()
+    assert own != "float16" and in_a == [("float16", 12)]
+    reads.clear()
+    assert run_both() == first and not reads
+
+
+def test_a_result_of_several_decodings_and_formats_reopens_after_a_prune(tiny, cli):
+    slide_cohort(8)
+    write_svs("slides/s00.svs", tissue(512, 1024), 0.25)
+    run(fast=True)
+    age(entries()[:3])
+    sizes = {"epochs": 1, "min_batches": 1}
+    results = slidebench.run("elf-scratch:tiny.py", "task.yaml", fast=True, options=sizes)
+    assert {made.decoding for made in results.records[0].features} == {"direct", "scaled"}
+    assert cli("cache prune --name", "tiny (fast)").code == 0 and not entries()
+    assert len(slidebench.heatmap(results.folders[0], "s00", overlap=0).tiles.scores) == 2
 
 
 def test_emulated_half_precision_rounds_as_autocast_does():
@@ -235,3 +290,22 @@ def test_a_slide_encoder_has_one_precision_that_its_output_allows(offset, expect
     exact = slidebench.embed("pooler.py:f", "task.yaml", exact=True).embeddings
     assert found.embeddings == pytest.approx(wanted, rel=1e-3, abs=1e-3)
     assert (found.embeddings != exact).any(1).sum() == (19 if expected == "float16" else 0)
+
+
+def test_workers_and_not_the_driver_bring_embeddings_into_one_precision(monkeypatch):
+    worker_only = f"""
+import os
+from slidebench.features import slide_model
+slide_model._gains_from_half = lambda *_: os.getpid() != {os.getpid()}
+"""
+    monkeypatch.setattr(slide_model, "_gains_from_half", None)  # So that it is put back.
+    Path("pooler.py").write_text(POOLER.format(offset=0) + worker_only)
+    rows = feature_cohort(6)
+    write_table(rows[:4])
+    slidebench.embed("pooler.py:f", "task.yaml")
+    write_table(rows)
+    with monkeypatch.context() as driver:
+        driver.setattr(slide_model, "SlideModel", None)
+        slidebench.embed("pooler.py:f", "task.yaml", "e.h5", cluster="local:1")
+    with h5py.File("e.h5") as file:
+        assert file.attrs["precision"] == "float16"

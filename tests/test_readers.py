@@ -73,6 +73,9 @@ def test_a_reader_that_cannot_start_is_not_blamed_on_the_slides(tiny, monkeypatc
     monkeypatch.setattr(readers, "_PROGRAM", "raise SystemExit(3)")
     with pytest.raises(slidebench.UserError, match=r"could not start.*code 3"):
         slidebench.extract("a.svs", tiny, "out")
+    monkeypatch.setattr(readers, "Pipe", lambda: os.dup(-1))
+    with pytest.raises(slidebench.UserError, match=r"could not start.*ulimit"):
+        slidebench.extract("a.svs", tiny, "out")
 
 
 def test_a_reader_outlasts_a_schedulers_signal_and_never_imports_torch():

@@ -141,13 +141,20 @@ def killing(at):
 
 @pytest.mark.parametrize("each", [1, pytest.param(10, marks=heavy)])
 def test_a_killed_run_resumes_to_the_clean_predictions(moments, each):
-    resumed_training = 0
     for at in moments(each):
         assert ended(start(f"at{at}", killing(at))) == -signal.SIGKILL
         wait_for(lambda: not live_readers(), 5)
         assert_resumes(f"at{at}")
-        resumed_training += "Resuming after epoch" in said("resumed")
-    assert resumed_training
+
+
+def test_training_that_is_killed_resumes_at_its_snapshot(moments):
+    def kill(_, path):
+        if "/training" in path and list(Path("killed").glob("cache/v1/training/*.pt")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert ended(start("killed", kill)) == -signal.SIGKILL
+    assert_resumes("killed")
+    assert "Resuming after epoch" in said("resumed")
 
 
 @pytest.mark.parametrize(("each", "skip"), [(1, 2), pytest.param(5, 0, marks=heavy)])

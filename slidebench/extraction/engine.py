@@ -1,9 +1,11 @@
 """Extraction. Reader processes supply chunks of tiles, this process fills batches with them across
 slides and runs the models, and threads write the slides that are done."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from torch import Tensor
 from slidebench.errors import SlideError
 from slidebench.extraction.loaded_models import LoadedModels
 from slidebench.extraction.precision import load_tile_model
-from slidebench.extraction.readers import ReaderPool, reader_pool
+from slidebench.extraction.readers import MAX_READERS, ReaderPool, reader_pool
 from slidebench.extraction.runners import Features, Timed, runner_for
 from slidebench.extraction.sample import sample_tiles
 from slidebench.extraction.slide_job import SlideJob
@@ -27,27 +29,32 @@ from slidebench.models import device as devices
 from slidebench.parallel import core_count, result_of, thread_pool
 from slidebench.progress import log, progress
 
-_MAX_READERS = 32
 _WRITERS = 4
 _MAX_UNWRITTEN_SLIDES = 16
 _FLUSH_AFTER_S = 0.5
 
 
 class Extractor:
-    """With `keep_models`, models stay on the device from one `run` to the next, while they fit."""
+    """With `keep_models`, readers stay from one `run` to the next, as do models while they fit."""
 
     def __init__(self, device_name: str, keep_models: bool = True) -> None:
         self.runner = runner_for(devices.pick_device(device_name))
         self.loaded, self._keep_models = LoadedModels(self.runner.device), keep_models
+        self._kept_readers = ReaderPool()
+        weakref.finalize(self, self._kept_readers.stop)
 
     def run(self, sources: Sequence[Extracted], slides: Sequence[str]) -> ExtractionSummary:
         """Puts into the cache what `sources` lack of `slides`. One call may run at a time."""
-        readers = min(core_count(), _MAX_READERS)
-        summary = ExtractionSummary(devices.describe(self.runner.device), readers)
+        readers = min(core_count(), MAX_READERS)
+        summary = ExtractionSummary(
+            devices.describe(self.runner.device), readers, mode=sources[0].mode
+        )
         started = perf_counter()
         devices.reuse_freed_memory()
-        with devices.torch_threads(1), devices.true_float32(), reader_pool() as pool:
+        pooling = nullcontext(self._kept_readers) if self._keep_models else reader_pool()
+        with devices.torch_threads(1), devices.true_float32(), pooling as pool:
             for group in grouped(sources, lambda source: source.tiling).values():
+                # Sources that keep different columns of one model's output share its entries.
                 waiting = list({s.shelf.folder: s for s in reversed(group)}.values())
                 while waiting := [s for s in waiting if any(map(s.lacks, slides))]:
                     done = self._pass(waiting, group, slides, pool, summary)

@@ -8,7 +8,7 @@ from functools import partial
 from slidebench.cache.keys import files_digest
 from slidebench.cache.notes import Notes
 from slidebench.errors import SlideError, some
-from slidebench.extraction.readers import Reader, ReaderPool, reader_pool
+from slidebench.extraction.readers import MAX_READERS, Reader, ReaderPool, reader_pool
 from slidebench.features.extracted import Extracted
 from slidebench.parallel import core_count
 from slidebench.progress import log
@@ -29,7 +29,7 @@ def read_headers(
         return known
 
     with reader_pool() as readers:
-        known, failed = each_slide("Opening slides", files, know)
+        known, failed = each_slide("Opening slides", files, know, MAX_READERS)
     if overruled := [
         name
         for name, slide in known.items()
@@ -60,9 +60,11 @@ def fingerprint(name: str, slide: KnownSlide, notes: Notes, reader: Reader | Rea
 def fingerprint_all(slides: Mapping[str, KnownSlide], notes: Notes) -> dict[str, SlideError]:
     unread = [name for name, slide in slides.items() if slide.digest is None]
     with reader_pool() as readers:
-        return each_slide(
-            "Fingerprinting slides", unread, lambda s: fingerprint(s, slides[s], notes, readers)
-        )[1]
+
+        def read(name: str) -> None:
+            fingerprint(name, slides[name], notes, readers)
+
+        return each_slide("Fingerprinting slides", unread, read, MAX_READERS)[1]
 
 
 def fingerprint_while_cached(

@@ -46,7 +46,12 @@ def load_tile_model(
     if mode == Mode.EXACT:
         return encoder
     fusing = [True, False] if is_convolutional(encoder.module) else [False]
-    for precision in _precisions(model.spec, runner.device, mode, wanted):
+    precisions = _precisions(model.spec, runner.device, mode, wanted)
+    if precisions[0] != _precisions(model.spec, runner.device, mode, None)[0]:
+        log.info(
+            "%s runs in %s, as most of the cohort's cached features did.", model.spec.name, wanted
+        )
+    for precision in precisions:
         for fused in fusing:
             try:
                 if _convert(encoder, precision, fused) and check.passes(encoder):
@@ -116,10 +121,10 @@ class _AccuracyCheck:
         spec, runner = plain.spec, plain.runner
         drawn = drawn_tiles(_DRAWN_TILES, spec.resize_px or spec.input_px)
         pixels = drawn.mul(255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
-        self._drawn = list(runner.receive(pixels, None, exact=True).split(1))
+        self._drawn = list(runner.receive(pixels, None, exact=False).split(1))
         self._real = [runner.receive(tile.decoded, tile.px, exact=False) for tile in sample]
-        exact = [resize(tile.reference, tile.px, "bicubic", exact=True) for tile in sample]
-        tiles = self._drawn + [runner.receive(tile, None, exact=True) for tile in exact]
+        tiles = list(pixels.split(1))
+        tiles += [resize(tile.reference, tile.px, "bicubic", exact=True) for tile in sample]
         # Padding these few tiles to a GPU's batch would cost seconds in float32.
         reference = copy(plain)
         reference.batch_size, reference.exact = min(plain.batch_size, _DRAWN_TILES), True

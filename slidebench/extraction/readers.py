@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property
 from math import ceil
 from multiprocessing import Pipe
 from threading import Lock
@@ -20,13 +19,14 @@ from time import monotonic
 from typing import Any, TypeVar, cast
 
 from slidebench.errors import SlideError, UserError, some
-from slidebench.parallel import child_environment, count_in, stop_if_unwanted
+from slidebench.parallel import CORES, child_environment, count_in, stop_if_unwanted
 from slidebench.progress import log
 
 Found = TypeVar("Found")
 
 BUFFER_BYTES = 4096 * 4096 * 3
 """A reader's shared memory holds one tile of the largest size that a tiling may have."""
+MAX_READERS = 32
 READ_LIMIT = "SLIDEBENCH_READ_LIMIT"
 _PROGRAM = "from slidebench.extraction.reader_process import serve; serve()"
 _LIMIT_S = 600
@@ -45,17 +45,15 @@ class Reader:
         self._hung_slides = hung_slides
         self._limit_s = count_in(READ_LIMIT) or _LIMIT_S
         self._process: subprocess.Popen[bytes] | None = None
-        self._memory = _nameless_file()
-        os.ftruncate(self._memory, BUFFER_BYTES)
-
-    @cached_property
-    def buffer(self) -> mmap.mmap:
-        return mmap.mmap(self._memory, BUFFER_BYTES)
+        with _starting():
+            self._memory = _nameless_file()
+            os.ftruncate(self._memory, BUFFER_BYTES)
+            self.buffer = mmap.mmap(self._memory, BUFFER_BYTES)
 
     def call(self, slide: str, function: Callable[..., Found], *arguments: Any) -> Found:
         """Runs a module's function in the process. Any failure is a `SlideError`."""
         try:
-            if self._process is None or self._process.poll() is not None:
+            if self._process is None:
                 self._start(slide)
             started = monotonic()
             try:
@@ -87,14 +85,19 @@ class Reader:
         self._connection.close()
         return process.returncode
 
+    def clear_if_dead(self) -> None:
+        """A process that died while it was idle must not cost the next slide."""
+        if self._process and self._process.poll() is not None:
+            self.kill()
+
     def close(self) -> None:
         self.kill()
         os.close(self._memory)
 
     def _start(self, slide: str) -> None:
-        self.kill()
-        self._connection, theirs = Pipe()
-        with theirs:
+        with _starting():
+            self._connection, theirs = Pipe()
+        with _starting(), theirs:
             files = theirs.fileno(), self._memory
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM, *map(str, files)],
@@ -155,6 +158,7 @@ class ReaderPool:
         with self._lock:
             reader = self._idle.pop() if self._idle else Reader(self._hung_slides)
         try:
+            reader.clear_if_dead()
             yield reader
         finally:
             with self._lock:
@@ -186,6 +190,18 @@ def reader_pool() -> Iterator[ReaderPool]:
     finally:
         _current.reset(token)
         pool.stop()
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """A limit of the system must stop the run, and not pass for a slide that cannot be read."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"A process for reading slides could not start: {error}. Raise that limit (see "
+            f"`ulimit -a`), or set {CORES} to fewer cores."
+        ) from error
 
 
 def _nameless_file() -> int:

@@ -18,11 +18,11 @@ def resize(tiles: Tensor, side: int | None, mode: str, exact: bool) -> Tensor:
     """Pillow is the reference. Torch has the same antialiased filters, several times faster."""
     if side is None or tiles.shape[1:3] == (side, side):
         return tiles
-    if not tiles.is_cpu:
-        return resize_by_matrices(tiles, side, mode, torch.float32 if exact else torch.float16)
     if exact:
         resized = [resize_with_pillow(tile, side, mode) for tile in tiles.numpy()]
         return torch.from_numpy(np.stack(resized))
+    if not tiles.is_cpu:
+        return resize_by_matrices(tiles, side, mode)
     planes = tiles.permute(0, 3, 1, 2)
     return interpolate(planes, (side, side), mode=mode, antialias=True).permute(0, 2, 3, 1)
 
@@ -39,18 +39,21 @@ def to_model_size(batches: Sequence[Tensor], spec: TileEncoderSpec, exact: bool)
     return torch.cat(resized)
 
 
-def resize_by_matrices(tiles: Tensor, side: int, mode: str, dtype: torch.dtype) -> Tensor:
+def resize_by_matrices(tiles: Tensor, side: int, mode: str) -> Tensor:
     """Like Pillow, this goes across and then down, and rounds to whole numbers after each."""
-    down, across = (_weights(n, side, mode, dtype, tiles.device) for n in tiles.shape[1:3])
-    planes = tiles.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
+    count, height, width, _ = tiles.shape
+    down, across = (_weights(length, side, mode, tiles.device) for length in (height, width))
+    planes = down.new_zeros(count, 3, down.shape[1], across.shape[1])
+    planes[..., :height, :width] = tiles.permute(0, 3, 1, 2)
     planes = (planes @ across.T).round_().clamp_(0, 255)
     planes = (down @ planes).round_().clamp_(0, 255)
     return planes.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
 
 
 @lru_cache(64)
-def _weights(length: int, side: int, mode: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Pillow's own filter as a [side, length] matrix, which is what it makes of the identity."""
-    identity = Image.fromarray(np.eye(length, dtype=np.float32))
-    resized = identity.resize((length, side), Image.Resampling[mode.upper()])
-    return torch.tensor(np.asarray(resized), dtype=dtype, device=device)
+def _weights(length: int, side: int, mode: str, device: torch.device) -> Tensor:
+    """Pillow's own filter as a matrix of `side` rows, which is what it makes of the identity.
+    Zeros pad it to a multiple of eight columns, which a GPU multiplies faster."""
+    identity = Image.fromarray(np.eye(length, length + -length % 8, dtype=np.float32))
+    resized = identity.resize((identity.width, side), Image.Resampling[mode.upper()])
+    return torch.tensor(np.asarray(resized), dtype=torch.float16, device=device)

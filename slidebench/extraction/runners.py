@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from time import perf_counter
+from contextlib import contextmanager, suppress
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slidebench.extraction.resize import resize
-from slidebench.parallel import core_count
+from slidebench.parallel import core_count, stop_if_unwanted
 
 Features = NDArray[np.float32]
 Timed = tuple[Features, float]
 """With the seconds that the device spent on them, which leave out waiting for a turn."""
+_WAITS_FOR_MEMORY = 1200
 
 
 class DeviceRunner:
@@ -85,6 +86,16 @@ class CudaRunner(DeviceRunner):
                     runtime.cudaHostUnregister(memory.data_ptr())
 
     def receive(self, tiles: Tensor, px: int | None, exact: bool) -> Tensor:
+        if exact:
+            return super().receive(tiles, px, exact)
+        for _ in range(_WAITS_FOR_MEMORY):
+            with suppress(torch.OutOfMemoryError):
+                return self._upload(tiles, px)
+            stop_if_unwanted()
+            sleep(0.1)  # A model that is being tried, or a batch that is running, has the room.
+        return self._upload(tiles, px)
+
+    def _upload(self, tiles: Tensor, px: int | None) -> Tensor:
         with torch.cuda.stream(self._copies):
             uploaded = tiles.to(self.device, non_blocking=True)
             arrived = _record_event()
@@ -92,7 +103,7 @@ class CudaRunner(DeviceRunner):
 
         def queue() -> Tensor:
             uploaded.record_stream(torch.cuda.current_stream(self.device))
-            return resize(uploaded, px, "bicubic", exact)
+            return resize(uploaded, px, "bicubic", exact=False)
 
         return self._queueing.submit(queue).result()
 

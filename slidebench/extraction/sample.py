@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, log2
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from slidebench.errors import SlideError
 from slidebench.extraction.reader_process import read_tile
 from slidebench.extraction.readers import ReaderPool
 from slidebench.extraction.slide_job import SlideJob
+from slidebench.grouping import grouped
 from slidebench.parallel import core_count, map_ahead, thread_pool
 from slidebench.slides.tiles import Decoding
 
@@ -29,7 +30,10 @@ class SampledTile:
 
 
 def sample_tiles(jobs: Sequence[SlideJob], pool: ReaderPool) -> list[SampledTile]:
-    chosen = [jobs[place] for place in spread(_SLIDES, len(jobs))]
+    # Formats and resolutions are decoded in different ways, so each gets its share.
+    kinds = grouped(jobs, _kind_of).values()
+    count = ceil(_SLIDES / len(kinds))
+    chosen = [kind[place] for kind in kinds for place in spread(count, len(kind))]
 
     def from_slide(job: SlideJob) -> list[SampledTile]:
         try:
@@ -41,6 +45,12 @@ def sample_tiles(jobs: Sequence[SlideJob], pool: ReaderPool) -> list[SampledTile
 
     with thread_pool(core_count()) as threads:
         return [tile for tiles in map_ahead(threads, from_slide, chosen, _SLIDES) for tile in tiles]
+
+
+def _kind_of(job: SlideJob) -> tuple[str, int] | None:
+    if job.slide.is_ready_cut or job.slide.file is None:
+        return None
+    return job.slide.file.files[0].suffix.lower(), round(log2(job.slide.mpp))
 
 
 def _read(job: SlideJob, pool: ReaderPool, count: int) -> list[SampledTile]:

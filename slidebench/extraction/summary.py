@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from slidebench.features.mode import Mode
+
 _BUSY_SHARE = 0.8
 _DECODING_SHARE = 0.4
 """Readers that compute for less of their time are waiting for storage."""
@@ -14,6 +16,7 @@ class ExtractionSummary:
     readers: int = 0
     slides: set[str] = field(default_factory=set)
     tiles_read: int = 0
+    mode: Mode = Mode.DEFAULT
     wall_s: float = 0
     load_s: float = 0
     """Loading, checking and compiling the models."""
@@ -42,6 +45,7 @@ class ExtractionSummary:
         """Adds `other` to this one. Wall times add too: after parallel runs, set `wall_s`."""
         names = [summary.device.split(" + ") for summary in (self, other) if summary.device]
         self.device = " + ".join(sorted(set().union(*names))) or None
+        self.mode = other.mode if other.device else self.mode
         self.readers = max(self.readers, other.readers)
         self.slides |= other.slides
         for name in ("tiles_read", "wall_s", "load_s", "encode_s", "read_s", "read_cpu_s"):
@@ -64,15 +68,17 @@ class ExtractionSummary:
         if self.load_s > self.encode_s:
             return f"Starting up took most of the time ({self.load_s:.1f} s)."
         busy = min(1, sum(self.device_s.values()) / self.encode_s)
+        shortcut = {Mode.EXACT: ", or drop --exact", Mode.DEFAULT: ", or --fast"}.get(self.mode, "")
         if busy >= _BUSY_SHARE:
-            more = "a GPU, or --fast" if str(self.device).startswith("cpu") else "more GPUs"
-            return (
-                f"The model was the limit, busy {busy:.0%} of the time. To go faster, use {more}."
-            )
+            if str(self.device).startswith("cpu"):
+                advice = f"use a GPU{shortcut}"
+            else:
+                advice = f"use more GPUs{shortcut if self.mode == Mode.EXACT else ''}"
+            return f"The model was the limit, busy {busy:.0%} of the time. To go faster, {advice}."
         said = f"The readers were the limit: the model was busy {busy:.0%} of the time."
         if self.read_cpu_s < _DECODING_SHARE * self.read_s:
             return f"{said} They mostly waited for storage, so put the slides on a faster disk."
-        return f"{said} To go faster, give the run more cores, or use --fast."
+        return f"{said} To go faster, use more cores{shortcut}."
 
     def __str__(self) -> str:
         if not self.tiles_read:

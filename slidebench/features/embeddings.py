@@ -162,13 +162,15 @@ def _embedder(
 
 
 def unembedded(
-    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, exact: bool
+    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, exact: bool, in_one: bool
 ) -> list[int]:
-    """The rows of the units whose embeddings the cache lacks in any precision."""
-    state, kept = model.key(inputs.widths), set[str]()
-    for precision in _precisions(exact):
-        kept.update(_read_packs(_shelf(cache, model, state_in(precision, state)), set(inputs.keys)))
-    return [row for row, key in enumerate(inputs.keys) if key not in kept]
+    """The rows of the units that the cache has in no precision. With `in_one`, those that may have
+    to be embedded before it has them all in one."""
+    state, wanted = model.key(inputs.widths), set(inputs.keys)
+    shelves = [_shelf(cache, model, state_in(name, state)) for name in _precisions(exact)]
+    kept = [set(_read_packs(shelf, wanted)) for shelf in shelves]
+    done = set.intersection(*kept) if in_one and wanted not in kept else set.union(*kept)
+    return [row for row, key in enumerate(inputs.keys) if key not in done]
 
 
 def keep(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, vectors: Vectors) -> None:

@@ -1,5 +1,6 @@
 """One tile encoder's features for a set of slides, as the cache holds them."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,12 @@ from slidebench.specs.plugins import TileEncoderSpec
 TILING_VERSION = 1
 """Raise it when the same slide and tiling would give other tiles."""
 ENTRY_FORMAT = 2
+"""Its entries are named by their precision too, so that runs never replace each other's."""
+_PRECISIONS = ("bfloat16", "float32", "float16", "int8")
+"""In a tie the earlier one wins."""
 _LOSSY = {"int8", "scaled"}
+
+Metadata = dict[str, Any]
 
 
 class Extracted:
@@ -37,101 +43,89 @@ class Extracted:
         self.failures: dict[str, SlideError] = {}
         """This run's. They may pass, so they are never stored."""
         self.precision: str | None = None
-        """What new features are made in. None leaves it to the device."""
-        self.keyed_as: Sequence[str] | None = None
-        """Stands in for the entries' precision and decoding in keys, to check an earlier result."""
+        """The cohort's. With None any serves, and new features get the device's."""
+        self.replaces_odd_ones = True
+        """Whether a slide is encoded again if it has only another precision, or is lossy."""
+        self.earlier_arithmetic: Mapping[str, str] | None = None
+        """Each slide's `arithmetic` in a result that is being reopened, so that its keys hold."""
         self.on_stored: Callable[[str], object] | None = None
         """Hears of each slide whose features have just been written."""
-        self._redoes_odd_ones = False
-        self._stored: dict[str, dict[str, Any]] = {}
+        self._found: dict[str, dict[str, Metadata]] = {}
 
     @cached_property
     def shelf(self) -> Shelf:
         label = self.model.spec.name + ("" if self.mode == Mode.DEFAULT else f" ({self.mode})")
+        # The first two modes have been keyed by a flag since the first release.
         mode = {Mode.EXACT: True, Mode.DEFAULT: False}.get(self.mode, self.mode)
         return self.cache.shelf("features", key_of(self.model.key(), mode), label)
 
     def rekey(self) -> None:
         """A download may bring other weights than the cache remembered."""
         if self.model.checkpoint and self.__dict__.pop("shelf", None) != self.shelf:
-            self._stored.clear()
-
-    def entry(self, slide: str) -> str:
-        known = self.slides[slide]
-        if known.is_ready_cut:
-            return key_of(known.digest)
-        grid = [self.tiling.px, self.tiling.mpp, TILING_VERSION]
-        return key_of(known.digest, known.mpp, *grid, *[known.shift] * any(known.shift))
+            self._found.clear()
 
     def key(self, slide: str) -> str:
-        """Stands for the slide's features. What was computed from them must not outlive their
-        being encoded again, so their arithmetic counts, except in entries of the first format."""
-        if (arithmetic := self.keyed_as) is None:
-            stored = self.stored(slide) or {}
-            arithmetic = [stored["precision"], stored["decoding"]] if "format" in stored else []
-        columns = self.model.spec.columns
-        return key_of(self.shelf.folder.name, self.entry(slide), columns, *arithmetic)
+        """Stands for the slide's features, so that nothing computed from others is reused."""
+        parts = [self.shelf.folder.name, self._stem(slide), self.model.spec.columns]
+        arithmetic = self.arithmetic(slide)
+        return key_of(*parts, arithmetic) if arithmetic else key_of(*parts)
+
+    def arithmetic(self, slide: str) -> str | None:
+        """The precision and decoding, or None for an entry of the first format, whose key stays."""
+        if self.earlier_arithmetic is not None:
+            return self.earlier_arithmetic.get(slide)
+        stored = self.stored(slide) or {}
+        return f"{stored['precision']} {stored['decoding']}" if "format" in stored else None
 
     def of(self, slides: Mapping[str, KnownSlide]) -> "Extracted":
         """The same features, of other slides."""
         other = Extracted(self.name, self.model, slides, self.cache, self.mode)
-        other.precision = self.precision
+        other.precision, other.replaces_odd_ones = self.precision, self.replaces_odd_ones
         return other
 
-    def stored(self, slide: str) -> dict[str, Any] | None:
-        """None also for a slide that has not been fingerprinted."""
-        if (facts := self._stored.pop(slide, None) or self._read_stored(slide)) is None:
-            return None
-        if not self._is_odd(slide, facts):  # An odd one is about to be replaced.
-            self._stored[slide] = facts
-        return facts
+    def entry(self, slide: str) -> str:
+        """The name of the entry that serves this cohort best."""
+        return self._best(slide)[0] or self._stem(slide)
 
-    def _read_stored(self, slide: str) -> dict[str, Any] | None:
-        if self.slides[slide].digest is None:
-            return None
-        entry, topic = self.entry(slide), f"facts-{self.shelf.folder.name}"
-        read = partial(self.shelf.facts, entry)
-        # Remembered, because opening a cohort's files takes minutes.
-        with suppress(OSError):
-            return self.cache.notes.about_files(topic, [self.shelf.path(entry)], read) or None
-        return None
+    def stored(self, slide: str) -> Metadata | None:
+        """That entry's metadata. A slide that has not been fingerprinted has none."""
+        return self._best(slide)[1]
 
     def lacks(self, slide: str) -> bool:
         if slide in self.failures:
             return False
-        return (stored := self.stored(slide)) is None or self._is_odd(slide, stored)
+        if (stored := self.stored(slide)) is None:
+            return True
+        return self.replaces_odd_ones and bool(self.slides[slide].file) and self._is_odd(stored)
 
-    def agree_on_precision(self, slides: Sequence[str]) -> None:
-        """Takes the commonest precision among these slides' entries, unless more are missing than
-        have it. From now on an entry is odd, and is made again, if it has another or is lossy."""
-        self._redoes_odd_ones, self.precision = True, None
+    def commonest_precision(self, slides: Sequence[str]) -> str | None:
+        """Among these slides' entries. None if more slides have no usable entry than have it."""
         missing, counts = 0, Counter[str]()
-        for slide in slides:
-            if self.lacks(slide):
-                missing += 1
-            elif slide not in self.failures and "shape" in (stored := self._stored[slide]):
-                counts[stored["precision"]] += 1
-        # In a tie float16 loses, since a CPU has to emulate it.
-        commonest = min(counts, key=lambda name: (-counts[name], name == "float16"), default=None)
-        self.precision = commonest if commonest and counts[commonest] >= missing else None
+        for slide in (slide for slide in slides if slide not in self.failures):
+            usable = [found for found in self._entries(slide).values() if not self.is_lossy(found)]
+            missing += not usable
+            counts.update({found["precision"] for found in usable if "shape" in found})
+        commonest = max(_PRECISIONS, key=counts.__getitem__)
+        return commonest if counts[commonest] >= max(missing, 1) else None
 
     def is_lossy(self, stored: Mapping[str, Any]) -> bool:
         """Earlier releases took the shortcuts of --fast by default, on large slides."""
-        return self.mode != Mode.FAST and bool(_LOSSY & {stored["precision"], stored["decoding"]})
-
-    def _is_odd(self, slide: str, stored: Mapping[str, Any]) -> bool:
-        if not (self._redoes_odd_ones and "shape" in stored and self.slides[slide].file):
-            return False
-        return self.is_lossy(stored) or self.precision not in (None, stored["precision"])
+        made = {stored.get("precision"), stored.get("decoding")}
+        return self.mode != Mode.FAST and bool(made & _LOSSY)
 
     def put(self, slide: str, arrays: Mapping[str, NDArray[Any]], facts: Mapping[str, Any]) -> None:
+        entry = f"{self._stem(slide)}-{facts['precision']}"
+        lossy = [name for name, found in self._entries(slide).items() if self.is_lossy(found)]
         about = {"format": ENTRY_FORMAT, "shape": arrays["features"].shape, **facts}
-        self.shelf.put(self.entry(slide), arrays, about)
+        self.shelf.put(entry, arrays, about)
+        for name in set(lossy) - {entry}:
+            self.shelf.path(name).unlink(missing_ok=True)
+        self._found.pop(slide, None)
         if self.on_stored:
             self.on_stored(slide)
 
     def put_empty(self, slide: str, why: SlideError, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.shelf.put(self.entry(slide), arrays, {"reason": why.reason, "detail": why.detail})
+        self.shelf.put(self._stem(slide), arrays, {"reason": why.reason, "detail": why.detail})
 
     def facts(self, slide: str) -> BagFacts:
         if slide in self.failures or (stored := self.stored(slide)) is None:
@@ -163,6 +157,42 @@ class Extracted:
             )
         size = self.geometry(slide).get("patch_size_level0")
         return StoredBag(arrays["features"][:, self._columns], arrays.get("coords"), size)
+
+    def _stem(self, slide: str) -> str:
+        known = self.slides[slide]
+        if known.is_ready_cut:
+            return key_of(known.digest)
+        grid = [self.tiling.px, self.tiling.mpp, TILING_VERSION]
+        return key_of(known.digest, known.mpp, *grid, *[known.shift] * any(known.shift))
+
+    def _is_odd(self, stored: Metadata) -> bool:
+        if "shape" not in stored:
+            return False
+        return self.is_lossy(stored) or self.precision not in (None, stored["precision"])
+
+    def _best(self, slide: str) -> tuple[str | None, Metadata | None]:
+        entries = self._entries(slide).items()
+        return min(entries, key=lambda entry: self._is_odd(entry[1]), default=(None, None))
+
+    def _entries(self, slide: str) -> dict[str, Metadata]:
+        """By name. The cache is asked again until it has one that serves."""
+        found = self._found.get(slide, {})
+        if self.slides[slide].digest and all(map(self._is_odd, found.values())):
+            stem = self._stem(slide)
+            names = [stem, *(f"{stem}-{precision}" for precision in _PRECISIONS)]
+            found = {name: metadata for name in names if (metadata := self._read_metadata(name))}
+            self._found[slide] = found
+        return found
+
+    def _read_metadata(self, entry: str) -> Any:
+        # Most of the names that are tried do not exist, and a Path takes longer than the look.
+        if not os.access(f"{self.shelf.folder}/{entry}.h5", os.F_OK):
+            return None
+        topic, read = f"facts-{self.shelf.folder.name}", partial(self.shelf.facts, entry)
+        # Remembered, because opening a cohort's files takes minutes.
+        with suppress(OSError):
+            return self.cache.notes.about_files(topic, [self.shelf.path(entry)], read)
+        return None
 
     @property
     def _columns(self) -> slice:

@@ -5,6 +5,8 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from pydantic import Field
+
 from slidebench.registry.local import is_plugin_file
 from slidebench.report.record import publishable
 from slidebench.specs.base import Spec
@@ -25,6 +27,8 @@ class Request(Spec):
     plugins: list[str]
     exact: bool
     fast: bool = False
+    arithmetic: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
+    """For each input, the slides that had each precision and decoding."""
 
     def command(self) -> list[str]:
         """With files by their names alone."""

@@ -138,7 +138,7 @@ def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
 
 def _work(source: Extracted, slides: list[str], device: str, counts: dict[object, int]) -> Work:
     # A slide with no digest yet is new here, and finding out more would mean reading all of it.
-    source.agree_on_precision(slides)
+    source.precision = source.commonest_precision(slides)
     stored = {s: facts for s in slides if not source.lacks(s) and (facts := source.stored(s))}
     missing = tuple(slide for slide in slides if slide not in stored)
     tiles = sum(facts.get("shape", [0])[0] for facts in stored.values())

@@ -1,5 +1,6 @@
 """One embedding a unit, for use elsewhere."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from slidebench.extraction.readers import reader_pool
 from slidebench.features.embeddings import embed_units
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, new_hdf5
-from slidebench.runner.arithmetic import report_arithmetic
+from slidebench.runner.arithmetic import arithmetic_of, report_arithmetic
 from slidebench.runner.cluster.choice import open_cluster
 from slidebench.runner.cluster.evaluation import evaluate_on
 from slidebench.runner.cluster.extraction import extract_plan_on, fingerprint_on
@@ -69,14 +70,17 @@ def embed(
         if workers:
             evaluate_on(workers, plan, [(plan.encoders[0], Design(units))], seed=0)
         inputs = plan.inputs(plan.encoders[0], units)
-        vectors = embed_units(plan.encoders[0].model, inputs, cache, device, exact).vectors
-    found = Embeddings([unit.id for unit in units], vectors, plan.task.spec.synthetic)
+        embedded = embed_units(plan.encoders[0].model, inputs, cache, device, exact)
+        made = [row for source in plan.extracted for row in arithmetic_of(source, plan.slide_ids)]
+    found = Embeddings([unit.id for unit in units], embedded.vectors, plan.task.spec.synthetic)
     if file:
         with new_hdf5(file) as written:
             written["ids"], written["embeddings"] = found.ids, found.embeddings
             written.attrs.update(
                 encoder=plan.encoders[0].name, task=plan.task.spec.name, synthetic=found.synthetic
             )
+            written.attrs["precision"] = embedded.precision
+            written.attrs["features"] = json.dumps([row.model_dump() for row in made])
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -136,6 +137,10 @@ class Plan:
         """`elsewhere` has a cluster do it."""
         if not self.extracted:
             return
+        for slide in self.slides.values():  # An earlier task of the run may have read it.
+            if slide.file and not slide.digest:
+                with suppress(OSError):
+                    slide.digest = self.cache.notes.known_digest(slide.file.files)
         here = partial(self.extract_here, device)
         self.extraction = in_one_precision(self.extracted, self.slide_ids, elsewhere or here)
         if any(slide.file for slide in self.slides.values()):

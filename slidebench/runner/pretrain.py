@@ -53,7 +53,7 @@ def pretrain(
         plan.fingerprint(all_slides=ranks.count() > 1)
         if ranks.count() > 1 and plan.extracted:
             for source in plan.extracted:
-                source.agree_on_precision(plan.slide_ids)
+                source.precision = source.commonest_precision(plan.slide_ids)
             extract_for(plan.extracted, plan.slide_ids[ranks.rank() :: ranks.count()], own_device)
             ranks.wait_for_all()
         plan.extract(own_device)

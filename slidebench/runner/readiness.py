@@ -65,24 +65,18 @@ def in_one_precision(
     sources: Sequence[Extracted], slides: Sequence[str], extract: Callable[[], ExtractionSummary]
 ) -> ExtractionSummary:
     """Has `extract` make what is missing, and again what differs from the rest of the cohort."""
-    lacked = {}
     for source in sources:
-        source.agree_on_precision(slides)
-        lacked[source] = [slide for slide in slides if source.lacks(slide)]
-        if odd := sum(source.stored(slide) is not None for slide in lacked[source]):
-            log.info(
-                "%d slide(s) have cached %s features in another precision or decoding than the "
-                "cohort is to have, and will be encoded again.",
-                odd,
-                source.name,
-            )
+        source.precision = source.commonest_precision(slides)
+    lacked = {source: [slide for slide in slides if source.lacks(slide)] for source in sources}
+    _announce_odd_ones(sources, slides)
     summary = extract()
     # Only now is it known which precision the device has given.
-    for source in (source for source in sources if lacked[source]):
-        before = source.precision
-        source.agree_on_precision([slide for slide in lacked[source] if source.stored(slide)])
-        source.precision = source.precision or before
+    for source in sources:
+        if source.precision is None or lacking([source], slides):
+            fresh = [slide for slide in lacked[source] if source.stored(slide)]
+            source.precision = source.commonest_precision(fresh or slides)
     if lacking(sources, slides):
+        _announce_odd_ones(sources, slides)
         summary.merge(extract())
     with reader_pool() as readers:
         readers.stop()  # They would hold their memory through all the training that follows.
@@ -90,6 +84,17 @@ def in_one_precision(
         source.note_rate(summary.tiles[source.name], summary.rate(source.name), summary.device)
     log.info("%s", summary)
     return summary
+
+
+def _announce_odd_ones(sources: Sequence[Extracted], slides: Sequence[str]) -> None:
+    for source in sources:
+        if odd := sum(source.lacks(slide) and bool(source.stored(slide)) for slide in slides):
+            log.info(
+                "Encoding %d slide(s) again with %s, since their cached features have another "
+                "precision or decoding than the cohort is to have.",
+                odd,
+                source.name,
+            )
 
 
 def lacking(sources: Sequence[Extracted], slides: Sequence[str]) -> list[Extracted]:

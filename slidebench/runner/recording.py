@@ -9,8 +9,10 @@ import numpy as np
 
 from slidebench.cache.keys import key_of
 from slidebench.cohort.splits import shuffled
+from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import folder_name, new_folder, new_hdf5, write_bytes, write_csv, write_json
+from slidebench.grouping import grouped
 from slidebench.progress import log
 from slidebench.report.predictions import write_predictions
 from slidebench.report.record import (
@@ -77,6 +79,8 @@ def _json(content: Any, indent: str = "") -> str:
 
 
 def _request(done: Evaluation, encoder: Encoder) -> Request:
+    sources = [s for s in done.plan.sources_of(encoder) if isinstance(s, Extracted)]
+    by_arithmetic = {s.name: grouped(done.plan.slide_ids, s.arithmetic) for s in sources}
     return Request(
         folder=str(Path.cwd()),
         task=done.plan.task.reference,
@@ -85,6 +89,10 @@ def _request(done: Evaluation, encoder: Encoder) -> Request:
         seed=done.seed,
         exact=done.plan.exact,
         fast=done.plan.mode == Mode.FAST,
+        arithmetic={
+            name: {how: slides for how, slides in groups.items() if how}
+            for name, groups in by_arithmetic.items()
+        },
         **encoder.asked,
     )
 

@@ -67,6 +67,11 @@ class StoredResult:
         )
         known = {(each.slide, each.reason) for each in plan.cohort.excluded}
         plan.cohort.exclude([e for e in self.excluded if (e.slide, e.reason) not in known])
+        for source in plan.extracted:
+            stated = (made.precision for made in self.record.features if made.input == source.name)
+            source.precision, source.replaces_odd_ones = next(stated, None), False
+            groups = asked.arithmetic.get(source.name, {}).items()
+            source.earlier_arithmetic = {slide: how for how, slides in groups for slide in slides}
         return plan
 
     def checked_design(self, plan: Plan) -> tuple[Design, list[str]]:
@@ -81,21 +86,17 @@ class StoredResult:
         }
         if not digests.issuperset(score.design for score in self.record.scores):
             raise self.changed("The task's patients, labels or splits")
-        stated = {made.input: made for made in self.record.features}
-        for source in plan.extracted:
-            source.precision = stated[source.name].precision if source.name in stated else None
-        # Entries may have been pruned or encoded again since, or be of the first format.
-        for arithmetic in (
-            dict.fromkeys(stated),
-            {name: (made.precision, made.decoding) for name, made in stated.items()},
-            {},
-        ):
-            for source in plan.extracted:
-                source.keyed_as = arithmetic.get(source.name, ())
-            keys = _feature_keys(plan, design)
-            if key_of(keys) == self.record.digests["features"]:
-                return design, keys
-        raise self.changed("The slides, the features or a tile encoder's weights or code")
+        sources = plan.sources_of(plan.encoders[0])
+        facts = [
+            {slide: BagFacts(source.key(slide), 0, 0, False) for slide in plan.slide_ids}
+            if isinstance(source, Extracted)
+            else plan.facts[source]
+            for source in sources
+        ]
+        keys = Inputs(sources, facts, design.units).keys
+        if key_of(keys) != self.record.digests["features"]:
+            raise self.changed("The slides, the features or a tile encoder's weights or code")
+        return design, keys
 
     def check_encoder(self, states: list[str]) -> None:
         if key_of(states) != self.record.digests["encoder"]:
@@ -106,17 +107,6 @@ class StoredResult:
             f"{what} have changed since the result in {self.folder} was made, so a picture would "
             "not show the model that was scored. Put them back, or run it again."
         )
-
-
-def _feature_keys(plan: Plan, design: Design) -> list[str]:
-    sources = plan.sources_of(plan.encoders[0])
-    facts = [
-        {slide: BagFacts(source.key(slide), 0, 0, False) for slide in plan.slide_ids}
-        if isinstance(source, Extracted)
-        else plan.facts[source]
-        for source in sources
-    ]
-    return Inputs(sources, facts, design.units).keys
 
 
 def _only_result_in(given: Path) -> Path:

@@ -56,9 +56,12 @@ def evaluate_on(cluster: Cluster, plan: Plan, pairs: Pairs, seed: int) -> Timing
         return partial(absent, lambda job: step(lookups[job.pair], job), jobs)
 
     timings: Timings = defaultdict(lambda: defaultdict(float))
+    to_embed = partial(_to_embed, lookups, states)
     for label, timing, step, find in (
         ("Pretraining", "pretrain_s", _model, lacking(_model, states)),
-        ("Embedding", "embed_s", _embed, partial(_to_embed, lookups, states)),
+        ("Embedding", "embed_s", _embed, to_embed),
+        # The workers' precision may not be that of the embeddings which were cached.
+        ("Embedding again", "embed_s", _embed, partial(to_embed, in_one=True)),
         ("Fitting", "fit_s", _predict, lacking(_predict, folds)),
     ):
         if jobs := _with_weights(find, pairs, step):
@@ -67,7 +70,8 @@ def evaluate_on(cluster: Cluster, plan: Plan, pairs: Pairs, seed: int) -> Timing
             stage = Stage(label, work, needs, kept=lambda _: _last_snapshot(lookups[0]))
             for (job,), reply in cluster.run(stage, [[job] for job in jobs]).replies:
                 timings[pairs[job.pair][0].name][timing] += reply.seconds
-            cluster.wait_to_see(find)
+            # Workers of several kinds never give one precision. The driver then completes it.
+            cluster.wait_to_see(to_embed if step is _embed else find)
     return timings
 
 
@@ -119,14 +123,16 @@ def _predict(fitter: Fitter, job: _Job) -> None:
     fitter.predict(question, question.folds[job.fold])
 
 
-def _to_embed(lookups: Sequence[Lookup], states: Sequence[_Job]) -> list[_Job]:
+def _to_embed(
+    lookups: Sequence[Lookup], states: Sequence[_Job], in_one: bool = False
+) -> list[_Job]:
     jobs = []
     taken: dict[str, set[str]] = defaultdict(set)
     for job in (job for job in states if _is_frozen(lookups[job.pair])):
         lookup = lookups[job.pair]
         model, inputs = _model(lookup, job), lookup.inputs
         keys = taken[model.key(inputs.widths)]
-        missing = unembedded(model, inputs, lookup.plan.cache, lookup.plan.exact)
+        missing = unembedded(model, inputs, lookup.plan.cache, lookup.plan.exact, in_one)
         rows = [row for row in missing if inputs.keys[row] not in keys]
         keys.update(inputs.keys)
         count = math.ceil(len(rows) / _UNITS_A_JOB)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from slidebench.cache.keys import files_digest
 from slidebench.cache.notes import state_of
 from slidebench.errors import SlideError
-from slidebench.extraction.readers import reader_pool
+from slidebench.extraction.readers import MAX_READERS, reader_pool
 from slidebench.extraction.summary import ExtractionSummary
 from slidebench.features.extracted import Extracted
 from slidebench.registry.code import heavy_imports
@@ -126,7 +126,7 @@ def _digests(files: Files, slides: list[str]) -> dict[str, tuple[str, str]]:
         return state_of(files[slide]), readers.call(slide, files_digest, files[slide])
 
     with reader_pool() as readers:
-        return each_slide("", slides, digest)[0]
+        return each_slide("", slides, digest, MAX_READERS)[0]
 
 
 def _files_of(slides: Mapping[str, KnownSlide], names: Iterable[str]) -> Files:
