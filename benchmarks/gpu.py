@@ -112,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--blocks", type=Path, help="a real Aperio file")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--slides", type=int, default=36)
+    parser.add_argument("--slides", type=int, default=40)
     parser.add_argument("--tiles", type=int, default=12_544, help="a slide")
     parser.add_argument("--tiny", action="store_true", help="a model that a CPU can run")
     options = parser.parse_args()
