@@ -6,6 +6,7 @@ safe to start after CUDA, and may be the child of a daemonic process such as a d
 
 import mmap
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -97,6 +98,8 @@ class Reader:
     def _start(self, slide: str) -> None:
         with _starting():
             self._connection, theirs = Pipe()
+        self._answers = select.poll()  # The connection's own `poll` builds a selector each time.
+        self._answers.register(self._connection, select.POLLIN)
         with _starting(), theirs:
             files = theirs.fileno(), self._memory
             self._process = subprocess.Popen(
@@ -120,7 +123,7 @@ class Reader:
         silent_ticks, limit = 0, round(self._limit_s / _TICK_S)
         while silent_ticks < limit:
             stop_if_unwanted()
-            if self._connection.poll(_TICK_S):
+            if self._answers.poll(1000 * _TICK_S):
                 if message := self._connection.recv():
                     outcome, cpu_seconds = message
                     self.cpu_s += cpu_seconds
