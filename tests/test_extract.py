@@ -165,10 +165,10 @@ def test_ready_cut_tiles_are_used_as_they_are():
 
 def test_tiles_that_do_not_fit_a_readers_memory_together_keep_their_order():
     Path("slides/a").mkdir(parents=True)
-    for number, side in enumerate([2048, 64, 2048, 2048, 1500, 2048, 2048, 64]):
-        Image.new("RGB", (side, side), (30 * number,) * 3).save(f"slides/a/{number}.bmp")
+    for number, side in enumerate([2048, 64, 1500, *[2048] * 8, 64]):
+        Image.new("RGB", (side, side), (20 * number,) * 3).save(f"slides/a/{number}.bmp")
     encoder = plugin("shade", "x.mean((2, 3))", mean=(0, 0, 0), std=(1, 1, 1), input_px=8)
-    assert features(encoder, "slides")[:, 0] * 255 == pytest.approx(np.arange(8) * 30, abs=0.2)
+    assert features(encoder, "slides")[:, 0] * 255 == pytest.approx(np.arange(12) * 20, abs=0.2)
 
 
 def test_a_tile_of_very_many_stored_pixels_is_shrunk_by_its_reader():

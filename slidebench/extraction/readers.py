@@ -25,8 +25,9 @@ from slidebench.progress import log
 
 Found = TypeVar("Found")
 
-BUFFER_BYTES = 4096 * 4096 * 3
-"""A reader's shared memory holds one tile of the largest size that a tiling may have."""
+BUFFER_BYTES = 128 * 512 * 512 * 3
+"""A reader's shared memory holds a GPU's batch of tiles as a 40x scan stores them. That is also
+room for one tile of the largest size that a tiling may have."""
 MAX_READERS = 32
 READ_LIMIT = "SLIDEBENCH_READ_LIMIT"
 _PROGRAM = "from slidebench.extraction.reader_process import serve; serve()"

@@ -60,8 +60,7 @@ class MpsRunner(DeviceRunner):
 class CudaRunner(DeviceRunner):
     """A call only queues kernels, so the next batches are copied and queued while one runs."""
 
-    batch_size = 128
-    chunk_size = 64
+    batch_size = chunk_size = 128
     compiles = True
     _queueing = ThreadPoolExecutor(1)
     """One lasting thread and not a lock, since cuDNN plans its kernels anew in each thread."""

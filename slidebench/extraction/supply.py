@@ -26,6 +26,8 @@ from slidebench.features.mode import Mode
 from slidebench.parallel import thread_pool
 
 _MAX_WAITING_CHUNKS = 16
+_MAX_PIECE_BYTES = 48 << 20
+"""Every reader may have a piece on the GPU that is waiting to be resized."""
 _MIN_TILES_TO_SHARE = 32
 """For fewer, a second reader would spend more on opening the slide than it saves."""
 
@@ -168,7 +170,8 @@ class TileSupply:
         pixels, start = [], 0
         for shape in filled.shapes:
             tiles = memory[start : start + prod(shape)].view(shape)
-            pixels.append(self._runner.receive(tiles, job.px, job.mode == Mode.EXACT))
+            for piece in tiles.split(max(1, _MAX_PIECE_BYTES // prod(shape[1:]))):
+                pixels.append(self._runner.receive(piece, job.px, job.mode == Mode.EXACT))
             start += prod(shape)
         self._put(Chunk(job, filled, pixels))
 
