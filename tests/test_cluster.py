@@ -391,7 +391,7 @@ def test_extract_and_embed_on_the_users_scheduler(watched, cli, monkeypatch):
     try:
         address = theirs.stdout.readline().decode().strip()
         done = cli(extract, "there", "--cluster", address)
-        assert done.code == 0 and "read time" in done.err, done.err
+        assert done.code == 0 and "Encoded 24 tiles" in done.err, done.err
         assert cli(embed, "there.h5", "--cluster", address).code == 0
         assert set(builders()) == {theirs.pid}
     finally:

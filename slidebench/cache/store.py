@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any, Self
 
 from platformdirs import user_cache_path
@@ -15,6 +16,7 @@ from slidebench.files import hdf5_text, new_hdf5, open_hdf5, write_json
 
 LAYOUT = "v1"
 LABEL_FILE = "label.json"
+_LABELLING = Lock()
 _DAMAGED = (OSError, KeyError, TypeError, ValueError, RuntimeError)
 
 
@@ -46,8 +48,9 @@ class Shelf:
             return None
 
     def put(self, key: str, arrays: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        if not (self.folder / LABEL_FILE).exists():
-            write_json(self.folder / LABEL_FILE, self.label)
+        with _LABELLING:
+            if not (self.folder / LABEL_FILE).exists():
+                write_json(self.folder / LABEL_FILE, self.label)
         with new_hdf5(self.path(key)) as file:
             file.attrs["facts"] = json.dumps(facts)
             for name, values in arrays.items():
