@@ -74,7 +74,8 @@ def in_one_precision(
     for source in sources:
         if source.precision is None or lacking([source], slides):
             fresh = [slide for slide in lacked[source] if source.stored(slide)]
-            source.precision = source.commonest_precision(fresh or slides)
+            given = source.commonest_precision(fresh)
+            source.precision = given or source.commonest_precision(slides)
     if lacking(sources, slides):
         _announce_odd_ones(sources, slides)
         summary.merge(extract())
