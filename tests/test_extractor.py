@@ -94,14 +94,16 @@ def cohort_features(encoder, tiles=(8, 8, 7, 3), **options):
     return np.concatenate([read_h5(status.file)["features"] for status in done])
 
 
-def test_batches_fill_across_slides(tiny, monkeypatch):
+@pytest.mark.parametrize(("parameters", "expected"), [(10**8, [1, *[4] * 5]), (10**7, [5, 16])])
+def test_batches_fill_across_slides(parameters, expected, monkeypatch):
     sizes, encode = [], TileModel.encode
     monkeypatch.setattr(engine, "_FLUSH_AFTER_S", 60)
     monkeypatch.setattr(
         TileModel, "encode", lambda m, tiles: sizes.append(sum(map(len, tiles))) or encode(m, tiles)
     )
-    cohort_features(tiny, [1, 3, 2, 5, 1, 1], device="cpu")
-    assert sorted(sizes) == [1, 4, 4, 4]
+    encoder = plugin("model", "x.mean((2, 3))", parameters=parameters)
+    cohort_features(encoder, [1, 3, 2, 5, 1, 9], device="cpu")
+    assert sorted(sizes) == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -173,13 +173,14 @@ class _Feeder:
 
     def _fill(self, source: Extracted, part: _Part) -> None:
         job, rows, pixels = part
+        size = self.runner.batch_size_for(source.model.spec.parameters)
         while rows:
             batch = self._filling[source]
-            count = min(len(rows), self.runner.batch_size - batch.size)
+            count = min(len(rows), size - batch.size)
             batch.parts.append(_Part(job, rows[:count], pixels[:count]))
             batch.size += count
             rows, pixels = rows[count:], pixels[count:]
-            if batch.size == self.runner.batch_size:
+            if batch.size == size:
                 self._submit(batch)
 
     def _submit(self, batch: _Batch) -> None:

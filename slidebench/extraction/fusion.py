@@ -77,15 +77,17 @@ class OneDnnConv(nn.Module):
         self.in_place = False
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        operators, x = torch.ops.mkldnn, x.to(self.dtype)
+        operators = torch.ops.mkldnn
+        # Even a cast that does nothing gives up the interpreter lock, and many cores queue for it.
+        if x.dtype != self.dtype:
+            x = x.to(self.dtype)
         if not (weight := self.weight).is_mkldnn:
-            shape = [4, *x.shape[1:]]
             self.weight = weight = operators._reorder_convolution_weight(
-                weight, *self.geometry, shape
+                weight, *self.geometry, x.shape
             )
         common = (weight, self.bias, *self.geometry)
         if residual is None:
-            return operators._convolution_pointwise(x, *common, self.activation, [], "")
+            return operators._convolution_pointwise.default(x, *common, self.activation, [], "")
         adding: tuple[Any, ...] = (*common, "add", 1.0, self.activation, [], "")
         if self.in_place:
             return operators._convolution_pointwise_.binary(residual, x, *adding)

@@ -40,7 +40,8 @@ def load_tile_model(
     threads: Executor,
 ) -> TileModel:
     """`wanted` is the precision of the features that the cohort already has."""
-    build = partial(TileModel, model, runner, runner.batch_size, mode == Mode.EXACT)
+    batch_size = runner.batch_size_for(model.spec.parameters)
+    build = partial(TileModel, model, runner, batch_size, mode == Mode.EXACT)
     encoder = build()
     check = _AccuracyCheck(encoder, mode, sample, threads)
     if mode == Mode.EXACT:

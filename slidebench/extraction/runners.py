@@ -18,10 +18,12 @@ Features = NDArray[np.float32]
 Timed = tuple[Features, float]
 """With the seconds that the device spent on them, which leave out waiting for a turn."""
 _WAITS_FOR_MEMORY = 1200
+_LIGHT_PARAMETERS = 30_000_000
+_LIGHT_BATCH_SIZE = 16
 
 
 class DeviceRunner:
-    """On a CPU each core runs its own call, small enough for its activations to stay in cache."""
+    """On a CPU each core runs its own call, on a batch small enough to be done in seconds."""
 
     batch_size = 4
     chunk_size = 16
@@ -31,6 +33,12 @@ class DeviceRunner:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.calls_at_once = core_count()
+
+    def batch_size_for(self, parameters: int | None) -> int:
+        """With small batches of a light model, many cores would queue for the interpreter lock.
+        The number of cores must not count, since the batch size changes how sums are rounded."""
+        is_light = parameters is not None and parameters < _LIGHT_PARAMETERS
+        return max(self.batch_size, _LIGHT_BATCH_SIZE) if is_light else self.batch_size
 
     @contextmanager
     def pinned(self, memory: Tensor) -> Iterator[None]:
