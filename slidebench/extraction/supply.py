@@ -7,7 +7,7 @@ that it decodes no block twice. When no slide is left, it takes over half of ano
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from threading import Condition, RLock
@@ -101,11 +101,10 @@ class TileSupply:
     def _drive(self, pool: ReaderPool) -> None:
         try:
             if share := self._next_share():
-                with ExitStack() as stack:
-                    reader = stack.enter_context(pool.borrow())
+                with pool.borrow() as reader:
                     memory = torch.frombuffer(reader.buffer, dtype=torch.uint8)
-                    stack.enter_context(self._runner.pinned(memory))
-                    self._read_shares(share, reader, memory)
+                    with self._runner.pinned(memory):
+                        self._read_shares(share, reader, memory)
         except BaseException as error:
             with self._lock:
                 self._failure = self._failure or error

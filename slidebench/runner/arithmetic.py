@@ -9,7 +9,19 @@ from slidebench.progress import log
 from slidebench.report.record import TileFeatures
 
 
-def arithmetic_of(source: Extracted, slides: Sequence[str]) -> list[TileFeatures]:
+def report_arithmetic(
+    sources: Sequence[Extracted], slides: Sequence[str]
+) -> tuple[list[TileFeatures], list[str]]:
+    """Returns how the features were made, and the notes on that, which it also logs."""
+    rows, notes = [], []
+    for source in sources:
+        found = _arithmetic_of(source, slides)
+        rows += found
+        notes += _log_notes(source, found)
+    return rows, notes
+
+
+def _arithmetic_of(source: Extracted, slides: Sequence[str]) -> list[TileFeatures]:
     entries = (source.stored(slide) for slide in slides if slide not in source.failures)
     with_features = (entry for entry in entries if entry and "shape" in entry)
     found = []
@@ -28,9 +40,9 @@ def arithmetic_of(source: Extracted, slides: Sequence[str]) -> list[TileFeatures
     return sorted(found, key=lambda made: -made.slides)
 
 
-def report_arithmetic(source: Extracted, slides: Sequence[str]) -> list[str]:
+def _log_notes(source: Extracted, found: Sequence[TileFeatures]) -> list[str]:
     """Logs and returns what a reader of the scores must know about the features."""
-    found, notes = arithmetic_of(source, slides), []
+    notes = []
     kinds = "; ".join(
         f"{f.precision} with {f.decoding} decoding, {f.slides} slide(s)" for f in found
     )

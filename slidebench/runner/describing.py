@@ -22,7 +22,7 @@ from slidebench.report.record import (
     TargetDesign,
     publishable,
 )
-from slidebench.runner.arithmetic import arithmetic_of, report_arithmetic
+from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.clinical import analyse
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
@@ -57,13 +57,13 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
     sources = plan.sources_of(done.encoder) if done.encoder else []
     bags = [plan.facts[source][slide] for source in sources for slide in plan.slide_ids]
     extracted = [source for source in sources if isinstance(source, Extracted)]
-    arithmetic_notes = [n for s in extracted for n in report_arithmetic(s, plan.slide_ids)]
+    features, arithmetic_notes = report_arithmetic(extracted, plan.slide_ids)
     return ResultRecord(
         **about,
         seed=done.seed,
         exact=plan.exact,
         fast=plan.mode == Mode.FAST and bool(extracted),
-        features=[made for s in extracted for made in arithmetic_of(s, plan.slide_ids)],
+        features=features,
         embedding_precision=done.embedding_precision,
         caveat=task.stated_caveat,
         suites=list(task.suites),

@@ -17,7 +17,7 @@ from slidebench.extraction.readers import reader_pool
 from slidebench.features.embeddings import embed_units
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, new_hdf5
-from slidebench.runner.arithmetic import arithmetic_of, report_arithmetic
+from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.cluster.choice import open_cluster
 from slidebench.runner.cluster.evaluation import evaluate_on
 from slidebench.runner.cluster.extraction import extract_plan_on, fingerprint_on
@@ -64,14 +64,12 @@ def embed(
         plan.fingerprint(all_slides=bool(workers))
         plan.extract(device, partial(extract_plan_on, workers, plan) if workers else None)
         plan.report_exclusions()
-        for source in plan.extracted:
-            report_arithmetic(source, plan.slide_ids)
+        made, _ = report_arithmetic(plan.extracted, plan.slide_ids)
         units = units_of(plan.cohort)
         if workers:
             evaluate_on(workers, plan, [(plan.encoders[0], Design(units))], seed=0)
         inputs = plan.inputs(plan.encoders[0], units)
         embedded = embed_units(plan.encoders[0].model, inputs, cache, device, exact)
-        made = [row for source in plan.extracted for row in arithmetic_of(source, plan.slide_ids)]
     found = Embeddings([unit.id for unit in units], embedded.vectors, plan.task.spec.synthetic)
     if file:
         with new_hdf5(file) as written:

@@ -86,13 +86,12 @@ def extract(
             else:
                 unread = fingerprint_while_cached(wanted, sources, cache.notes)
                 for source in sources:
-                    source.on_stored = partial(_export, source, out=folder)
+                    source.on_stored = partial(_export_features, source, out=folder)
             for source in sources:
                 source.failures |= unread
             work = partial(extract_on, workers) if workers else partial(extract_for, device=device)
             in_one_precision(sources, usable, partial(work, sources, usable))
-            for source in sources:
-                report_arithmetic(source, usable)
+            report_arithmetic(sources, usable)
         # Spare threads, since each waits for the disk twice a slide.
         with thread_pool(2 * core_count()) as pool:
             done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
@@ -140,12 +139,16 @@ def _check(source: Extracted, out: Path, slide: str) -> None:
     refuse_foreign(_feature_file(source, slide, out))
 
 
+def _export_features(source: Extracted, slide: str, out: Path) -> Path:
+    export_slide(source, slide, file := _feature_file(source, slide, out))
+    return file
+
+
 def _export(source: Extracted, slide: str, out: Path) -> SlideStatus:
     try:
         if slide not in source.failures:
             export_thumbnail(source, slide, _thumbnail(source, slide, out))
-        facts, file = source.facts(slide), _feature_file(source, slide, out)
-        export_slide(source, slide, file)
+        facts, file = source.facts(slide), _export_features(source, slide, out)
     except SlideError as error:
         remove_outdated(source, slide, _feature_file(source, slide, out))
         return SlideStatus(slide, source.name, reason=str(error))

@@ -37,7 +37,6 @@ class Tiles(ABC):
     count: int
     px: int | None = None
     """The size to bring a tile to before the model's own resizing."""
-    can_scale = False
 
     @abstractmethod
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
