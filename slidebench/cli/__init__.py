@@ -9,6 +9,7 @@ import sys
 import typer
 
 from slidebench.cli import cache, figures, heatmap, init, leaderboard, listing, plugin, work
+from slidebench.cli.command import Command
 from slidebench.errors import UserError
 from slidebench.progress import log
 from slidebench.report.tables import printable
@@ -26,8 +27,8 @@ for command in (
     *(init.init, work.run, leaderboard.leaderboard, figures.figures, heatmap.heatmap),
     *(work.extract, work.embed, work.pretrain, work.download),
 ):
-    app.command()(command)
-app.command("list")(listing.show)
+    app.command(cls=Command)(command)
+app.command("list", cls=Command)(listing.show)
 app.add_typer(plugin.app, name="plugin")
 app.add_typer(cache.app, name="cache")
 

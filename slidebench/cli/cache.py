@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from slidebench.cli.command import Command
 from slidebench.cli.options import Json, print_json
 from slidebench.errors import UserError, suggest
 from slidebench.report.tables import size_text, table
@@ -12,7 +13,7 @@ from slidebench.report.tables import size_text, table
 app = Typer(help="Look at the cache, or free its space.", no_args_is_help=True)
 
 
-@app.command()
+@app.command(cls=Command)
 def info(json: Json = False) -> None:
     """Show what the cache holds. SLIDEBENCH_CACHE sets its folder."""
     from slidebench.cache.housekeeping import survey
@@ -31,7 +32,7 @@ def info(json: Json = False) -> None:
         print(table(["kind", "name", "files", "size", "days unused"], rows))
 
 
-@app.command()
+@app.command(cls=Command)
 def prune(
     name: Annotated[
         list[str] | None,

@@ -40,8 +40,9 @@ def pairs(texts: list[str] | None, option: str, form: str) -> dict[str, str]:
         key, _, value = text.partition("=")
         if not key or not value:
             raise UserError(f"Write {option} as {form}, not '{text}'.")
-        if found.setdefault(key, value) != value:
-            raise UserError(f"{option} gives '{key}' twice.")
+        if key in found:
+            raise UserError(f"{option} gives '{key}' twice. Keep one.")
+        found[key] = value
     return found
 
 

@@ -6,13 +6,14 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 import slidebench
+from slidebench.cli.command import Command
 from slidebench.cli.options import Device, Plugins, WeightFiles, model_choices
 from slidebench.report.tables import printable, table
 
 app = Typer(help="Start a plugin, or test one.", no_args_is_help=True)
 
 
-@app.command()
+@app.command(cls=Command)
 def new(name: str) -> None:
     """Write an installable package with working examples to ./NAME."""
     from slidebench.runner.scaffold import write_package
@@ -26,7 +27,7 @@ def new(name: str) -> None:
     )
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     name: Annotated[
         str, Argument(help="A model, an installed package, a plugin file or a hub id.")
