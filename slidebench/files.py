@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import fcntl
 import hashlib
 import io
 import json
@@ -72,36 +73,47 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 
 
 @contextmanager
-def new_folder(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
-    """Yields a draft that then takes the place of `folder`, whole. Two writers need no lock: the
-    later one wins. What only the old folder holds is carried over, but for the `own` names."""
+def new_folder(folder: Path, own: Collection[str] = (), last: str = "") -> Iterator[Path]:
+    """Yields a draft whose files then replace those of `folder`. Its other files never move, but
+    for the `own` names, which go. `last` names the file that tells readers that all are there."""
     draft = _draft_of(folder)
     remove_abandoned(folder.parent.glob(f".*{PARTIAL}"))
     with _writing(folder):
         draft.mkdir(parents=True)
     try:
-        yield draft
-        with _writing(folder):
-            _swap_in(draft, folder, own)
+        with _in_turn(folder.parent):
+            yield draft
+            with _writing(folder):
+                _move_in(draft, folder, own, last)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _swap_in(draft: Path, folder: Path, own: Collection[str]) -> None:
-    replaced, written = [], {*own, *(entry.name for entry in draft.iterdir())}
-    while draft.exists():
+@contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """The system frees this lock when its holder dies, so none is ever left to clear."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _move_in(draft: Path, folder: Path, own: Collection[str], last: str) -> None:
+    if not folder.exists():
         try:
             draft.rename(folder)
-        except OSError as error:
+            return
+        except OSError as error:  # A writer on another machine may have got there first.
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            with suppress(FileNotFoundError):  # Another writer has just moved it.
-                replaced.append(folder.rename(folder.with_name(f".replaced-{uuid.uuid4().hex}")))
-    for old in replaced:
-        with suppress(OSError):
-            for entry in [entry for entry in old.iterdir() if entry.name not in written]:
-                entry.rename(folder / entry.name)
-            shutil.rmtree(old)
+    names = sorted((file.name for file in draft.iterdir()), key=lambda name: name == last)
+    for name in set(own) - set(names):
+        (folder / name).unlink(missing_ok=True)
+    for name in names:
+        (draft / name).replace(folder / name)
 
 
 def remove_abandoned(drafts: Iterable[Path], after_s: float = _ABANDONED_AFTER_S) -> int:

@@ -13,6 +13,7 @@ from slidebench.cache.store import Cache
 from slidebench.errors import SlideError
 from slidebench.features import imported
 from slidebench.features.foreign_files import read_bag
+from slidebench.features.plausibility import implausible, summarise
 
 FEATURES = np.arange(12, dtype="float32").reshape(4, 3)
 CELLS = np.array([[0, 0], [1, 0], [0, 1], [5, 3]])
@@ -156,10 +157,67 @@ def test_pooling_on_arrays_equals_its_module(reduction):
     assert pool(features, reduction) == pytest.approx(Pooling([3, 4], reduction)(bags), rel=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:overflow")
-def test_features_beyond_float32_are_not_pooled_into_infinities():
+def save_bags(bags, container):
+    ids = [f"s{i:03}" for i in range(len(bags))]
+    write_table([{"slide": name, "patient": name, "label": i % 2} for i, name in enumerate(ids)])
+    np.savez("f.npz", slide_id=ids, embedding=bags)
+    for name, bag in zip(ids, bags if container == "bags" else (), strict=False):
+        h5(f"bags/{name}.h5", {"features": bag})
+    write_task(features={"f": container})
+    return ids
+
+
+def left_out(ids):
+    return sorted(set(ids) - set(slidebench.embed("mean:f", "task.yaml").ids))
+
+
+@pytest.mark.parametrize("container", ["bags", "f.npz"])
+def test_wild_and_constant_bags_are_left_out_on_every_read(container):
+    bags = np.random.default_rng(0).normal(size=(45, 16, 8)).astype("float32")
+    bags[:4] *= np.array([1e20, 30, 1 / 30, 1e-30], "float32")[:, None, None]
+    bags[4], bags[5], bags[6], bags[7, 3, 3] = 0, 1, bags[6, 0], 1e6
+    bags[8] *= 3
+    ids = save_bags(bags, container)
+    assert left_out(ids) == left_out(ids) == ids[:8]
+
+
+def test_one_wild_embedding_gives_the_result_of_the_others():
     rows = feature_cohort()
-    embedding = np.random.default_rng(0).normal(size=(len(rows), 8)) * 1e300
-    np.savez("feats.npz", slide_id=[row["slide"] for row in rows], embedding=embedding)
-    with pytest.raises(slidebench.UserError, match="mean gave values that are not finite"):
-        slidebench.embed("mean:f", "task.yaml")
+    arrays = dict(np.load("feats.npz"))
+    arrays["embedding"][0] *= 1e20
+    np.savez("feats.npz", **arrays)
+    found = slidebench.run("mean:f", "task.yaml", options={"c": 1.0})
+    assert found.records[0].excluded == {"features are out of scale": 1}
+    write_table(rows[1:])
+    clean = slidebench.run("mean:f", "task.yaml", options={"c": 1.0})
+    assert found.predictions.score.tolist() == clean.predictions.score.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("factors", [[1e300], [1e-30], [0], [1, 1000]])
+def test_a_cohort_of_wild_bags_is_refused(factors):
+    bags = np.random.default_rng(0).normal(size=(12, 8)) * np.resize(factors, (12, 1))
+    with pytest.raises(slidebench.UserError, match=r"x features are (out of scale|constant)"):
+        left_out(save_bags(bags, "f.npz"))
+
+
+def test_measurements_counts_and_sums_are_not_taken_for_faults():
+    random = np.random.default_rng(0)
+    burden = np.append([0, 1e-9, 900], random.lognormal(size=197))[:, None]
+    mutations = (random.random((200, 20)) < 0.1) * 1.0
+    sums = random.normal(size=(200, 8)) * random.lognormal(7, 1.2, (200, 1))
+    assert not mutations.any(axis=1).all()
+    for features in (burden, mutations, sums):
+        assert left_out(save_bags(features, "f.npz")) == []
+    burden[5] = 1e9
+    assert left_out(save_bags(burden, "f.npz")) == ["s005"]
+
+
+def test_no_real_bag_is_implausible(shared):
+    archives = [np.load(file) for file in shared.rglob("*.npz")]
+    cohorts = [archive["embedding"] for archive in archives if "embedding" in archive]
+    cohorts.append([read_bag(f).features for f in shared.glob("features/*/pt_files/*.pt")])
+    assert len(cohorts) >= 6
+    for bags in cohorts:
+        values = {i: summarise(np.atleast_2d(bag)) for i, bag in enumerate(bags)}
+        assert implausible(values, bags[0].shape[-1]) == {}

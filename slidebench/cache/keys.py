@@ -2,7 +2,9 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import xxhash
 from slidebench.errors import UserError
 from slidebench.parallel import stop_if_unwanted
 from slidebench.registry.code import source_of
+from slidebench.registry.local import LOCAL_PLUGINS, further_helpers
 from slidebench.specs.plugins import CodeSpec
 
 _CHUNK = 1 << 22
@@ -45,15 +48,48 @@ def spec_key(spec: CodeSpec) -> str:
     if (weights := getattr(spec, "weights", None)) and weights.unwrap:
         fields["unwrap"] = weights.unwrap
     if spec.version is None:
-        fields["source"] = _source_digest(spec.build)
+        fields["source"] = _source_digest(source_of(spec.build), _module_of(spec.build))
+    # A local plugin's name stands for its content, whatever its version.
+    if spec.version is None or _module_of(spec.build) in LOCAL_PLUGINS:
+        code = [spec.build, *filter(None, [getattr(spec, "on_arrays", None)])]
+        if helpers := helper_digests(code, spec.options):
+            fields["helpers"] = helpers
     return key_of(fields)
 
 
-def _source_digest(reference: str) -> str:
+def helper_digests(references: Sequence[str], options: Mapping[str, Any]) -> list[tuple[str, str]]:
+    files = {module.file for module in further_helpers(references, options) if module.file}
+    return sorted((file.name, _source_digest(file)) for file in files)
+
+
+def _module_of(reference: str) -> str:
+    return reference.partition(":")[0]
+
+
+def _source_digest(file: Path, module: str | None = None) -> str:
     """A module that is already imported would run old code under the new file's key."""
-    module, file = reference.partition(":")[0], source_of(reference)
-    digest = files_digest([file])
-    if module in sys.modules and _SOURCES.get(module, digest) != digest:
-        raise UserError(f"{file} has changed since it was imported. Restart Python to use it.")
-    _SOURCES[module] = digest
+    digest, name = files_digest([file]), module or str(file)
+    is_edited = _SOURCES.get(name, digest) != digest
+    if is_edited or (name not in _SOURCES and _is_newer_than_its_bytecode(file)):
+        is_imported = module in sys.modules if module else _is_imported(file)
+        if is_imported and (is_edited or module not in LOCAL_PLUGINS):
+            raise UserError(f"{file} has changed since it was imported. Restart Python to use it.")
+    _SOURCES[name] = digest
     return digest
+
+
+def _is_imported(file: Path) -> bool:
+    specs = (getattr(module, "__spec__", None) for module in list(sys.modules.values()))
+    origins = (spec.origin for spec in specs if spec and spec.origin)
+    return any(origin.endswith(file.name) and Path(origin).resolve() == file for origin in origins)
+
+
+def _is_newer_than_its_bytecode(file: Path) -> bool:
+    """It tells of an edit between an import and the first run, as in a notebook."""
+    import psutil
+
+    with suppress(OSError):
+        started, edited = psutil.Process().create_time(), file.stat().st_mtime
+        compiled = Path(cache_from_source(str(file))).stat().st_mtime
+        return bool(max(started, compiled) < edited) and not sys.dont_write_bytecode
+    return False

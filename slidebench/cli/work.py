@@ -130,10 +130,13 @@ def pretrain(
     plugin: Plugins = None,
     exact: Exact = False,
     device: Device = "auto",
+    rewrite: Annotated[
+        bool, Option("--rewrite", help="Train nothing: take the IDs' hashes out of an older --out.")
+    ] = False,
 ) -> None:
     """Pretrain an encoder on the patients that a task's split offers. Runs under torchrun too."""
     shared = model_choices(weights, plugin, settings)
-    shared |= {"exact": exact, "device": device}
+    shared |= {"exact": exact, "device": device, "rewrite": rewrite}
     if about := slidebench.pretrain(encoder, task, out, data=data, seed=seed, **shared):
         done = f"{about['encoder']} after {about['epochs']} epochs on {about['units']:,} units"
         print(printable(f"{out}: {done}") + f"  [{SIMULATED}]" * about["synthetic"])

@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from slidebench.features.plausibility import BagValues
+
 
 @dataclass(frozen=True)
 class StoredBag:
@@ -23,6 +25,8 @@ class BagFacts:
     width: int
     has_coords: bool
     lost_tiles: int = 0
+    values: BagValues | None = None
+    """Only of imported features."""
 
 
 class BagSource(Protocol):

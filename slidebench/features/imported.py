@@ -14,8 +14,12 @@ from slidebench.cache.notes import Notes, state_of
 from slidebench.errors import UserError, some
 from slidebench.features.bags import BagFacts, StoredBag
 from slidebench.features.foreign_files import checked, read_bag, tile_microns
+from slidebench.features.plausibility import BagValues, summarise
 from slidebench.filenames import FEATURE_SUFFIXES, walk
 from slidebench.models.unpacking import check_archive
+
+_TOPIC = "bag-facts"
+"""Earlier releases noted less, as `bags`. Their files are read once more."""
 
 
 class Imported(ABC):
@@ -42,7 +46,9 @@ def _facts_of(bag: StoredBag) -> BagFacts:
     layout = [bag.features.shape, bag.features.dtype.str, coords, bag.tile_size]
     tiles, width = bag.features.shape
     key = key_of(digest_of(np.ascontiguousarray(bag.features).data), layout)
-    return BagFacts(key, tiles, width, has_coords=bag.tile_size is not None)
+    return BagFacts(
+        key, tiles, width, has_coords=bag.tile_size is not None, values=summarise(bag.features)
+    )
 
 
 class FeatureFolder(Imported):
@@ -76,8 +82,8 @@ class FeatureFolder(Imported):
     def known_facts(self, slide: str) -> BagFacts | None:
         if slide not in self._known:
             file = self.path / self.entry_of[slide]
-            if noted := self._notes.about_files("bags", [file], lambda: None):
-                self._known[slide] = BagFacts(**noted)
+            if noted := self._notes.about_files(_TOPIC, [file], lambda: None):
+                self._known[slide] = BagFacts(**noted | {"values": BagValues(**noted["values"])})
         return self._known.get(slide)
 
     def read(self, slide: str) -> tuple[StoredBag, BagFacts]:
@@ -85,7 +91,7 @@ class FeatureFolder(Imported):
         file = self.path / self.entry_of[slide]
         state, bag = state_of([file]), self.load(slide)
         facts = self._known[slide] = _facts_of(bag)
-        self._notes.put_about("bags", [file], state, asdict(facts))
+        self._notes.put_about(_TOPIC, [file], state, asdict(facts))
         return bag, facts
 
 

@@ -13,6 +13,7 @@ from slidebench.cache.keys import digest_of, key_of
 from slidebench.errors import UserError
 from slidebench.models.checkpoint import load_checkpoint
 from slidebench.registry.code import load_code
+from slidebench.registry.local import refuse_namesakes
 from slidebench.specs.plugins import ModelSpec, Weights
 
 _BUILDING = RLock()
@@ -40,6 +41,7 @@ def state_digest(model: nn.Module) -> str:
 
 def construct(spec: ModelSpec, arguments: tuple[Any, ...], seed: int) -> nn.Module:
     """What the spec's code builds, with no checkpoint loaded."""
+    refuse_namesakes(spec)
     build = load_code(spec.build)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

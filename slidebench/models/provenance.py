@@ -1,26 +1,45 @@
-"""Our checkpoints remember whom they were trained on, by salted hashes of patient and slide IDs."""
+"""Our checkpoints remember what they were trained on, by salted hashes of its content.
+
+IDs can be guessed, so no hash of one is in the file: those stay in the private cache. The first
+format had them in the file, and nothing of the content.
+"""
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from slidebench.cache.store import Cache
 from slidebench.errors import UserError, some
 from slidebench.filenames import without_suffix
+from slidebench.files import write_json
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "slidebench"
+_HASHES = {1: "seen", 2: "contents"}
 
 People = Mapping[str, Collection[str]]
 """Each patient's slides."""
+Marks = Mapping[str, Collection[str]]
+"""Digests of each slide's content."""
 
 
-def metadata(about: Mapping[str, Any], people: People, salt: str) -> dict[str, str]:
-    hashes = sorted({each for item in people.items() for each in _hashes(*item, salt)})
-    return {_KEY: json.dumps({"format": FORMAT, **about, "salt": salt, "seen": hashes})}
+def metadata(about: Mapping[str, Any], marks: Iterable[str], salt: str) -> dict[str, str]:
+    contents = sorted(_hashes(marks, salt))
+    return {_KEY: json.dumps({**about, "format": FORMAT, "salt": salt, "contents": contents})}
+
+
+def remember_ids(people: People, salt: str, cache: Cache) -> None:
+    """Only an ID shows that a slide which the weights never saw is of a patient whom they did."""
+    file = ids_file(salt, cache)
+    write_json(file, sorted(id_hashes(people, salt) | _read_ids(file)))
+
+
+def ids_file(salt: str, cache: Cache) -> Path:
+    return cache.folder / "checkpoints" / f"{hashlib.sha256(salt.encode()).hexdigest()[:32]}.json"
 
 
 def provenance_of(path: Path) -> dict[str, Any] | None:
@@ -30,24 +49,72 @@ def provenance_of(path: Path) -> dict[str, Any] | None:
             text = (file.metadata() or {}).get(_KEY)
     except SafetensorError:
         return None
-    return dict(json.loads(text)) if text else None
+    if not text:
+        return None
+    try:
+        found = dict(json.loads(text))
+        if found["format"] > FORMAT:
+            raise UserError(f"{path} is from a newer slidebench. Upgrade to use it.")
+        if isinstance(found["salt"], str) and isinstance(found[_HASHES[found["format"]]], list):
+            return found | {"genomics": bool(found["genomics"])}
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise UserError(f"{path} is damaged: it no longer says what it was trained on.")
 
 
-def refuse_overlap(path: Path, held_out: People, labels_held_out: People, task: str) -> None:
+def history_of(path: Path) -> dict[str, Any]:
+    """What a file from `pretrain` says of itself, less what it saw."""
+    found = provenance_of(path) or {}
+    return {key: value for key, value in found.items() if key not in ("salt", *_HASHES.values())}
+
+
+def refuse_overlap(
+    path: Path,
+    held_out: People,
+    labels_held_out: People,
+    task: str,
+    cache: Cache | None = None,
+    marks_of: Callable[[list[str]], Marks] | None = None,
+) -> None:
     """`labels_held_out` are off limits only to a pretraining that saw genomics."""
     if (found := provenance_of(path)) is None:
         return
-    seen, salt = set(found["seen"]), found["salt"]
-    barred = {**held_out, **(labels_held_out if found["genomics"] else {})}
-    if shared := sorted(p for p, slides in barred.items() if seen & _hashes(p, slides, salt)):
+    salt, barred = found["salt"], {**held_out, **(labels_held_out if found["genomics"] else {})}
+    ids = set(found.get("seen", ())) | _read_ids(ids_file(salt, cache or Cache()))
+    shared = [patient for patient in barred if ids & id_hashes({patient: barred[patient]}, salt)]
+    sign = "IDs"
+    if not shared and marks_of and (contents := set(found.get("contents", ()))):
+        marks = marks_of([slide for slides in barred.values() for slide in slides])
+        seen = {slide for slide in marks if contents & _hashes(marks[slide], salt)}
+        shared = [patient for patient in barred if not seen.isdisjoint(barred[patient])]
+        sign = "slides' content"
+    if shared:
         raise UserError(
-            f"{path} was trained on {len(shared)} of the patients that '{task}' holds out "
-            f"({some(shared, 3)}). Pretrain on other patients, or leave --weights out so that "
-            "the run pretrains inside each split."
+            f"{path} was trained on {len(shared)} of the patients that '{task}' holds out, going "
+            f"by their {sign} ({some(sorted(shared), 3)}). Pretrain on other patients, or leave "
+            "--weights out so that the run pretrains inside each split."
         )
 
 
-def _hashes(patient: str, slides: Collection[str], salt: str) -> set[str]:
+def id_hashes(people: People, salt: str) -> set[str]:
     """Slides too, because a task without a patient column knows its patients by no other name."""
-    names = [f"patient:{patient}", *(f"slide:{without_suffix(slide)}" for slide in slides)]
-    return {hashlib.sha256(f"{salt}:{name.casefold()}".encode()).hexdigest()[:16] for name in names}
+    names = [f"patient:{patient}" for patient in people]
+    return _hashes(map(str.casefold, names), salt) | slide_hashes(people, salt)
+
+
+def slide_hashes(people: People, salt: str) -> set[str]:
+    slides = (slide for slides in people.values() for slide in slides)
+    return _hashes((f"slide:{without_suffix(slide)}".casefold() for slide in slides), salt)
+
+
+def _hashes(texts: Iterable[str], salt: str) -> set[str]:
+    return {hashlib.sha256(f"{salt}:{text}".encode()).hexdigest()[:16] for text in texts}
+
+
+def _read_ids(file: Path) -> set[str]:
+    try:
+        return set(json.loads(file.read_bytes()))
+    except FileNotFoundError:
+        return set()
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} is damaged. Remove it, and run `pretrain` again.") from error

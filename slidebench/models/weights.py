@@ -9,7 +9,7 @@ from typing import Any
 from slidebench.cache.store import Cache
 from slidebench.errors import UserError
 from slidebench.models import hub
-from slidebench.models.provenance import provenance_of
+from slidebench.models.provenance import history_of
 from slidebench.specs.plugins import ModelSpec, Weights
 
 
@@ -35,9 +35,7 @@ class Checkpoint:
 
     @cached_property
     def history(self) -> dict[str, Any]:
-        """What a file from `pretrain` says of itself, less whom it saw."""
-        found = provenance_of(self.given) if self.given else None
-        return {key: value for key, value in (found or {}).items() if key not in ("seen", "salt")}
+        return history_of(self.given) if self.given else {}
 
     def local(self) -> Path | None:
         if self.given is None and self.weights.repo:

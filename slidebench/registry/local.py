@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import invalidate_caches
 from importlib.util import module_from_spec, spec_from_file_location
@@ -13,13 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.errors import UserError
-from slidebench.registry.code import load_code
+from slidebench.grouping import grouped
+from slidebench.registry.code import load_code, source_of
+from slidebench.registry.helpers import Module, helpers_of, places_named
+from slidebench.registry.imports import imports_in
 from slidebench.specs.plugins import BuiltinTask, CodeSpec, ModelSpec, TileEncoderSpec
 
 SUFFIXES = (".py", ".yaml", ".yml")
 
 _HELPERS: set[str] = set()
 """The modules that local plugins have imported from beside themselves."""
+LOCAL_PLUGINS: dict[str, list[Module]] = {}
+"""The helpers that each local plugin imported while it loaded, by the name that stands for all."""
 
 
 def is_plugin_file(name: str) -> bool:
@@ -34,6 +39,33 @@ def specs_in_file(path: Path, tile_encoder: Callable[[str], TileEncoderSpec]) ->
     return [_with_weights_beside(spec, path.resolve().parent) for spec in specs]
 
 
+def further_helpers(references: Sequence[str], options: Mapping[str, Any]) -> set[Module]:
+    """The user's modules that this code may run, beyond the first reference's file and those that
+    a local plugin's name stands for."""
+    names = [reference.partition(":")[0] for reference in references]
+    roots = [Module.at(name, source_of(name)) for name in names]
+    loaded = LOCAL_PLUGINS.get(names[0], [])
+    folders = [source_of(names[0]).parent] if names[0] in LOCAL_PLUGINS else []
+    own = [root for root in roots if not root.is_library]
+    known = {None, *(module.file for module in (roots[0], *loaded))}
+    return {m for m in helpers_of([*own, *loaded], folders, options) if m.file not in known}
+
+
+def refuse_namesakes(spec: CodeSpec) -> None:
+    """Python gives an import inside `build` whichever module of that name came first."""
+    if spec.build.partition(":")[0] not in LOCAL_PLUGINS:
+        return
+    by_name = grouped(further_helpers([spec.build], spec.options), lambda module: module.name)
+    for name, modules in by_name.items():
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            other = Module.at(name, Path(file))
+            if not other.is_library and other.file not in [module.file for module in modules]:
+                raise UserError(
+                    f"{spec.name} imports '{name}', and would get {file} in place of its own. "
+                    "Import it at the top of the plugin's file, or rename one of the two."
+                )
+
+
 def _described_in(path: Path, tile_encoder: Callable[[str], TileEncoderSpec]) -> TileEncoderSpec:
     """`like: NAME` starts from another tile encoder's architecture, transform and weights."""
     from slidebench.specs.yaml_file import read_yaml
@@ -43,6 +75,8 @@ def _described_in(path: Path, tile_encoder: Callable[[str], TileEncoderSpec]) ->
     if like := file.content.pop("like", None):
         base = tile_encoder(str(like))
         inherited = base.model_dump(exclude={"description", "checked", "width", "parameters"})
+        if file.content.get("build", base.build) != base.build:
+            inherited["version"] = None  # It would hide every edit to the other code.
         for key in ("options", "tiling"):
             if isinstance(file.content.get(key), dict):
                 file.content[key] = inherited[key] | file.content[key]
@@ -59,8 +93,9 @@ def _defined_in(path: Path) -> list[Any]:
     source = spec_from_file_location(_module_name([code]), place)
     assert source is not None
     sys.modules[source.name] = module = module_from_spec(source)
+    further = places_named(place, imports_in(code).texts)[0] if b"sys.path" in code else []
     try:
-        with _importing_from(place.parent) as helpers:
+        with _importing_from(place.parent, further) as helpers:
             exec(compile(code, str(place), "exec"), vars(module))
             specs = [v for v in vars(module).values() if isinstance(v, CodeSpec | BuiltinTask)]
             for reference in (each for spec in specs for each in _code_of(spec).values()):
@@ -74,11 +109,13 @@ def _defined_in(path: Path) -> list[Any]:
         raise UserError(f"{path} defines no spec. Add `SPEC = slidebench.TileEncoderSpec(...)`.")
     alias = _module_name([code, *(file.read_bytes() for _, file in sorted(helpers.items()))])
     sys.modules[alias] = module
+    LOCAL_PLUGINS[alias] = [Module.at(name, file) for name, file in sorted(helpers.items())]
     return [_through(spec, alias, {source.name, *helpers}) for spec in specs]
 
 
 def _code_of(spec: Any) -> dict[str, str]:
-    return {name: code for name in ("build", "check") if (code := getattr(spec, name, None))}
+    fields = ("build", "check", "on_arrays")
+    return {name: code for name in fields if (code := getattr(spec, name, None))}
 
 
 def _module_name(sources: list[bytes]) -> str:
@@ -86,9 +123,10 @@ def _module_name(sources: list[bytes]) -> str:
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[dict[str, Path]]:
+def _importing_from(folder: Path, further: Sequence[Path]) -> Iterator[dict[str, Path]]:
     """Lets a file import its neighbours, and not another plugin's of the same name. Afterwards
-    the mapping holds the files of those that it imported."""
+    the mapping holds the files of those that it imported, from there or from the `further` folders
+    that it may put on Python's path."""
     earlier = {name: sys.modules.pop(name) for name in _HELPERS & sys.modules.keys()}
     loaded, helpers = set(sys.modules), dict[str, Path]()
     sys.path.insert(0, str(folder))
@@ -99,11 +137,24 @@ def _importing_from(folder: Path) -> Iterator[dict[str, Path]]:
         sys.path.remove(str(folder))
         for name in sys.modules.keys() - loaded:
             top, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
-            homes = (str(folder / f"{top}.py"), str(folder / top) + os.sep)
-            if top not in loaded and isinstance(file, str) and file.startswith(homes):
+            is_new = top not in loaded
+            if is_new and isinstance(file, str) and _is_helper(name, file, folder, further):
                 helpers[name] = Path(file)
         _HELPERS.update(helpers)
         sys.modules.update({name: earlier[name] for name in earlier.keys() - sys.modules.keys()})
+
+
+def _is_helper(name: str, file: str, folder: Path, further: Sequence[Path]) -> bool:
+    top = name.partition(".")[0]
+
+    def lies_in(home: Path, place: str) -> bool:
+        return place.startswith((f"{home}{os.sep}{top}.py", f"{home}{os.sep}{top}{os.sep}"))
+
+    if lies_in(folder, file):
+        return True
+    if not further or (module := Module.at(name, Path(file))).is_library:
+        return False
+    return any(lies_in(home, str(module.file)) for home in further)
 
 
 def _through(spec: Any, alias: str, own_modules: set[str]) -> Any:

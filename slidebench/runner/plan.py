@@ -27,6 +27,7 @@ from slidebench.features.extracted import Extracted
 from slidebench.features.first_read import pool_new_files
 from slidebench.features.imported import FeatureFolder, open_features
 from slidebench.features.mode import Mode
+from slidebench.features.plausibility import MIN_EMBEDDING_WIDTH, implausible
 from slidebench.models.model import Model
 from slidebench.progress import log
 from slidebench.runner.encoders import Encoder, Input
@@ -36,7 +37,6 @@ from slidebench.slides.discover import discover
 from slidebench.slides.known import KnownSlide, each_slide
 
 MAX_FAILED_SHARE = 0.2
-_MIN_TELLING_WIDTH = 8
 
 
 class Plan:
@@ -113,11 +113,10 @@ class Plan:
                 keep(encoder.model, inputs, self.cache, vectors)
 
     def drop_copies(self) -> None:
-        # A few numbers, such as an age, are equal by chance.
         contents = [
             {slide: facts.key for slide, facts in known.items()}
             for source, known in self.facts.items()
-            if (self._width(source) or 0) >= _MIN_TELLING_WIDTH
+            if (self._width(source) or 0) >= MIN_EMBEDDING_WIDTH
         ]
         if self.slides:
             contents.append(
@@ -262,6 +261,8 @@ class Plan:
         if len(examples) > 1:
             widths = some(f"{width} for '{slide}'" for width, slide in examples.items())
             raise UserError(f"The features '{source.name}' differ in width: {widths}.")
+        values = {slide: f.values for slide, f in self.facts[source].items() if f.values}
+        self._fail(implausible(values, width=next(iter(examples))))
 
     def _fail(self, failures: Mapping[str, SlideError]) -> None:
         failed = [Exclusion(slide, error.reason, error.detail) for slide, error in failures.items()]

@@ -1,11 +1,13 @@
 """Pretraining on its own, to weights that --weights takes."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
 from slidebench.cache.store import Cache
 from slidebench.cohort.biomarkers import on_panels
@@ -14,11 +16,13 @@ from slidebench.cohort.records import Side
 from slidebench.cohort.splits import Indices
 from slidebench.errors import UserError
 from slidebench.extraction.readers import reader_pool
+from slidebench.features.content_marks import OUTLINE
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, write_bytes
 from slidebench.models import provenance
 from slidebench.progress import log
 from slidebench.runner.encoders import Resolver
+from slidebench.runner.overlap import content_marks
 from slidebench.runner.plan import Plan
 from slidebench.runner.planning import make_plans
 from slidebench.runner.readiness import check_device, extract_for, fetch_all, unseen_checkpoints
@@ -38,11 +42,16 @@ def pretrain(
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
     device: str = "auto",
+    rewrite: bool = False,
 ) -> dict[str, Any] | None:
-    """Returns what the file says of itself. Under torchrun only the first process does."""
+    """Returns what the file says of itself. Under torchrun only the first process does.
+
+    With `rewrite` nothing is trained: `out` keeps its weights, and gets the present format.
+    """
     file = Path(out).expanduser()
     if file.suffix.lower() != ".safetensors" or file.is_dir():
         raise UserError(f"--out must name a .safetensors file, not {file}.")
+    earlier = _first_format(file) if rewrite else None
     check_device(device)
     mode = Mode.of(exact, fast=False)
     with Cache() as cache, reader_pool(), ranks.joined(device) as own_device:
@@ -59,12 +68,27 @@ def pretrain(
         plan.extract(own_device)
         plan.report_exclusions()
         design = Design(units_of(plan.cohort))
-        trainable = Trainable(plan, plan.encoders[0], design, seed, own_device)
-        trained = trainable.pretrained(np.arange(len(design.units)))
+        if earlier:
+            _refuse_other_slides(file, earlier, design)
+            state, about = load_file(file), provenance.history_of(file)
+            del about["format"]
+        else:
+            state, about = _trained(plan, design, seed, own_device)
         if ranks.rank() > 0:
             return None
-    for note in trained.notes:
-        log.info("%s", note)
+        _write(file, state, about, plan, design)
+    return about
+
+
+def _trained(
+    plan: Plan, design: Design, seed: int, device: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights, and what the file is to say of them."""
+    trainable = Trainable(plan, plan.encoders[0], design, seed, device)
+    trained = trainable.pretrained(np.arange(len(design.units)))
+    if ranks.rank() == 0:
+        for note in trained.notes:
+            log.info("%s", note)
     about = {
         "encoder": plan.encoders[0].name,
         "task": plan.task.spec.name,
@@ -76,11 +100,45 @@ def pretrain(
         "epochs": trained.epochs,
         "notes": trained.notes,
     }
-    state = {name: np.array(values, order="C") for name, values in trained.state.items()}
-    write_bytes(
-        file, save(state, provenance.metadata(about, design.slides_of(), trained.state_key))
+    return {name: np.array(values, order="C") for name, values in trained.state.items()}, about
+
+
+def _write(
+    file: Path, state: dict[str, Any], about: dict[str, Any], plan: Plan, design: Design
+) -> None:
+    by_slide, people = content_marks(plan, plan.slide_ids), design.slides_of()
+    patients = Counter(
+        mark for slides in people.values() for mark in {m for s in slides for m in by_slide[s]}
     )
-    return about
+    # An outline that two patients share is that of a template, and not of tissue.
+    marks = [mark for mark in patients if patients[mark] == 1 or not mark.startswith(OUTLINE)]
+    salt = hashlib.sha256(save(state)).hexdigest()[:32]
+    provenance.remember_ids(people, salt, plan.cache)
+    write_bytes(file, save(state, provenance.metadata(about, marks, salt)))
+    log.info(
+        "The file names no patient. Their IDs are checked wherever the cache has %s, which is "
+        "private.",
+        provenance.ids_file(salt, plan.cache),
+    )
+
+
+def _first_format(file: Path) -> dict[str, Any]:
+    if not file.is_file() or (found := provenance.provenance_of(file)) is None:
+        raise UserError(f"--rewrite needs a file from `pretrain` as --out, and {file} is none.")
+    if found["format"] == provenance.FORMAT:
+        raise UserError(f"{file} has the present format, and needs no --rewrite.")
+    return found
+
+
+def _refuse_other_slides(file: Path, earlier: Mapping[str, Any], design: Design) -> None:
+    """The rewritten file would not know the slides that this task lacks."""
+    people, salt, seen = design.slides_of(), earlier["salt"], set(earlier["seen"])
+    is_known = provenance.slide_hashes(people, salt) <= seen
+    if not is_known or len(provenance.id_hashes(people, salt)) < len(seen):
+        raise UserError(
+            f"{file} was trained on other slides than this task offers. Name the task that it was "
+            f"made with ('{earlier['task']}'), as it was then, or pretrain anew without --rewrite."
+        )
 
 
 def _keep_offered(plan: Plan) -> None:

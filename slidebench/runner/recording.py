@@ -1,25 +1,20 @@
 """Writing a result folder."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from slidebench.cache.keys import key_of
 from slidebench.cohort.splits import shuffled
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
-from slidebench.files import folder_name, new_folder, new_hdf5, write_bytes, write_csv, write_json
+from slidebench.files import new_hdf5, write_bytes, write_csv, write_json
 from slidebench.grouping import grouped
-from slidebench.progress import log
 from slidebench.report.predictions import write_predictions
 from slidebench.report.record import (
     EMBEDDINGS_FILE,
     EXCLUDED_FILE,
-    PREDICTION_ARRAYS_FILE,
-    PREDICTIONS_FILE,
     REQUEST_FILE,
     RESULT_FILE,
     ResultRecord,
@@ -29,6 +24,7 @@ from slidebench.report.request import Request
 from slidebench.runner.describing import describe
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
+from slidebench.runner.result_folders import folder_for, replacing_result
 
 _SAMPLED_EMBEDDINGS = 2000
 
@@ -39,32 +35,16 @@ def write_result(
     # A baseline comes with every run, so any encoder's command gives it.
     request = _request(done, done.encoder or done.plan.encoders[0])
     record = describe(done, site_effects, request.command())
-    mode = "-exact" if record.exact else "-fast" if record.fast else ""
-    settings = f"{folder_name(record.protocol)}-seed{record.seed}{mode}"
-    folder = out / folder_name(record.task) / folder_name(record.encoder) / settings
+    folder = folder_for(record, done.plan.task, out)
     excluded = ([each.slide, each.reason, each.detail] for each in done.plan.cohort.excluded)
-    with new_folder(folder, own=(PREDICTIONS_FILE, PREDICTION_ARRAYS_FILE)) as draft:
+    with replacing_result(folder, done.plan.task, out) as draft:
         write_predictions(draft, done.plan.task.spec, done.design, done.answers)
         _write_embeddings(draft / EMBEDDINGS_FILE, done)
         if done.encoder:
             write_json(draft / REQUEST_FILE, request.model_dump(mode="json"), indent=1)
         write_csv(draft / EXCLUDED_FILE, ["slide", "reason", "detail"], excluded)
         write_bytes(draft / RESULT_FILE, (_json(record.model_dump(mode="json")) + "\n").encode())
-        _keep_if_different(folder, record)
     return record, folder
-
-
-def _keep_if_different(folder: Path, record: ResultRecord) -> None:
-    """Under the same names there may be other labels, folds, features or weights."""
-    try:
-        earlier = json.loads((folder / RESULT_FILE).read_bytes())["digests"]
-    except (OSError, ValueError, KeyError):
-        return
-    if earlier != record.digests:
-        aside = folder.with_name(f".earlier-{folder.name}-{key_of(earlier)[:8]}")
-        shutil.rmtree(aside, ignore_errors=True)
-        folder.rename(aside)
-        log.warning("The task or the model has changed. The earlier result is now in %s.", aside)
 
 
 def _json(content: Any, indent: str = "") -> str:

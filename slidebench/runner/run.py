@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
-from slidebench.cohort.biomarkers import on_panels
-from slidebench.cohort.questions import Design
 from slidebench.cohort.sites import site_designs
 from slidebench.errors import UserError, attempt_all, some
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder
-from slidebench.models.provenance import refuse_overlap
 from slidebench.progress import log
 from slidebench.registry.code import load_code
 from slidebench.report.record import SiteEffect
@@ -26,6 +23,7 @@ from slidebench.runner.cluster.evaluation import evaluate_on
 from slidebench.runner.cluster.extraction import extract_plan_on, fingerprint_on
 from slidebench.runner.encoders import Encoder, Resolver
 from slidebench.runner.fitting import Evaluation, Fitter, stratum_baseline
+from slidebench.runner.overlap import has_own_weights, overlap_notes, refuse_seen_patients
 from slidebench.runner.plan import Plan
 from slidebench.runner.planning import as_list, make_plans
 from slidebench.runner.readiness import fetch_all, unseen_checkpoints
@@ -67,7 +65,7 @@ def run(
         if workers:
             for plan in plans:
                 fingerprint_on(workers, plan.slides)
-        attempt_all(lambda plan: plan.fingerprint(all_slides=bool(workers)), plans)
+        attempt_all(partial(_fingerprint, seed=seed, all_slides=bool(workers)), plans)
         written = [
             write_result(evaluation, effects, folder)
             for plan in plans
@@ -122,19 +120,16 @@ def _check_scorable(plan: Plan, seed: int) -> None:
             check_offer(plan, encoder, design, design.questions[0].folds[0].pretrain)
 
     attempt_all(check, plan.encoders)
-    _refuse_seen_patients(plan, design)
+    refuse_seen_patients(plan, design, by_content=False)
 
 
-def _refuse_seen_patients(plan: Plan, design: Design) -> None:
-    task, new = plan.task.spec, []
-    if task.split.new and plan.genomics:
-        new = [
-            design.units[row].patient for row in on_panels(design, plan.genomics, task.split.new)
-        ]
-    held_out = design.slides_of(design.tested_patients()), design.slides_of(new)
-    for model in plan.models:
-        if model.checkpoint and (file := model.checkpoint.local()):
-            refuse_overlap(file, *held_out, task.name)
+def _fingerprint(plan: Plan, seed: int, all_slides: bool) -> None:
+    """Weights that have seen a tested slide are refused now, and not after its extraction."""
+    is_guarded = has_own_weights(plan)
+    plan.fingerprint(all_slides=all_slides or is_guarded)
+    plan.drop_copies()
+    if is_guarded:
+        refuse_seen_patients(plan, plan.design(seed))
 
 
 def _log_first(say: Callable[..., None], lines: Sequence[str], what: str) -> None:
@@ -148,11 +143,11 @@ def _log_first(say: Callable[..., None], lines: Sequence[str], what: str) -> Non
 def _evaluate(
     plan: Plan, seed: int, device: str, workers: Cluster | None
 ) -> Iterator[tuple[Evaluation, list[SiteEffect]]]:
-    plan.drop_copies()
     plan.extract(device, partial(extract_plan_on, workers, plan) if workers else None)
     plan.report_exclusions()
     design = plan.design(seed)
-    _refuse_seen_patients(plan, design)
+    refuse_seen_patients(plan, design)
+    design.notes.extend(dict.fromkeys(overlap_notes(plan)))
     by_site = list(site_designs(plan.task.spec, plan.cohort, plan.genomics, seed))
     design.notes.extend(site_notes(by_site))
     _log_first(log.info, design.notes, "notes")

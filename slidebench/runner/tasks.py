@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from slidebench.cache.keys import files_digest, key_of
+from slidebench.cache.keys import files_digest, helper_digests, key_of
 from slidebench.cache.store import Cache
 from slidebench.cohort.records import files_of
 from slidebench.errors import DataAbsent, UserError
@@ -120,7 +120,7 @@ def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: 
 
 def _simulated(simulator: str, cache: Cache) -> Path:
     code = files_digest(sorted(source_of(simulator).parent.glob("*.py")))
-    folder = cache.folder / "simulated" / key_of(simulator, code)
+    folder = cache.folder / "simulated" / key_of(simulator, code, *helper_digests([simulator], {}))
     if not folder.exists():
         log.info("Simulating the cohort.")
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,4 @@
+table: seen.csv
+columns: {slide: slide, patient: patient}
+features: {f: seen.npz}
+synthetic: true
