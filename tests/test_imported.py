@@ -12,7 +12,7 @@ from made_up import feature_cohort, write_table, write_task
 from slidebench.cache.store import Cache
 from slidebench.errors import SlideError
 from slidebench.features import imported
-from slidebench.features.foreign_files import read_bag
+from slidebench.features.foreign_files import checked, read_bag
 from slidebench.features.plausibility import implausible, summarise
 
 FEATURES = np.arange(12, dtype="float32").reshape(4, 3)
@@ -155,6 +155,14 @@ def test_pooling_on_arrays_equals_its_module(reduction):
     features = [random.normal(5, 1, (3000, width)).astype("float16") for width in (3, 4)]
     bags = [slidebench.Bag(torch.tensor(each).float()) for each in features]
     assert pool(features, reduction) == pytest.approx(Pooling([3, 4], reduction)(bags), rel=1e-6)
+
+
+def test_every_float16_is_told_as_finite_or_not():
+    values = np.arange(2**16, dtype="uint16").view("float16")
+    checked(values[np.isfinite(values)])
+    for value in values[~np.isfinite(values)]:
+        with pytest.raises(SlideError, match="not finite"):
+            checked(np.array([1, value], "float16"))
 
 
 def save_bags(bags, container):

@@ -59,9 +59,15 @@ def checked(features: NDArray[Any]) -> NDArray[np.floating]:
         raise SlideError("not a feature matrix", f"{features.dtype} {list(features.shape)}")
     if not features.size:
         raise SlideError("no tiles")
-    if not np.isfinite(features).all():
+    if not _is_finite(features):
         raise SlideError("features are not finite")
     return np.atleast_2d(features)
+
+
+def _is_finite(features: NDArray[Any]) -> bool:
+    if features.dtype == np.float16:  # NumPy takes ten times as long as this look at the exponents.
+        return bool((features.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return bool(np.isfinite(features).all())
 
 
 def _torch_arrays(path: Path) -> dict[str, Any]:

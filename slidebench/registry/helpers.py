@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.machinery import all_suffixes
 from importlib.metadata import Distribution, distributions
@@ -100,6 +100,7 @@ def _is_own(package: Distribution) -> bool:
 class _Finder:
     folders: list[Path]
     options: list[str]
+    _known: dict[tuple[str, int], list[list[Module]]] = field(default_factory=dict)
 
     def reach(self, roots: Sequence[Module], with_packages: bool) -> set[Module]:
         found, waiting = set(roots), list(roots)
@@ -129,7 +130,12 @@ class _Finder:
                     if name in names and found.name != name:  # The rest is known at run time.
                         yield from _inside(found)
 
-    def _chains(self, name: str) -> Iterator[list[Module]]:
+    def _chains(self, name: str) -> list[list[Module]]:
+        if (asked := (name, len(self.folders))) not in self._known:
+            self._known[asked] = list(self._look_up(name))
+        return self._known[asked]
+
+    def _look_up(self, name: str) -> Iterator[list[Module]]:
         """The packages of a dotted name and then its module, as far as they exist. Where several
         folders have the name, only running the code would tell which one counts."""
         top, *rest = name.split(".")
