@@ -1,261 +1,222 @@
-"""How often the tests and intervals are wrong, on SIMULATED embeddings whose truth is known.
+"""How often the tests and intervals are wrong, on SIMULATED embeddings.
 
-    python benchmarks/calibration.py [--replicates 2000] [--processes 2] [--tuned] [DESIGN ...]
+    python benchmarks/calibration.py [--replicates 500] [--processes 2] [--seed 0] [STUDY ...]
 
-Encoders A and B are equally good, and C is better. Each replicate draws new patients and goes
-through the real splits, linear probe, scoring and tests. Labels and splits are drawn anew every
-50 replicates. The probe's penalty is fixed unless --tuned. A rate that misses its bar exits 1.
+Each replicate draws a new cohort and goes through the real splits, protocols, scoring and tests.
+The truth is the mean over all replicates, so the luck of the training set counts as error. A rate
+that misses its bar exits 1. calibration_clinical.py does the same for the clinical analyses.
 """
 
 import argparse
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
-from scipy.special import logit, ndtr
 from tabulate import tabulate
 from threadpoolctl import threadpool_limits
 
-from slidebench import TrainingData
-from slidebench.cohort.answers import Answer, Fit
-from slidebench.cohort.folds import Splitter
-from slidebench.cohort.questions import Design, Question, Unit
-from slidebench.cohort.records import Record, Side
+from simulated_studies import SKEW, Simulation, Study
 from slidebench.grouping import grouped
-from slidebench.report.board.comparing import evidence_of
-from slidebench.runner.scoring import Scorer
-from slidebench.specs.task import TaskSpec
-from slidebench.stats.paired import LEVEL
+from slidebench.report.board.biomarkers import biomarker_evidence
+from slidebench.report.evidence import evidence_of
+from slidebench.runner.scoring import Scorer, Scores
+from slidebench.stats.paired import LEVEL, Estimates
 from slidebench.stats.pooled import Term, pooled_estimate
-from slidebench.stats.ranks import hodges_lehmann, wilcoxon_p
-from slidebench_plugins.protocols.linear import fit
+from slidebench.stats.ranks import friedman, hodges_lehmann, wilcoxon_p
 
 MOST_FALSE_POSITIVES, LEAST_COVERAGE = 0.07, 0.92
-WIDTH, LOT, TASKS = 8, 50, 8
-UNTUNED = 0.001
-BETTER = 1.4
-"""C's distance between the classes, as a multiple of A's."""
-CLASSES = ("no", "yes")
-CONTRASTS = np.array([[1.0, -1, 0], [-1, 0, 1], [1, 0, 0]])
-"""A - B, C - A and A."""
-
-
-@dataclass(frozen=True)
-class Study:
-    split: dict
-    trained: int = 200
-    tested: int = 0
-    slides: int = 1
-    targets: int = 1
-    distance: float = 1.2
-    """Between the classes in A's embedding, in standard deviations."""
-
+TASKS = 8
+CONTRASTS = np.array([[1.0, -1, 0], [-1, 0, 1], [1, 0, 0], [0, 1, 0]])
+"""A - B, C - A, A and B."""
+FOLD_TEST = "t-test over folds"
 
 FIXED = {"kind": "fixed", "column": "side"}
-NO_SIGNAL = "k-fold, no signal"
+DRAWS = {"kind": "few_shot", "column": "side", "draws": 5}
 STUDIES = {
-    "fixed": Study(FIXED, tested=100),
-    "fixed, 2 slides a patient": Study(FIXED, tested=100, slides=2),
-    "fixed, small and easy": Study(FIXED, tested=50, distance=2.1),
-    "k-fold": Study({"repeats": 3}, targets=3),
-    NO_SIGNAL: Study({"repeats": 3}, targets=3, distance=0),
-    "draws": Study({"kind": "few_shot", "column": "side", "k": [16], "draws": 5}, tested=100),
+    "k-fold": Study(targets=3),
+    "k-fold, 3 repeats": Study(split={"repeats": 3}, signal=0.8, effort=0.6),
+    "k-fold, no signal": Study(signal=0, effort=2),
+    "k-fold, no signal, 60": Study(patients=60, signal=0, effort=2),
+    "k-fold, no signal, 3 targets": Study(signal=0, targets=3, effort=0.6),
+    "k-fold, weak, 1000": Study(patients=1000, signal=0.2),
+    "k-fold, easy, 120": Study(patients=120, signal=2.5),
+    "k-fold, 256 wide": Study(width=256, signal=1.8),
+    "k-fold, 10 sites held out": Study(split={"group": "site"}, sites=10),
+    "fixed, 60 + 400, 64 wide": Study(patients=60, tested=400, split=FIXED, width=64),
+    "fixed, 200 + 1000, 64 wide": Study(tested=1000, split=FIXED, width=64, effort=0.6),
+    "fixed, 200 + 100, 2 slides each": Study(tested=100, split=FIXED, slides=2, effort=0.6),
+    "fixed, easy, 100 + 50": Study(patients=100, tested=50, split=FIXED, signal=2.1),
+    "external, 100 + 400": Study(patients=100, tested=400, split={"column": "side"}, effort=0.6),
+    "draws of 32 from 100, + 400": Study(patients=100, tested=400, split=DRAWS | {"k": [16]}),
+    "multiclass, 60": Study("multiclass", 60),
+    "multiclass, 1000": Study("multiclass", 1000, signal=0.4, effort=0.6),
+    "multiclass, 200 + 200": Study("multiclass", tested=200, split=FIXED, effort=0.6),
+    "regression, 60": Study("regression", 60),
+    "regression, no signal": Study("regression", signal=0, effort=2),
+    "regression, 1000": Study("regression", 1000, signal=0.4),
+    "regression, 60 + 400": Study("regression", 60, 400, FIXED),
+    "skewed, 60": Study("skewed", 60, effort=2),
+    "skewed, 200": Study("skewed", effort=2),
+    "skewed, 1000": Study("skewed", 1000),
+    "skewed, 200 + 100": Study("skewed", tested=100, split=FIXED, effort=2),
+    "survival, 60": Study("survival", 60),
+    "survival, no signal": Study("survival", signal=0),
+    "survival, 1000": Study("survival", 1000, signal=0.6, effort=0.6),
+    "survival, 100 + 200": Study("survival", 100, 200, FIXED, effort=0.6),
+    "panel, 400": Study("biomarkers", 400, effort=0.6),
+    "panel, no signal, 1000": Study("biomarkers", 1000, signal=0, effort=0.6),
+    "panel, draws, 600 + 400": Study("biomarkers", 600, 400, DRAWS | {"k": [150]}, effort=0.6),
+    "fine-tuned, 200": Study(is_fine_tuned=True, effort=0.6),
+    "fine-tuned, 100 + 400": Study("binary", 100, 400, FIXED, is_fine_tuned=True, effort=0.6),
+}
+SUITES = {
+    "tasks": ["k-fold", "fixed, 200 + 100, 2 slides each"],
+    "tasks, no signal": ["k-fold, no signal"],
 }
 
 
-class Simulation:
-    """One set of labels and splits."""
-
-    def __init__(self, study: Study, seed: list[int], c: float | None) -> None:
-        self.study, self.c, self.random = study, c, np.random.default_rng(seed)
-        patients = study.trained + study.tested
-        self.owners = np.repeat(np.arange(patients), study.slides)
-        # Targets correlate at 0.8 on the latent scale, and 40% of patients are positive.
-        latent = 2 * self._normal(patients, 1) + self._normal(patients, study.targets)
-        self.labels = (latent > np.quantile(latent, 0.6, axis=0))[self.owners].astype(np.intp)
-        spec = {"name": "t", "table": "t", "columns": {"slide": "s"}, "slides": "s"}
-        task = TaskSpec.model_validate(spec | {"split": study.split})
-        design = Design([self._unit(*each) for each in enumerate(self.owners)])
-        for target, labels in enumerate(self.labels.T):
-            own = task.split.model_copy(update={"repeats": 1} if target else {})
-            splitter = Splitter(task.model_copy(update={"split": own}), design, seed[-1])
-            folds = splitter.folds(labels, CLASSES, "")
-            design.questions.append(Question(str(target), "binary", CLASSES, labels, folds))
-        self.questions = design.questions
-        about = {"task": "", "encoder": "", "protocol": "", "synthetic": True}
-        self.scorer = Scorer(task, design, about)
-
-    def _normal(self, *shape: int) -> np.ndarray:
-        return self.random.standard_normal(shape)
-
-    def _unit(self, row: int, patient: int) -> Unit:
-        side = Side.TEST if patient >= self.study.trained else Side.TRAIN
-        names = f"s{row}", f"p{patient}", f"s{row}"
-        return Unit(
-            f"s{row}", (Record(*names, None, None, side, None, (), None, {}, None, {}, ""),)
-        )
-
-    def embeddings(self) -> np.ndarray:
-        """[A B C, units, width]. The noise has variance 1: half is the patient's in every encoder,
-        a quarter the patient's in one encoder, and a quarter the slide's."""
-        patients, units = self.owners[-1] + 1, len(self.owners)
-        noise = np.sqrt(0.5) * self._normal(patients, WIDTH) + self._normal(3, patients, WIDTH) / 2
-        found = noise[:, self.owners] + self._normal(3, units, WIDTH) / 2
-        signal = (self.labels.mean(axis=1) - 0.5) * self.study.distance
-        found[..., 0] += np.outer([1, 1, BETTER], signal)
-        return found.astype(np.float32)
-
-    def probe(self, question: Question, fold, embeddings: np.ndarray):
-        rows = fold.train
-        data = TrainingData(embeddings[rows], question.labels[rows], 2, fold.tuning, 0, fold.refit)
-        return fit(data, self.c, True)
-
-    def evidence(self, question: Question, fits: list[list[Fit]]) -> dict:
-        """By metric: the scores of A, B and C."""
-        scores = self.scorer.score(Answer(question, own) for own in fits).scores
-        by_metric = grouped(scores, lambda score: score.metric)
-        return {metric: [*own[:2], own[-1]] for metric, own in by_metric.items()}
-
-    def given_the_models(self) -> tuple[dict, dict]:
-        """Two fits are never exactly equal, so B is A's model on B's view of the test patients."""
-        (question,), embeddings = self.questions, self.embeddings()
-        (fold,) = question.folds
-        a, c = (self.probe(question, fold, embeddings[e]) for e in (0, 2))
-        fits = [
-            [Fit(fold.test, model(own[fold.test]), len(fold.train))]
-            for model, own in zip((a, a, c), embeddings, strict=True)
-        ]
-        truths = [_truth(a, self.study.distance)] * 2 + [_truth(c, BETTER * self.study.distance)]
-        by_metric = dict(zip(("auroc", "balanced_accuracy"), np.transpose(truths), strict=True))
-        return self.evidence(question, fits), by_metric
-
-    def fits(self) -> Iterator[tuple[Question, list[list[Fit]]]]:
-        embeddings = self.embeddings()[: 3 if self.study.distance else 2]  # Else C is no better.
-        for question in self.questions:
-
-            def fitted(own: np.ndarray, fold, question: Question = question) -> Fit:
-                outputs = self.probe(question, fold, own)(own[fold.test])
-                return Fit(fold.test, outputs, len(fold.fitted))
-
-            yield question, [[fitted(own, fold) for fold in question.folds] for own in embeddings]
-
-
-def _truth(model, distance: float) -> tuple[float, float]:
-    """A linear model's AUROC and balanced accuracy on all possible patients."""
-    logits = logit(model(np.eye(WIDTH + 1, WIDTH, -1, dtype=np.float32) / 10)[:, 1])
-    bias, weights = logits[0], 10 * (logits[1:] - logits[0])
-    shift, offset = np.array([weights[0] * distance, bias]) / np.linalg.norm(weights)
-    return ndtr(shift / np.sqrt(2)), (ndtr(shift / 2 + offset) + ndtr(shift / 2 - offset)) / 2
-
-
-def outcome(terms: list[Term], score=None, truths=None) -> np.ndarray:
-    """[value, low, high, p, truth] for each contrast. An unknown truth is NaN."""
-    found = pooled_estimate(terms, CONTRASTS)
-    table = np.array([found.values, *found.interval, found.p, np.full(3, np.nan)])
-    if score:
-        table[1:3, 2] = score.ci_low, score.ci_high
-    if truths is not None:
-        table[4] = CONTRASTS @ truths
+def outcome(found: Estimates, scores=()) -> np.ndarray:
+    """[value, low, high, p] for each contrast. A score has an interval of its own."""
+    table = np.array([found.values, *found.interval, found.p])
+    for place, score in enumerate(scores[:2]):
+        table[1:3, 2 + place] = score.ci_low, score.ci_high
     return table
 
 
-def lot(name: str, c: float | None, index: int, count: int) -> tuple[dict, list]:
-    """Outcomes by (design, metric), and each replicate's AUROCs as a task for `across_tasks`."""
-    study, outcomes, tasks = STUDIES[name], defaultdict(list), []
+def of_differences(found: Estimates) -> np.ndarray:
+    """For a test that is shown only for differences."""
+    table = outcome(found)
+    table[1:3, 2:] = np.nan
+    return table
 
-    def add(design: str, scores: dict, truths: dict | None = None) -> None:
-        for metric, own in scores.items():
-            terms = [Term(evidence_of(own), 1, "", 0)]
-            outcomes[design, metric].append(outcome(terms, own[0], truths and truths[metric]))
-        if design == name:
-            tasks.append((evidence_of(scores["auroc"]), truths and truths["auroc"]))
 
+def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
+    """Outcomes as (row, quantity, table), and the ranked score's evidence for `across_tasks`."""
+    study = STUDIES[name]
     with threadpool_limits(1):
-        simulation = Simulation(study, [list(STUDIES).index(name), index], c)
-        for _ in range(count):
-            if study.split == FIXED:
-                add(name, *simulation.given_the_models())
-                continue
-            targets = list(simulation.fits())
-            once = [simulation.evidence(q, [own[:5] for own in fits]) for q, fits in targets]
-            add(name, once[0])
-            if study.targets > 1:
-                add(f"{name}, 3 repeats", simulation.evidence(*targets[0]))
-                terms = [Term(evidence_of(s["auroc"]), 1 / len(once), "", 0) for s in once]
-                outcomes[f"{name}, {len(once)} targets of one cohort", "auroc"].append(
-                    outcome(terms)
-                )
-                apart = [replace(term, resamples=str(i), cohort=i) for i, term in enumerate(terms)]
-                outcomes[f"{name}, as if independent (not used)", "auroc"].append(outcome(apart))
-    return outcomes, tasks
+        simulation = Simulation(study, [seed, zlib.crc32(name.encode()), number])
+        scorer = Scorer(simulation.task, simulation.design)
+        # Of a design with an external cohort, the last answer is that cohort's.
+        answers = [own[-study.targets :] for own in simulation.answers()]
+        scored = [scorer.score(own) for own in answers]
+    by_score = grouped((s for own in scored for s in own.scores), lambda s: (s.target, s.metric))
+    found, ranked = [], []
+    for (target, metric), scores in by_score.items():
+        evidence = evidence_of(scores)
+        ranked += [evidence] * scores[0].ranked
+        if target == "0":
+            found.append(((name, metric, ""), "", outcome(evidence.estimate(CONTRASTS), scores)))
+        if target == "0" and evidence.training_shares is not None:
+            over_folds = replace(evidence, training_shares=None).estimate(CONTRASTS)
+            found.append(((name, metric, FOLD_TEST), "", of_differences(over_folds)))
+    if study.targets > 1:
+        terms = [Term(evidence, 1 / len(ranked), "", 0) for evidence in ranked]
+        row = name, "auroc", "mean of the targets"
+        found.append((row, "", outcome(pooled_estimate(terms, CONTRASTS))))
+    if study.kind == "biomarkers":
+        found += single_biomarkers(name, simulation, scored)
+    if study.kind == "skewed":
+        found = [*without_the_labels_luck(found, answers[0][0])]
+    return found, ranked[0]
 
 
-def with_truths(tasks: list) -> list:
-    mean = np.mean([evidence.values for evidence, _ in tasks], axis=0) if tasks else None
-    return [(evidence, mean if truths is None else truths) for evidence, truths in tasks]
+def single_biomarkers(name: str, simulation: Simulation, scored: list[Scores]) -> Iterator:
+    counted = simulation.design.questions[0].counted
+    for tables in zip(*(own.by_biomarker for own in scored), strict=True):
+        metric = tables[0].metric
+        whole = evidence_of([s for own in scored for s in own.scores if s.metric == metric])
+        for place, evidence in biomarker_evidence(whole, tables, range(len(counted))).items():
+            row = name, metric, "each biomarker"
+            yield row, counted[place], of_differences(evidence.estimate(CONTRASTS))
 
 
-def across_tasks(title: str, tasks: list, replicates: int) -> dict:
+def without_the_labels_luck(found: list, answer) -> Iterator:
+    """A mean of skewed errors is itself too often too low to serve as the truth. The labels' true
+    mean square is known, so the truth is corrected by how far the tested ones fall short of it."""
+    shortfall = np.exp(2 * SKEW**2) - np.mean(answer.question.labels[answer.tested] ** 2)
+    for row, quantity, table in found:
+        if row[1] == "mse":
+            table[0, 2:] += shortfall
+        yield row, quantity, table
+
+
+def across_tasks(title: str, lots: list[list], replicates: int) -> Iterator:
     """Each suite is a random choice of the replicates above, which share no patient."""
-    random, outcomes = np.random.default_rng(0), defaultdict(list)
+    random = np.random.default_rng(0)
     for _ in range(replicates):
-        picks = random.choice(len(tasks), TASKS, replace=False)
-        chosen, truths = zip(*(tasks[i] for i in picks), strict=True)
+        picks = [random.choice(len(lot), TASKS // len(lots), replace=False) for lot in lots]
+        chosen = [
+            lot[i] for own in zip(*picks, strict=True) for lot, i in zip(lots, own, strict=True)
+        ]
         for count in (2, TASKS):
             terms = [Term(each, 1 / count, str(i), i) for i, each in enumerate(chosen[:count])]
-            outcomes[f"{count} {title}, mean", "auroc"].append(
-                outcome(terms, None, np.mean(truths[:count], axis=0))
-            )
-        differences = CONTRASTS @ np.transpose([each.values for each in chosen])
-        table = [*hodges_lehmann(differences), wilcoxon_p(differences), np.full(3, np.nan)]
-        outcomes[f"{TASKS} {title}, Wilcoxon", "auroc"].append(np.array(table))
-    return outcomes
+            found = outcome(pooled_estimate(terms, CONTRASTS))
+            yield (f"{count} {title}", "auroc", ""), "", found
+        scores = np.transpose([each.values for each in chosen])
+        table = np.array([*hodges_lehmann(CONTRASTS @ scores), wilcoxon_p(CONTRASTS @ scores)])
+        table[1:3, 2:] = np.nan
+        yield (f"{TASKS} {title}", "auroc", "Wilcoxon"), "", table
+        if "no signal" in title:
+            table = np.full((4, 4), np.nan)
+            table[3] = friedman(scores)[1]
+            yield (f"{TASKS} {title}", "auroc", "Friedman"), "", table
 
 
-def rates(outcomes: list[np.ndarray]) -> list[float | None]:
-    """Where training is random too, the truth is the mean over all replicates."""
-    value, low, high, p, truth = np.transpose(outcomes, (1, 0, 2))
-    truth = np.where(np.isnan(truth), value.mean(axis=0), truth)
-    covered, called = ((low <= truth) & (truth <= high)).mean(axis=0), (p < LEVEL).mean(axis=0)
-    score, gain = truth[:, 2].mean(), truth[:, 1].mean()
-    power = None if np.allclose(value[:, 1], -value[:, 0]) else called[1]
-    return [score, gain, called[0], covered[2], covered[1], power]
+def rates(name: str, by_quantity: dict) -> list[float | None]:
+    """A, C - A, false positives, the coverage of a score and of C - A, and power."""
+    is_null, tables, truths = "no signal" in name, [], []
+    for own in by_quantity.values():
+        means = np.mean(own, axis=0)[0]
+        score = means[2:].mean()
+        truths += [[0, 0 if is_null else means[1] + means[2] - score, score, score]] * len(own)
+        tables += own
+    (_, low, high, p), truths = np.transpose(tables, (1, 0, 2)), np.array(truths)
+    covered = np.where(np.isnan(low), np.nan, (low <= truths) & (truths <= high)).mean(axis=0)
+    called = (p < LEVEL).mean(axis=0)
+    found = [*truths.mean(axis=0)[[2, 1]], called[: 1 + is_null].mean(), covered[2:].mean()]
+    found += [np.nan, np.nan] if is_null else [covered[1], called[1]]
+    return [None if np.isnan(rate) else rate for rate in found]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("designs", nargs="*", help=f"of: {'; '.join(STUDIES)}")
-    parser.add_argument("--replicates", type=int, default=2000)
+    parser.add_argument("studies", nargs="*", help=f"of: {'; '.join(STUDIES)}")
+    parser.add_argument("--replicates", type=int, default=500)
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--tuned", action="store_true", help="let the probe choose its penalty")
+    parser.add_argument("--seed", type=int, default=0)
     asked = parser.parse_args()
-    if unknown := set(asked.designs) - set(STUDIES):
-        parser.error(f"no such design: {unknown}")
-    counts = [min(LOT, asked.replicates - start) for start in range(0, asked.replicates, LOT)]
-    outcomes, tasks = defaultdict(list), defaultdict(list)
+    if unknown := set(asked.studies) - set(STUDIES):
+        parser.error(f"no such study: {unknown}")
+    outcomes, tasks = [], defaultdict(list)
     with ProcessPoolExecutor(asked.processes, get_context("spawn")) as pool:
-        for name in asked.designs or STUDIES:
-            work = partial(lot, name, None if asked.tuned else UNTUNED)
-            for found, own in pool.map(work, range(len(counts)), counts):
-                tasks[name] += own
-                for key, each in found.items():
-                    outcomes[key] += each
+        for name in asked.studies or STUDIES:
+            numbers = range(round(asked.replicates * STUDIES[name].effort))
+            for found, ranked in pool.map(
+                partial(replicate, name, asked.seed), numbers, chunksize=10
+            ):
+                outcomes += found
+                tasks[name].append(ranked)
             print(f"Done: {name}", file=sys.stderr)
-    for title, names in {"tasks": ("fixed", "k-fold"), "tasks, no signal": [NO_SIGNAL]}.items():
-        if len(own := [task for name in names for task in with_truths(tasks[name])]) >= TASKS:
-            outcomes |= across_tasks(title, own, asked.replicates)
-    rows = [[*key, *rates(each)] for key, each in outcomes.items()]
-    header = ["Design", "Metric", "A", "C - A", "False positives"]
+    for title, names in SUITES.items():
+        if all(len(tasks[name]) >= TASKS for name in names):
+            outcomes += across_tasks(title, [tasks[name] for name in names], 4 * asked.replicates)
+    tables = defaultdict(lambda: defaultdict(list))
+    for row, quantity, table in outcomes:
+        tables[row][quantity].append(table)
+    rows = [[*row, *rates(row[0], by_quantity)] for row, by_quantity in tables.items()]
+    header = ["Study", "Metric", "Other test", "A", "C - A", "False positives"]
     header += ["Coverage of A", "Coverage of C - A", "Power"]
     print(f"SIMULATED embeddings, {asked.replicates} replicates")
-    print(tabulate(rows, header, "github", floatfmt=["", "", ".2f", ".3f", *[".1%"] * 4]))
-    used = [row for row in rows if "not used" not in row[0]]
-    return any(row[4] > MOST_FALSE_POSITIVES or min(row[5:7]) < LEAST_COVERAGE for row in used)
+    print(tabulate(rows, header, "github", floatfmt=["", "", "", ".2f", ".3f", *[".1%"] * 4]))
+    coverages = [rate for row in rows for rate in row[6:8] if rate is not None]
+    is_missed = max(row[5] for row in rows) > MOST_FALSE_POSITIVES
+    return int(is_missed or min(coverages) < LEAST_COVERAGE)
 
 
 if __name__ == "__main__":

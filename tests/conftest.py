@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from slidebench.extraction import readers
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+# Otherwise the first small cohort would make a key in the home folder.
+os.environ["SLIDEBENCH_KEY"] = "for the tests"
 
 TINY = """
 from torch import nn

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from slidebench.report.evidence import interval_of
 from slidebench.report.record import (
     RESULT_FILE,
+    BiomarkerEvidence,
     BiomarkerScores,
     Cost,
     EvidencedScore,
@@ -15,7 +17,6 @@ from slidebench.report.record import (
     SiteEffect,
     TargetDesign,
 )
-from slidebench.stats.intervals import score_interval
 
 GROUPS = {"in-distribution": range(30), "out-of-distribution": range(30, 40), "overall": range(40)}
 
@@ -31,24 +32,27 @@ def _score(about, level, split, noise, design, resamples, **tags):
 
     folds = None if split == "fixed" else (level + around(5, "folds")).tolist()
     value = float(level + around(1, "value")[0] if folds is None else np.mean(folds))
-    count = 200 * tags["ranked"] if split == "kfold" else 1000
-    replicates = np.round(value + around(count, "replicates"), 5) if count else None
+    changes = around(400, "replicates") / 2 if split == "kfold" else around(1000, "replicates")
     ratio = 0.25 if split == "kfold" else None
-    low, high = score_interval(tags["metric"], folds or [value], ratio, replicates, 200)
-    return EvidencedScore(
+    score = EvidencedScore(
         **about,
         **tags,
         value=value,
-        ci_low=low,
-        ci_high=high,
+        ci_low=value,
+        ci_high=value,
         n=200,
         design=design,
         resamples=resamples,
-        interval="corrected resampled t" if ratio else "patient bootstrap",
+        interval="corrected patient bootstrap" if ratio else "patient bootstrap",
         folds=folds,
         test_to_train=ratio,
-        replicates=None if replicates is None else replicates.tolist(),
+        replicates=np.round(value + changes, 5).tolist(),
+        patients=resamples,
+        training_share=0.5 if ratio else None,
+        half_samples=None if ratio else (value + around(8, "halves") / 3).tolist(),
     )
+    low, high = interval_of(score)
+    return score.model_copy(update={"ci_low": low, "ci_high": high})
 
 
 def made_up_record(
@@ -105,6 +109,14 @@ def made_up_record(
             metric=metric,
             k=size,
             values=np.round(level + 3 * noise * _noise((5, 40), about, size, metric), 4).tolist(),
+            evidence=[
+                BiomarkerEvidence(
+                    position=position,
+                    replicates=(level + noise * _noise(40, about, position)).tolist(),
+                    least_margin=0.01,
+                )
+                for position in range(40)
+            ],
         )
         for size in sizes
         for metric in metrics

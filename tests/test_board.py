@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import slidebench
+from made_up import feature_cohort, write_table, write_task
 from made_up_results import made_up_record, made_up_records
 from slidebench import UserError
 from slidebench.report.board.build import build_board
@@ -23,7 +25,7 @@ def test_one_target_is_ranked_on_its_own_test():
     board = build_board(pair(split="fixed"))
     (suite,) = board.suites
     assert suite.comparisons == board.tasks["lung"].columns[0].comparisons
-    assert suite.test == "paired bootstrap over patients"
+    assert suite.test == "paired bootstrap over patients and half-samples"
     assert [(s.row, s.rank, s.letters) for s in suite.standings] == [("a", 1, "a"), ("b", 2, "b")]
 
 
@@ -56,8 +58,9 @@ def test_rank_tests_across_tasks_match_scipy():
         assert standing.mean_rank == pytest.approx(places[standing.row])
 
 
-def test_the_papers_wilcoxon_is_shown_but_not_ranked_on():
-    (suite,) = build_board(pair(targets="uvwxyz")).suites
+def test_the_papers_wilcoxon_is_shown_on_request_and_not_ranked_on():
+    assert not build_board(pair(targets="uvwxyz")).suites[0].wilcoxon
+    (suite,) = build_board(pair(targets="uvwxyz"), paper_statistics=True).suites
     assert [each.test for each in suite.wilcoxon] == [
         "Wilcoxon signed-rank across targets, as if independent"
     ]
@@ -161,7 +164,7 @@ def test_an_external_cohort_has_its_own_mark():
 
 def test_biomarker_shares_are_the_papers_one_sided_tests():
     records = pair(split="panel_shift", k=(100,), metrics=["balanced_accuracy"], noise=0.04)
-    found = build_board(records).tasks["lung"].biomarkers
+    found = build_board(records, paper_statistics=True).tasks["lung"].biomarkers
     (new,) = [each for each in found if each.group == "out-of-distribution"]
     a, b = (np.array(record.biomarker_scores[0].values)[:, 30:] for record in records)
     assert (new.a, new.biomarkers[0]) == ("a", "GENE30 mutation")
@@ -180,7 +183,7 @@ def test_draws_that_are_all_the_same_give_no_biomarker_test():
         )
         for record in records
     ]
-    assert not build_board(repeated).tasks["lung"].biomarkers
+    assert not build_board(repeated, paper_statistics=True).tasks["lung"].biomarkers
 
 
 def test_the_command_is_quoted_for_a_shell():
@@ -211,3 +214,26 @@ def test_a_row_whose_weights_differ_between_tasks_is_pointed_out():
 
     assert not build_board([record("x", "1"), record("y", "1")]).notes
     assert "other weights" in build_board([record("x", "1"), record("y", "2")]).notes[0]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_rows_from_old_and_replaced_features_are_not_compared(version):
+    feature_cohort()
+    old = slidebench.run("mean:f", "task.yaml").records
+    feature_cohort(signal=3)
+    new = slidebench.run(["max:f", "mean:f"], "task.yaml").records
+    if version == 2:
+        old = [old[0].model_copy(update={"input_digests": {}})]
+    with pytest.raises(slidebench.UserError, match="both read 'f', but its features"):
+        build_board([*old, new[0]])
+    assert len(build_board(new).rows) == 2
+
+
+def test_two_tasks_on_the_same_patients_are_one_cohort_whatever_their_labels():
+    rows = feature_cohort(80)
+    write_table([row | {"other": i // 4 % 2} for i, row in enumerate(rows)])
+    write_task(
+        "other.yaml", features={"f": "feats.npz"}, targets=[{"column": "other", "kind": "binary"}]
+    )
+    (suite,) = build_board(slidebench.run("mean:f", ["task.yaml", "other.yaml"]).records).suites
+    assert "tested as one cohort" in suite.notes[0]

@@ -218,7 +218,7 @@ def test_a_bar_joins_two_encoders_exactly_where_the_test_cannot_tell_them_apart(
 
 def test_biomarker_differences_have_the_sign_and_spread_of_the_records():
     records = [made_up_record("p", n, v, split="panel_shift") for n, v in (("a", 0.7), ("b", 0.6))]
-    task = build_board(records).tasks["p"]
+    task = build_board(records, paper_statistics=True).tasks["p"]
     pairs = [p for p in task.biomarkers if (p.group, p.metric, p.k) == ("overall", "auroc", 100)]
     (axes,) = draw_biomarkers(task, "b", pairs).figure.axes
     a, b = (np.array(record.biomarker_scores[0].values) for record in records)

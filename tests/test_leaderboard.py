@@ -87,7 +87,9 @@ def test_hidden_folders_are_skipped_and_copies_count_once():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record.update(schema_version=3, more=1), "newer slidebench"),
+        (lambda record: record.update(schema_version=4, scores={}), "newer slidebench"),
+        (lambda record: record["scores"][0].update(more=1), "newer slidebench (see its more)"),
+        (lambda record: record.update(versions={"slidebench": "9.0"}, seed=[]), "newer slidebench"),
         (lambda record: record.pop("scores"), "scores: Field required"),
         (lambda record: record["scores"][0].update(folds=None), "lacks its folds"),
         (lambda record: record.update(synthetic=False), "differs from the record"),
@@ -178,4 +180,4 @@ def test_thirty_encoders_on_a_hundred_tasks():
 def test_the_calibration_benchmark_runs():
     script = Path(__file__).parents[1] / "benchmarks" / "calibration.py"
     command = [sys.executable, script, "--replicates", "8", "--processes", "1"]
-    assert "8 tasks, Wilcoxon" in subprocess.run(command, capture_output=True, text=True).stdout
+    assert "Friedman" in subprocess.run(command, capture_output=True, text=True).stdout

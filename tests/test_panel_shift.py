@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import slidebench
@@ -118,7 +119,9 @@ def test_no_test_patient_and_no_new_gene_reaches_pretraining(split, genes, count
     pretrained = {patient_of[mark] for batch in lines("pretrained-on") for mark in batch}
     assert len(pretrained) == count and len(tested) == 45 and not pretrained & tested
     draws = []
-    for (seen, fitted, known, refit), k in zip(lines("fits"), [3, 3, 40, 40], strict=True):
+    whole, halves = lines("fits")[:4], lines("fits")[4:]
+    assert len(halves) == 16 and all(set(half[0]) < set(whole[3][0]) for half in halves)
+    for (seen, fitted, known, refit), k in zip(whole, [3, 3, 40, 40], strict=True):
         assert not {patient_of[mark] for mark in seen} & tested and not refit
         assert len(seen) == 150 + k + 45 and known == [150 + k, 150 + k, 75 + k, k, k]
         draws.append({seen[row] for row in fitted})
@@ -140,7 +143,8 @@ def test_scores_follow_from_the_predictions(cli):
     scores = results.scores.query("k == 40 and group == 'out-of-distribution'")
     assert dict(zip(scores.metric, scores.value, strict=True)) == pytest.approx(expected)
     assert expected["auroc"] > 0.9 and (scores.ci_low < scores.value).all()
-    assert all(text in repr(results) for text in ("out-of-distribution", "k=40", " ± "))
+    assert all(text in repr(results) for text in ("out-of-distribution", "k=40", "95% CI"))
+    assert " ± " in results.table(paper_statistics=True) and " ± " not in repr(results)
 
 
 def test_millions_of_predictions_go_to_hdf5(monkeypatch):
@@ -258,3 +262,22 @@ def test_weights_that_saw_the_new_panels_labels_are_refused():
     slidebench.pretrain("marble-multihot:f", "rest.yaml", "m.safetensors", options={"epochs": 1})
     with pytest.raises(slidebench.UserError, match="trained on 105 of the patients"):
         run("marble-multihot:f", weights={"marble-multihot": "m.safetensors"})
+
+
+def test_by_default_noise_wins_few_biomarkers():
+    cohort(split=SPLIT | {"draws": 5})
+    names = np.load("feats.npz")["slide_id"]
+    for seed in range(4):
+        noise = np.random.default_rng(seed).normal(size=(len(names), 8)).astype("float32")
+        np.savez(f"noise{seed}.npz", slide_id=names, embedding=noise)
+    task = yaml.safe_load(Path("task.yaml").read_text())
+    features = {f"n{seed}": f"noise{seed}.npz" for seed in range(4)}
+    Path("task.yaml").write_text(yaml.safe_dump(task | {"features": features}))
+    results = slidebench.run([f"mean:{name}" for name in features], "task.yaml")
+    called = []
+    for paper_statistics in (False, True):
+        found = slidebench.leaderboard(results, paper_statistics=paper_statistics).biomarkers
+        found = found.query("group == 'all' and metric == 'auroc'")
+        called.append((found.better + found.worse).mean())
+        assert found.test.str.contains("MARBLE").eq(paper_statistics).all()
+    assert called[0] <= 0.05 and called[1] > 0.3

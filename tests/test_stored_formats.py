@@ -1,5 +1,6 @@
 """What earlier releases stored, on simulated slides. Never regenerate these files: add others."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -25,8 +26,10 @@ def test_a_stored_task_and_cache_give_the_stored_result_without_the_slides():
     # Embeddings, weights and fits that were cached from these features keep their keys.
     (record,) = read_records("result").values()
     assert record.digests["features"] == results.records[0].digests["features"]
-    before = slidebench.leaderboard("result", check=True).scores
-    assert before.design.tolist() == slidebench.leaderboard(results).scores.design.tolist()
+    assert slidebench.leaderboard("result", check=True).ranking["rank"].tolist() == [1]
+    # So few labels could be found from the design's digest, which is now in a private file.
+    request = json.loads((results.folders[0] / "request.json").read_text())
+    assert request["designs"] == [record.scores[0].design]
 
 
 def test_the_second_format_of_features_and_results():

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import slidebench
+from slidebench.cli.options import PaperStatistics
 from slidebench.report.tables import printable
 
 _KINDS = (
@@ -26,9 +27,11 @@ def figures(
     formats: Annotated[
         list[str] | None, Option("--format", metavar="pdf|svg|png", help="Default: pdf.")
     ] = None,
+    paper_statistics: PaperStatistics = False,
 ) -> None:
     """Draw figures for a paper. Options may be repeated, and * in a name stands for anything."""
     only = {"tasks": task, "targets": target, "encoders": encoder, "kinds": kind}
     chosen = {name: values or () for name, values in only.items()}
-    for path in slidebench.figures(results, out, formats=formats or "pdf", **chosen):
+    chosen["formats"] = formats or ["pdf"]
+    for path in slidebench.figures(results, out, paper_statistics=paper_statistics, **chosen):
         print(printable(str(path)))

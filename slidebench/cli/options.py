@@ -33,6 +33,13 @@ WeightFiles = Annotated[
     list[str] | None, Option("--weights", metavar="NAME=PATH", help="Use this checkpoint.")
 ]
 
+PaperStatistics = Annotated[
+    bool,
+    Option(
+        "--paper-statistics", help="Show the papers' own spreads and tests, which are too narrow."
+    ),
+]
+
 
 def pairs(texts: list[str] | None, option: str, form: str) -> dict[str, str]:
     found: dict[str, str] = {}

@@ -14,6 +14,7 @@ from slidebench.cli.options import (
     Exact,
     Fast,
     Json,
+    PaperStatistics,
     Plugins,
     Settings,
     WeightFiles,
@@ -43,6 +44,7 @@ def run(
     device: Device = "auto",
     cluster: Cluster = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the work and its cost.")] = False,
+    paper_statistics: PaperStatistics = False,
     json: Json = False,
 ) -> None:
     """Score encoders on tasks."""
@@ -63,7 +65,7 @@ def run(
         caveats = {record.task: record.caveat for record in results.records if record.caveat}
         print_json({"scores": scores} | ({"caveats": caveats} if caveats else {}))
     else:
-        print(results)
+        print(results.table(paper_statistics))
 
 
 def extract(

@@ -1,7 +1,7 @@
 """A question's predictions, in the lots that each give one score."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from slidebench.cohort.questions import Question
 from slidebench.cohort.splits import Indices
+from slidebench.cohort.training_luck import overlap
 
 Outputs = NDArray[np.floating[Any]]
 
@@ -25,6 +26,8 @@ class Fit:
     trained: int
     thresholds: Outputs | None = None
     """For biomarkers, from the validation units."""
+    cross_check: Outputs | None = None
+    """For its fold's `cross_check` units."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class Answer:
     fits: list[Fit]
     k: int | None = None
     cohort: str | None = None
+    half_samples: list[Fit] = field(default_factory=list)
+    """The same test set, predicted by models that saw half of the training patients."""
+    draw_overlap: float | None = None
+
+    @property
+    def external(self) -> str | None:
+        """Its cohort, if that is one of the question's `cohorts`."""
+        return self.cohort if self.cohort in self.question.cohorts else None
 
     @property
     def tested(self) -> Indices:
@@ -46,20 +57,28 @@ class Answer:
 
 
 def answers_of(question: Question, fits: Sequence[Fit]) -> Iterator[Answer]:
-    """`fits` has each fold's predictions for `question.tested(fold)`."""
+    """`fits` has the predictions for `question.tested(fold)` of each of `question.all_folds`."""
+    pairs = list(zip(question.all_folds, fits, strict=True))
     for k in dict.fromkeys(fold.k for fold in question.folds):
-        own = [(f, fit) for f, fit in zip(question.folds, fits, strict=True) if f.k == k]
+        own = [(fold, fit) for fold, fit in pairs if fold.k == k and not fold.half_sample]
+        halves = [fit for fold, fit in pairs if fold.k == k and fold.half_sample]
+        shared = None if halves or len(own) < 2 else overlap([fold for fold, _ in own])
+        halves = halves if all(np.isfinite(fit.outputs).all() for fit in halves) else []
         is_cross_validation = k is None and len(own) > 1
         name = (DEVELOPMENT if is_cross_validation else "test") if question.cohorts else None
-        if len(own[0][0].test):
-            yield Answer(question, [_part(fit, fold.test) for fold, fit in own], k, name)
+        if len(test := own[0][0].test):
+            answer = Answer(question, [_part(fit, fold.test) for fold, fit in own], k, name)
+            if answer.is_one_test:
+                parts = [_part(fit, test) for fit in halves]
+                answer = replace(answer, half_samples=parts, draw_overlap=shared)
+            yield answer
         for cohort, units in question.cohorts.items():
             parts = [_part(fit, units) for _, fit in own]
             if is_cross_validation:
                 mean = np.mean([part.outputs for part in parts], axis=0)
                 parts = [Fit(units, mean, parts[0].trained)]
-            yield Answer(question, parts, k, cohort)
+            yield Answer(question, parts, k, cohort, [_part(fit, units) for fit in halves], shared)
 
 
 def _part(fit: Fit, units: Indices) -> Fit:
-    return Fit(units, fit.outputs[np.isin(fit.units, units)], fit.trained, fit.thresholds)
+    return replace(fit, units=units, outputs=fit.outputs[np.isin(fit.units, units)])

@@ -13,6 +13,7 @@ from slidebench.cohort.questions import Design, Question, Unanswerable, title_of
 from slidebench.cohort.records import Cohort
 from slidebench.cohort.samples import Genomics
 from slidebench.cohort.splits import Fold
+from slidebench.cohort.training_luck import with_training_luck
 from slidebench.cohort.values import is_known, labels_of
 from slidebench.contracts import UNKNOWN
 from slidebench.errors import UserError, some, suggest
@@ -67,6 +68,7 @@ def design_or_reasons(
             )
         except Unanswerable as reason:
             design.skipped[biomarkers.NAME] = reason
+    design.questions[:] = [with_training_luck(each, design.units) for each in design.questions]
     return design
 
 

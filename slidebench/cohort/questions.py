@@ -59,6 +59,12 @@ class Question:
     """Units that every fold's model predicts, beside its own test units."""
     group: str | None = None
     """The value of the task's `by` column."""
+    half_samples: list[Fold] = field(default_factory=list)
+    """They add to a score's error, and nothing to the score."""
+
+    @property
+    def all_folds(self) -> list[Fold]:
+        return self.folds + self.half_samples
 
     @property
     def title(self) -> str:
@@ -81,9 +87,9 @@ class Question:
         return np.concatenate([fold.test, *self.cohorts.values()])
 
     def predicted(self, fold: Fold) -> Indices:
-        """The tested units and then, where thresholds are needed, the validation units."""
-        tested = self.tested(fold)
-        return np.concatenate([tested, fold.validation]) if self.groups else tested
+        """The tested units, the cross-check and, where thresholds are needed, validation."""
+        validation = [fold.validation] if self.groups else []
+        return np.concatenate([self.tested(fold), fold.cross_check, *validation])
 
 
 def title_of(target: str, group: str | None) -> str:
@@ -98,6 +104,11 @@ class Design:
     """Why a target cannot be scored, by its name."""
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def patients(self) -> list[str]:
+        """Each unit's."""
+        return [unit.patient for unit in self.units]
+
     def strata(self) -> Indices:
         names = np.array([unit.trait("stratum") or "" for unit in self.units], dtype=object)
         return np.unique(names, return_inverse=True)[1]
@@ -111,9 +122,11 @@ class Design:
         return slides
 
     def population(self, cohort: str | None) -> list[str]:
-        """The patients of one of the questions' `cohorts`, or else those whom the folds test."""
+        """The patients of one of the questions' `cohorts`, or else those whom the folds test.
+        Where the folds test nobody, it is those whom they train on."""
         parts = [q.cohorts[cohort] for q in self.questions if cohort and cohort in q.cohorts]
-        parts = parts or [fold.test for q in self.questions for fold in q.folds]
+        folds = [fold for question in self.questions for fold in question.folds]
+        parts = parts or [fold.test for fold in folds if len(fold.test)] or [f.train for f in folds]
         return sorted({self.units[row].patient for row in np.unique(np.concatenate(parts))})
 
     def tested_patients(self) -> list[str]:

@@ -3,7 +3,7 @@ not on the order of rows, nor on a library's random numbers."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,10 @@ class Fold:
     k: int | None = None
     given_validation: int = 0
     """How many of `train` the split itself set aside for validation."""
+    cross_check: Indices = field(default_factory=lambda: np.empty(0, np.intp))
+    """Training units that the next fold tests. Their predictions are never scored."""
+    half_sample: int = 0
+    """From 1, where this trains on half of another fold's patients."""
 
     @property
     def validation(self) -> Indices:

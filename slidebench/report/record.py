@@ -17,6 +17,8 @@ EMBEDDINGS_FILE = "embeddings.h5"
 REQUEST_FILE = "request.json"
 
 LOWER_IS_BETTER = frozenset({"mse"})
+FEWEST_DESCRIBED = 5
+"""Nothing that is published describes a group of fewer patients."""
 
 
 class Score(Spec):
@@ -40,8 +42,8 @@ class Score(Spec):
 class EvidencedScore(Score):
     """With what a paired test needs.
 
-    Cross-validation has `folds` and `test_to_train`. One test set has `replicates`, and with
-    several draws of the training set `folds` too.
+    Cross-validation has `folds` and `test_to_train`, and several draws on one test set have
+    `folds`. Versions 1 and 2 end with `least_margin`.
     """
 
     design: str
@@ -50,18 +52,44 @@ class EvidencedScore(Score):
     """Where this is equal, replicate i of each score drew the same patients."""
     ranked: bool
     """Whether this is the metric that its task ranks by."""
-    interval: Literal["corrected resampled t", "patient bootstrap"]
+    interval: Literal["corrected resampled t", "patient bootstrap", "corrected patient bootstrap"]
     folds: list[float] | None = None
     """A value for each fold or draw."""
     test_to_train: float | None = None
     replicates: list[float | None] | None = None
-    """`value` under resamples of the tested patients, the models held fixed. In cross-validation
-    they are too narrow for an interval: a ranked score has a few, to show how targets covary."""
+    """`value` under resamples of the tested patients, the models held fixed."""
     least_margin: float | None = Field(None, ge=0, le=0.5)
     """The shortest arm of an interval, from the number of patients in the rarest class."""
+    tail_margin: float | None = Field(None, ge=0)
+    """The shortest upper arm of a mean squared error, from how long the labels' tail is."""
+    patients: str | None = None
+    """A digest of the tested patients alone."""
+    half_samples: list[float] | None = Field(None, min_length=2)
+    """`value` for models that were fitted on halves of the training patients."""
+    draw_overlap: float | None = Field(None, ge=0, lt=1)
+    """The share of their training patients that two draws have in common."""
+    training_share: float | None = Field(None, ge=0, le=1)
+    """In cross-validation, how much of a prediction would change with other training patients."""
+    dof: float | None = Field(None, ge=1)
+    """For a regression, the degrees of freedom of the replicates' variance."""
+
+    @property
+    def population(self) -> str:
+        """In versions 1 and 2, `resamples` was a longer form of the same digest."""
+        return self.patients or self.resamples[:8]
 
     def plain(self) -> dict[str, JsonValue]:
         return self.model_dump(include=set(Score.model_fields), exclude_none=True)
+
+
+class BiomarkerEvidence(Spec):
+    """What a paired test of one biomarker needs, as in `EvidencedScore`."""
+
+    position: int = Field(ge=0)
+    """Among the biomarkers that count."""
+    replicates: list[float | None] = Field(min_length=2)
+    half_samples: list[float] | None = Field(None, min_length=2)
+    least_margin: float = Field(ge=0, le=0.5)
 
 
 class BiomarkerScores(Spec):
@@ -69,6 +97,8 @@ class BiomarkerScores(Spec):
     k: int | None
     values: list[list[float | None]]
     """[fold or draw][biomarker that counts]."""
+    evidence: list[BiomarkerEvidence] = Field(default_factory=list)
+    """A biomarker with a rare class has none, since its replicates would follow single patients."""
 
 
 class TargetDesign(Spec):
@@ -76,7 +106,7 @@ class TargetDesign(Spec):
     group: str | None = None
     kind: Literal["binary", "multiclass", "biomarkers", "regression", "survival"]
     outputs: list[str]
-    """The classes, or the biomarkers that count."""
+    """The classes, or the biomarkers that count. A class of a few patients is only numbered."""
     groups: dict[str, list[int]]
     """For biomarkers, each group's positions in `outputs`."""
     train_sizes: list[int]
@@ -133,7 +163,7 @@ class Provenance(Spec):
 
 
 class ResultRecord(Spec):
-    schema_version: Literal[1, 2] = 2
+    schema_version: Literal[1, 2, 3] = 3
     task: str
     encoder: str
     protocol: str
@@ -165,6 +195,8 @@ class ResultRecord(Spec):
     notes: list[str]
     specs: dict[str, JsonValue]
     digests: dict[str, str]
+    input_digests: dict[str, str] = Field(default_factory=dict)
+    """For each input, of its feature files, or of its slides and tile encoder's weights."""
     versions: dict[str, str]
     hardware: dict[str, JsonValue]
     timings: dict[str, JsonValue]

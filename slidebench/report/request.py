@@ -29,6 +29,8 @@ class Request(Spec):
     fast: bool = False
     arithmetic: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
     """For each input, the slides that had each precision and decoding."""
+    designs: list[str] = Field(default_factory=list)
+    """The digests of its units, labels and splits. Those in `result.json` may need a key."""
 
     def command(self) -> list[str]:
         """With files by their names alone."""

@@ -58,5 +58,9 @@ class Results:
         ]
         return pd.concat(frames, ignore_index=True)
 
+    def table(self, paper_statistics: bool = False) -> str:
+        """What `slidebench run` prints."""
+        return score_tables(self.records, paper_statistics)
+
     def __repr__(self) -> str:
-        return score_tables(self.records)
+        return self.table()

@@ -18,13 +18,13 @@ Row = list[EvidencedScore]
 """One encoder's scores on one target."""
 
 
-def score_tables(records: Sequence[ResultRecord]) -> str:
+def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False) -> str:
     blocks = []
     for task, own in grouped(records, lambda record: record.task).items():
         scores = [score for record in own for score in record.scores]
         title = task + f"  [{SIMULATED}]" * own[0].synthetic
         is_shift = any(target.groups for target in own[0].targets) and scores[0].k is not None
-        parts = _by_k(scores, own[0]) if is_shift else _by_target(scores)
+        parts = _by_k(scores, own[0], paper_statistics) if is_shift else _by_target(scores)
         parts += analysis_tables({record.encoder: record.analyses for record in own})
         parts += _site_tables(own)
         if lost := ", ".join(f"{count} ({why})" for why, count in own[0].excluded.items()):
@@ -105,12 +105,15 @@ def _site_tables(records: Sequence[ResultRecord]) -> list[str]:
     return [table(header, lines)] if lines else []
 
 
-def _by_k(scores: Sequence[EvidencedScore], record: ResultRecord) -> list[str]:
+def _by_k(
+    scores: Sequence[EvidencedScore], record: ResultRecord, paper_statistics: bool
+) -> list[str]:
     """The layout of the MARBLE paper's Table 2, once for each metric."""
     groups, sizes = record.targets[0].groups, sorted({score.k or 0 for score in scores})
     columns = [(group, k) for group in groups for k in sizes]
     header = [f"{group if k == sizes[0] else ''}\nk={k}" for group, k in columns]
-    cells = {(s.metric, s.encoder, s.group, s.k): _with_spread(s) for s in scores}
+    cell = _with_spread if paper_statistics else _in_per_cent
+    cells = {(s.metric, s.encoder, s.group, s.k): cell(s) for s in scores}
     protocols = {score.encoder: score.protocol for score in scores}
     tables = [
         table(
@@ -123,12 +126,17 @@ def _by_k(scores: Sequence[EvidencedScore], record: ResultRecord) -> list[str]:
         for metric in dict.fromkeys(score.metric for score in scores)
     ]
     counts = ", ".join(f"{len(members)} {group}" for group, members in groups.items())
+    shown = "The MARBLE paper's mean ± standard deviation" if paper_statistics else "Mean (95% CI)"
     footer = (
-        f"Mean ± standard deviation over {len(scores[0].folds or [0])} draw(s) of k patients; "
+        f"{shown} over {len(scores[0].folds or [0])} draw(s) of k patients; "
         f"{scores[0].n} test patients. Biomarkers: {counts}.\n"
         f"Protocols: {', '.join(dict.fromkeys(protocols.values()))}."
     )
     return [*tables, printable(footer)]
+
+
+def _in_per_cent(score: EvidencedScore) -> str:
+    return f"{100 * score.value:.1f} ({100 * score.ci_low:.0f}-{100 * score.ci_high:.0f})"
 
 
 def _with_spread(score: EvidencedScore) -> str:

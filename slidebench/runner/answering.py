@@ -25,26 +25,28 @@ def answers_from_strata(design: Design, strata: NDArray[np.intp]) -> list[Answer
 
 
 def fits_asked(questions: Iterable[Question]) -> list[tuple[Question, Fold]]:
-    return [(question, fold) for question in questions for fold in question.folds]
+    return [(question, fold) for question in questions for fold in question.all_folds]
 
 
 def answers_from(
     questions: Sequence[Question], label: str, outputs: Iterator[Outputs]
 ) -> list[Answer]:
     answers: list[Answer] = []
-    with progress(f"Fitting {label}", sum(len(q.folds) for q in questions)) as advance:
+    with progress(f"Fitting {label}", sum(len(q.all_folds) for q in questions)) as advance:
         for question in questions:
             fits = []
-            for fold in question.folds:
-                fits.append(_as_fit(question, fold, next(outputs)))
+            for fold in question.all_folds:
+                fits.append(as_fit(question, fold, next(outputs)))
                 advance(1)
             answers += answers_of(question, fits)
     return answers
 
 
-def _as_fit(question: Question, fold: Fold, outputs: Outputs) -> Fit:
+def as_fit(question: Question, fold: Fold, outputs: Outputs) -> Fit:
     tested, counted, thresholds = question.tested(fold), question.counted, None
+    checked = len(tested) + len(fold.cross_check)
     if question.groups:
         calls = question.labels[fold.validation][:, counted]
-        thresholds = youden_thresholds(calls, outputs[len(tested) :, counted])
-    return Fit(tested, outputs[: len(tested), counted], len(fold.fitted), thresholds)
+        thresholds = youden_thresholds(calls, outputs[checked:, counted])
+    own, cross_check = outputs[: len(tested), counted], outputs[len(tested) : checked, counted]
+    return Fit(tested, own, len(fold.fitted), thresholds, cross_check)

@@ -15,6 +15,7 @@ from slidebench.models.model import Model
 from slidebench.parallel import core_count
 from slidebench.progress import log
 from slidebench.report.record import (
+    FEWEST_DESCRIBED,
     Cost,
     Provenance,
     ResultRecord,
@@ -26,7 +27,7 @@ from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.clinical import analyse
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
-from slidebench.runner.scoring import Scorer, design_digest
+from slidebench.runner.scoring import Scorer
 from slidebench.version import VERSION
 
 _PACKAGES = ("torch", "timm", "transformers", "numpy", "openslide-python", "openslide-bin")
@@ -52,12 +53,14 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
         "protocol": done.protocol_name,
         "synthetic": task.synthetic,
     }
-    scored = Scorer(task, design, about).score(done.answers)
-    targets = [_target_design(question, design) for question in design.questions]
+    scorer = Scorer(task, design, about)
+    scored = scorer.score(done.answers)
+    targets = [_target_design(question, design, scorer) for question in design.questions]
     sources = plan.sources_of(done.encoder) if done.encoder else []
     bags = [plan.facts[source][slide] for source in sources for slide in plan.slide_ids]
     extracted = [source for source in sources if isinstance(source, Extracted)]
     features, arithmetic_notes = report_arithmetic(extracted, plan.slide_ids)
+    design_notes = _without_rare_classes(design.notes, design)
     return ResultRecord(
         **about,
         seed=done.seed,
@@ -86,9 +89,10 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
             "lost_tiles": sum(bag.lost_tiles for bag in bags),
         },
         excluded=Counter(each.reason for each in plan.cohort.excluded),
-        notes=plan.cohort.notes + arithmetic_notes + design.notes + done.notes + scored.notes,
+        notes=plan.cohort.notes + arithmetic_notes + design_notes + done.notes + scored.notes,
         specs=_specs(done),
         digests={"design": key_of([target.digest for target in targets]), **done.digests},
+        input_digests=_input_digests(done),
         versions={"slidebench": VERSION, "python": platform.python_version()}
         | {package: version(package) for package in _PACKAGES},
         hardware={
@@ -145,7 +149,8 @@ def _specs(done: Evaluation) -> dict[str, Any]:
     task = done.plan.task.spec
     question = task.model_dump(mode="json", exclude=_PRIVATE_KEYS, exclude_defaults=True)
     for target in question.get("targets", []):
-        target.pop("map", None)  # Like `recode`, it quotes cells.
+        for key in ("map", "positive"):  # Like `recode`, they quote cells.
+            target.pop(key, None)
     specs: dict[str, Any] = {"task": question | {"split": task.split.relevant}}
     if encoder := done.encoder:
         specs["slide_encoder"] = _model_facts(encoder.model)
@@ -157,20 +162,54 @@ def _specs(done: Evaluation) -> dict[str, Any]:
     return specs
 
 
-def _target_design(question: Question, design: Design) -> TargetDesign:
+def _target_design(question: Question, design: Design, scorer: Scorer) -> TargetDesign:
+    names = _published_outputs(question, design)
     place = {column: i for i, column in enumerate(question.counted.tolist())}
     return TargetDesign(
         name=question.name,
         group=question.group,
         kind=question.kind,
-        outputs=[question.outputs[column] for column in place],
+        outputs=[names[column] for column in place],
         groups={name: [place[c] for c in each.tolist()] for name, each in question.groups.items()},
         train_sizes=[len(fold.fitted) for fold in question.folds],
         validation_sizes=[fold.given_validation for fold in question.folds],
         test_sizes=[len(fold.test) for fold in question.folds],
         cohort_sizes={name: len(units) for name, units in question.cohorts.items()},
-        digest=key_of([design_digest(question, design, c) for c in (None, *question.cohorts)]),
+        digest=key_of([scorer.digest(question, c) for c in (None, *question.cohorts)]),
     )
+
+
+def _published_outputs(question: Question, design: Design) -> list[str]:
+    """A rare class's name may be a diagnosis that few people have, or a stray cell's text."""
+    if question.label_kind != "classes":
+        return list(question.outputs)
+    holders = Counter(
+        label for label, _ in set(zip(question.labels.tolist(), design.patients, strict=True))
+    )
+    return [
+        name if holders[label] >= FEWEST_DESCRIBED else f"rare class {label + 1}"
+        for label, name in enumerate(question.outputs)
+    ]
+
+
+def _without_rare_classes(notes: list[str], design: Design) -> list[str]:
+    for question in design.questions:
+        for name, shown in zip(question.outputs, _published_outputs(question, design), strict=True):
+            if name != shown:
+                notes = [note.replace(f"'{name}'", f"'{shown}'") for note in notes]
+    return notes
+
+
+def _input_digests(done: Evaluation) -> dict[str, str]:
+    """Tiling and precision stay out: encoders and machines may differ in those by right."""
+    plan, found = done.plan, {}
+    for source in plan.sources_of(done.encoder) if done.encoder else []:
+        if isinstance(source, Extracted):
+            slides = [plan.slides[slide].digest for slide in plan.slide_ids]
+            found[source.name] = key_of(source.model.weights_digest(), slides)
+        else:
+            found[source.name] = key_of([plan.facts[source][s].key for s in plan.slide_ids])
+    return found
 
 
 def _model_facts(model: Model[Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def figures(
     encoders: Names = (),
     kinds: Names = (),
     formats: Names = "pdf",
+    paper_statistics: bool = False,
 ) -> list[Path]:
     """Draw the figures of the results below these folders, and return the files written.
 
@@ -42,11 +43,11 @@ def figures(
     folders = {id(record): file.parent for file, record in found.items()}
     # Of two copies of a result, the board takes the first: let it be the one with predictions.
     records = sorted(found.values(), key=lambda record: not has_predictions(folders[id(record)]))
-    board = build_board(records)
+    board = build_board(records, paper_statistics)
     looks = looks_of(board.rows)
     if encoders:
         names = _chosen("encoder", encoders, [row.encoder for row in board.rows.values()])
-        board = build_board(record for record in records if record.encoder in names)
+        board = build_board((r for r in records if r.encoder in names), paper_statistics)
     names = _chosen("task", tasks, [task.name for task in board.tasks.values()])
     chosen = {title: task for title, task in board.tasks.items() if task.name in names}
     known = [name for task in chosen.values() for name in _targets_of(task)]

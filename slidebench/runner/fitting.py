@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, starmap
 from threading import Lock
 from time import perf_counter
@@ -135,7 +135,9 @@ class Fitter(Trainable):
     def _predict(self, question: Question, fold: Fold) -> Outputs:
         key = self._key(question, fold)
         if (probabilities := self._kept(key)) is None:
-            probabilities = self._fit_fold(question, fold, key, self.new_encoder)
+            probabilities = self._fit_fold(
+                question, fold, key, partial(self.new_encoder, fold.half_sample)
+            )
             self._shelf.put(key, {"probabilities": probabilities}, {})
             self.snapshot(key).unlink(missing_ok=True)
         return probabilities
@@ -156,8 +158,9 @@ class Fitter(Trainable):
         arrays = [labels, fold.train, wanted, *(rows for pair in fold.tuning for rows in pair)]
         precision = self.plan.exact and self.encoder.protocol.trains_encoder
         content = [digest_of(each.tobytes()) for each in arrays]
+        seed = self.seed + fold.half_sample
         return key_of(
-            self._shelf.folder.name, self.states[-1], self.seed, fold.refit, precision, content
+            self._shelf.folder.name, self.states[-1], seed, fold.refit, precision, content
         )
 
     def _kept(self, key: str) -> Outputs | None:
@@ -169,22 +172,29 @@ class Fitter(Trainable):
     ) -> Outputs:
         labels, wanted = question.labels[fold.train], question.predicted(fold)
         embeddings = self._embeddings[fold.train]
-        data = TrainingData(
-            embeddings, labels, question.classes, fold.tuning, self.seed, fold.refit
-        )
+        # Half-samples differ in their seed too, so that they show the luck of training itself.
+        seed = self.seed + fold.half_sample
+        data = TrainingData(embeddings, labels, question.classes, fold.tuning, seed, fold.refit)
         inputs: Any = self._embeddings[wanted]
         if self.encoder.protocol.trains_encoder:
             from slidebench.training.setting import Finetuning
 
-            setting = replace(self.setting, snapshot=self.snapshot(key))
+            setting = replace(self.setting, seed=seed, snapshot=self.snapshot(key))
             data = replace(data, finetuning=Finetuning(self.cases.take(fold.train), start, setting))
             inputs = self.cases.take(wanted)
-        with self._timed("fit_s"):
-            return self._fit(data, inputs, (len(wanted), len(question.outputs)))
+        shape = len(wanted), len(question.outputs)
+        try:
+            with self._timed("fit_s"):
+                return self._fit(data, inputs, shape)
+        except (UserError, ValueError):
+            if not fold.half_sample:
+                raise
+            # A protocol may need more patients than a half has, which must not cost the score.
+            return np.full(shape, np.nan)
 
-    def new_encoder(self) -> "nn.Module":
+    def new_encoder(self, half_sample: int = 0) -> "nn.Module":
         """As the split that was last prepared starts from."""
-        return self._model.start(self.inputs.widths, seed=self.seed)
+        return self._model.start(self.inputs.widths, seed=self.seed + half_sample)
 
     def prepare(self, fold: Fold) -> None:
         """Pretrain and embed, unless the split before offered pretraining the same units."""

@@ -58,14 +58,17 @@ def leaderboard(
     results: Places,
     out: Path | str | None = None,
     check: bool = False,
+    *,
+    paper_statistics: bool = False,
 ) -> Leaderboard:
     """Ranks the results in some folders, or those that `run` returned.
 
     `out` gets the tables, the page and the figures. With `check` nothing is written: each record
-    must agree with itself, and the tables in `out` with the records.
+    must agree with itself, and the tables in `out` with the records. `paper_statistics` shows the
+    papers' own tests, whose p-values are too small.
     """
     records = read_records(results, check)
-    board = build_board(records.values())
+    board = build_board(records.values(), paper_statistics)
     for note in board.notes:
         log.warning("%s", note)
     if out is not None:

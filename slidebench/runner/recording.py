@@ -24,6 +24,7 @@ from slidebench.report.request import Request
 from slidebench.runner.describing import describe
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
+from slidebench.runner.resamples import design_digest
 from slidebench.runner.result_folders import folder_for, replacing_result
 
 _SAMPLED_EMBEDDINGS = 2000
@@ -73,8 +74,13 @@ def _request(done: Evaluation, encoder: Encoder) -> Request:
             name: {how: slides for how, slides in groups.items() if how}
             for name, groups in by_arithmetic.items()
         },
+        designs=_scored_designs(done),
         **encoder.asked,
     )
+
+
+def _scored_designs(done: Evaluation) -> list[str]:
+    return [design_digest(a.question, done.design, a.external) for a in done.answers]
 
 
 def _write_embeddings(path: Path, done: Evaluation) -> None:

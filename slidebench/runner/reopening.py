@@ -18,13 +18,14 @@ from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import as_written
+from slidebench.report.board.reading import read_record
 from slidebench.report.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, ResultRecord
 from slidebench.report.request import Request
 from slidebench.runner.encoders import Resolver
 from slidebench.runner.plan import Plan
 from slidebench.runner.readiness import fetch_all, unseen_checkpoints
+from slidebench.runner.resamples import design_digest
 from slidebench.runner.run import plan_scoring
-from slidebench.runner.scoring import design_digest
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class StoredResult:
                 _, *rows = csv.reader(file)
             return cls(
                 folder,
-                ResultRecord.model_validate_json((folder / RESULT_FILE).read_bytes()),
+                read_record(folder / RESULT_FILE),
                 Request.model_validate_json((folder / REQUEST_FILE).read_bytes()),
                 [Exclusion(*map(as_written, row)) for row in rows],
             )
@@ -84,7 +85,7 @@ class StoredResult:
             for question in design.questions
             for cohort in (None, *question.cohorts)
         }
-        if not digests.issuperset(score.design for score in self.record.scores):
+        if not digests.issuperset(self.request.designs or (s.design for s in self.record.scores)):
             raise self.changed("The task's patients, labels or splits")
         sources = plan.sources_of(plan.encoders[0])
         facts = [

@@ -9,15 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.cache.keys import digest_of, key_of
 from slidebench.cohort.answers import Answer, Fit
 from slidebench.cohort.questions import Design, Question, title_of
-from slidebench.report.record import BiomarkerScores, EvidencedScore
+from slidebench.report.evidence import interval_of
+from slidebench.report.record import (
+    FEWEST_DESCRIBED,
+    BiomarkerEvidence,
+    BiomarkerScores,
+    EvidencedScore,
+)
+from slidebench.runner.disagreement import training_share
 from slidebench.runner.resamples import Resamples
 from slidebench.specs.task import TaskSpec
 from slidebench.stats import outcomes
-from slidebench.stats.biomarkers import score_biomarkers
-from slidebench.stats.intervals import least_margin, score_interval
+from slidebench.stats.biomarkers import PerBiomarker, score_biomarkers
+from slidebench.stats.intervals import (
+    FOLD_REPLICATES,
+    REPLICATES,
+    error_dof,
+    least_margin,
+    tail_margin,
+)
 from slidebench.stats.metrics import (
     WITHIN_STRATUM,
     Floats,
@@ -37,7 +49,8 @@ METRICS: dict[str, dict[str, Metric]] = {
 }
 """By the kind of target. The first is ranked by, unless the task names another."""
 
-_COVARYING_REPLICATES = 200
+_BIOMARKER_REPLICATES = 40
+"""A panel has hundreds of biomarkers, and their tests need only a variance."""
 
 
 def metrics_of(task: TaskSpec, kind: str) -> dict[str, Metric]:
@@ -48,21 +61,6 @@ def metrics_of(task: TaskSpec, kind: str) -> dict[str, Metric]:
     if task.clinical.npv and kind == "binary":
         metrics["ppv_at_npv"] = partial(outcomes.ppv_at_npv, npv=task.clinical.npv)
     return dict(sorted(metrics.items(), key=lambda item: item[0] != task.metric))
-
-
-def design_digest(question: Question, design: Design, cohort: str | None = None) -> str:
-    """Of what a score was fitted and tested on. Other cohorts and targets play no part."""
-    parts = [
-        rows
-        for f in question.folds
-        for rows in (f.train, question.cohorts.get(cohort or "", f.test))
-    ]
-    used = np.unique(np.concatenate(parts))
-    places = [digest_of(np.searchsorted(used, rows).astype("<i4").tobytes()) for rows in parts]
-    labels = question.labels[used]
-    content = labels.astype("<f8" if labels.dtype.kind == "f" else "<i2").tobytes()
-    units = [(design.units[row].id, design.units[row].patient) for row in used]
-    return key_of(units, places, digest_of(content))
 
 
 @dataclass
@@ -78,31 +76,43 @@ class _Measured:
     group: str | None
     values: Sequence[float]
     """For each fit."""
-    resampled: Floats | None
+    resampled: Floats
+    half_samples: Floats
     class_sizes: Sequence[int]
 
 
 class Scorer:
-    """It keeps only what all answers share. `about` names the run in each score."""
+    """It keeps only what all answers share. `about` names the run in each score. Without it the
+    scores are nameless, and their replicates must not be published."""
 
-    def __init__(self, task: TaskSpec, design: Design, about: dict[str, Any]) -> None:
-        self._task, self._design, self._about = task, design, about
+    def __init__(self, task: TaskSpec, design: Design, about: dict[str, Any] | None = None) -> None:
+        self._task, self._design = task, design
+        self._about = about or {"task": "", "encoder": "", "protocol": "", "synthetic": False}
         self._strata = design.strata() if task.columns.stratum else None
-        self._resamples = cache(partial(Resamples.of, design))
+        self._resamples = cache(partial(Resamples.of, design, is_published=about is not None))
+
+    def digest(self, question: Question, cohort: str | None) -> str:
+        """Of the units, labels and splits, in a form that may be published."""
+        return self._resamples(cohort).published_digest(question, self._design, cohort)
 
     def score(self, answers: Iterable[Answer]) -> Scores:
         found = Scores()
         for answer in answers:
-            question = answer.question
-            cohort = answer.cohort if answer.cohort in question.cohorts else None
+            question, cohort = answer.question, answer.external
             drawn, metrics = self._resamples(cohort), metrics_of(self._task, question.kind)
             if question.groups:
                 measured, tables = self._of_biomarkers(answer, drawn)
                 found.by_biomarker += tables
             else:
                 measured = list(self._of_target(answer, drawn, metrics))
-            digest, ranked = design_digest(question, self._design, cohort), next(iter(metrics))
-            about = self._about | {"design": digest, "resamples": drawn.key}
+            ranked, about = next(iter(metrics)), self._about | self._design_fields(answer)
+            about |= {"resamples": drawn.key, "patients": drawn.patients}
+            about["design"] = self.digest(question, cohort)
+            if answer.is_one_test and not answer.half_samples and answer.draw_overlap is None:
+                found.notes.append(
+                    f"'{question.title}' could not be fitted on half of its training patients, so "
+                    "its intervals and tests leave out the luck of the training set."
+                )
             for each in measured:
                 if np.isfinite(each.values).all():
                     found.scores.append(_score(answer, each, ranked=each.metric == ranked, **about))
@@ -113,53 +123,111 @@ class Scorer:
                     )
         return found
 
+    def _design_fields(self, answer: Answer) -> dict[str, Any]:
+        if answer.is_one_test:
+            return {"interval": "patient bootstrap", "draw_overlap": answer.draw_overlap}
+        tests = sum(len(fit.units) for fit in answer.fits)
+        ratio = {"test_to_train": tests / sum(fit.trained for fit in answer.fits)}
+        if self._task.split.group == "site":
+            # Sites differ by more than their patients show, so only the folds tell the error.
+            return ratio | {"interval": "corrected resampled t"}
+        share = round(training_share(answer), 2)
+        return ratio | {"interval": "corrected patient bootstrap", "training_share": share}
+
     def _of_target(
         self, answer: Answer, drawn: Resamples, metrics: dict[str, Metric]
     ) -> Iterator[_Measured]:
-        question, is_one_test, tested = answer.question, answer.is_one_test, answer.tested
+        question, tested = answer.question, answer.tested
+        count = REPLICATES if answer.is_one_test else FOLD_REPLICATES
         sizes = drawn.patients_among(tested, _members(question, tested))
         is_stratified = self._strata is not None and question.classes
-        for place, name in enumerate([*metrics, *[WITHIN_STRATUM] * bool(is_stratified)]):
-            values, resampled = [], []
-            for fit in answer.fits:
-                metric = metrics.get(name) or partial(auroc, strata=self._strata_of(fit))
-                measure = partial(metric, question.labels[fit.units], fit.outputs.astype(float))
-                values.append(measure(np.ones((1, len(fit.units))))[0])
-                if is_one_test or place == 0:
-                    draws = drawn.weights(fit, None if is_one_test else _COVARYING_REPLICATES)
-                    resampled.append(np.concatenate([measure(weights) for weights in draws]))
-            mean = mean_of_defined(np.array(resampled)) if resampled else None
-            yield _Measured(name, question.group, values, mean, sizes)
+
+        def measure(name: str, fit: Fit, weights: Floats | None = None) -> Floats:
+            metric = metrics.get(name) or partial(auroc, strata=self._strata_of(fit))
+            weights = np.ones((1, len(fit.units))) if weights is None else weights
+            return metric(question.labels[fit.units], fit.outputs.astype(float), weights)
+
+        def resampled(name: str, fit: Fit, value: float) -> Floats:
+            draws = drawn.weights(fit, count)
+            if name == "r2" and not answer.is_one_test:
+                # A resample of a small fold may leave the labels next to no variance to divide
+                # by. Going half of the way to it, and doubling the change, avoids that.
+                return 2 * np.concatenate([measure(name, fit, (1 + w) / 2) for w in draws]) - value
+            return np.concatenate([measure(name, fit, weights) for weights in draws])
+
+        for name in [*metrics, *[WITHIN_STRATUM] * bool(is_stratified)]:
+            values = [measure(name, fit)[0] for fit in answer.fits]
+            by_fit = [resampled(name, *pair) for pair in zip(answer.fits, values, strict=True)]
+            halves = np.array([measure(name, fit)[0] for fit in answer.half_samples])
+            mean = mean_of_defined(np.array(by_fit))
+            yield _Measured(name, question.group, values, mean, halves, sizes)
 
     def _of_biomarkers(
         self, answer: Answer, drawn: Resamples
     ) -> tuple[list[_Measured], list[BiomarkerScores]]:
         """Draws share a test set, so their mean is resampled over its patients."""
-        question, is_one_test, parts = answer.question, answer.is_one_test, []
-        for fits in [answer.fits] if is_one_test else [[fit] for fit in answer.fits]:
-            draws = drawn.weights(fits[0], None if is_one_test else _COVARYING_REPLICATES)
+        question, is_one_test = answer.question, answer.is_one_test
+        count = REPLICATES if is_one_test else FOLD_REPLICATES
+
+        def scored(fits: list[Fit], weights: Floats) -> list[PerBiomarker]:
             labels = question.labels[fits[0].units][:, question.counted]
             scores = np.stack([fit.outputs for fit in fits])
-            thresholds = np.array([fit.thresholds for fit in fits])
-            weights, strata = np.concatenate([*draws]), self._strata_of(fits[0])
-            parts.append(list(score_biomarkers(labels, scores, thresholds, weights, strata)))
+            thresholds, strata = (
+                np.array([fit.thresholds for fit in fits]),
+                self._strata_of(fits[0]),
+            )
+            return list(score_biomarkers(labels, scores, thresholds, weights, strata))
+
+        parts = [
+            scored(fits, np.concatenate([*drawn.weights(fits[0], count)]))
+            for fits in ([answer.fits] if is_one_test else [[fit] for fit in answer.fits])
+        ]
         tested, measured, tables = answer.tested, [], []
+        halves = (
+            scored(answer.half_samples, np.ones((1, len(tested)))) if answer.half_samples else []
+        )
         calls = question.labels[tested][:, question.counted]
         sizes = np.array([drawn.patients_among(tested, calls == call) for call in (0, 1)])
-        for same in zip(*parts, strict=True):
+        for place, same in enumerate(zip(*parts, strict=True)):
             metric, by_fit = same[0].metric, np.concatenate([part.by_fit for part in same])
+            by_half = halves[place].by_fit if halves else by_fit[:0]
+            # A fold may lose a rare biomarker's positives, which leaves its score where it was.
+            changes = np.mean(
+                [np.nan_to_num(part.resampled - part.by_fit.mean(axis=0)) for part in same], axis=0
+            )
+            evidence = _biomarker_evidence(metric, by_fit, changes, by_half, sizes)
             table = [_rounded(row, 4) for row in by_fit]
-            tables.append(BiomarkerScores(metric=metric, k=answer.k, values=table))
+            tables.append(
+                BiomarkerScores(metric=metric, k=answer.k, values=table, evidence=[*evidence])
+            )
             for group, members in question.groups.items():
                 columns = np.isin(question.counted, members)
                 values = mean_of_defined(by_fit[:, columns].T).tolist()
                 means = [mean_of_defined(part.resampled[:, columns].T) for part in same]
                 resampled, own = mean_of_defined(np.array(means)), sizes[:, columns].ravel()
-                measured.append(_Measured(metric, group, values, resampled, own.tolist()))
+                of_halves = mean_of_defined(by_half[:, columns].T)
+                measured.append(
+                    _Measured(metric, group, values, resampled, of_halves, own.tolist())
+                )
         return measured, tables
 
     def _strata_of(self, fit: Fit) -> NDArray[np.intp] | None:
         return None if self._strata is None else self._strata[fit.units]
+
+
+def _biomarker_evidence(
+    metric: str, by_fit: Floats, changes: Floats, by_half: NDArray[Any], sizes: NDArray[np.intp]
+) -> Iterator[BiomarkerEvidence]:
+    """The last axis of each array is the biomarker."""
+    is_tested = (sizes.min(axis=0) >= FEWEST_DESCRIBED) & np.isfinite(by_fit).all(axis=0)
+    for column in np.flatnonzero(is_tested).tolist():
+        replicates = by_fit[:, column].mean() + changes[:_BIOMARKER_REPLICATES, column]
+        yield BiomarkerEvidence(
+            position=column,
+            replicates=_rounded(replicates, 3),
+            half_samples=_defined(by_half[:, column], 3),
+            least_margin=round(least_margin(metric, sizes[:, column].tolist()) or 0, 4),
+        )
 
 
 def _members(question: Question, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
@@ -171,28 +239,52 @@ def _members(question: Question, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
 
 
 def _score(answer: Answer, measured: _Measured, **about: Any) -> EvidencedScore:
-    metric, values, resampled = measured.metric, measured.values, measured.resampled
-    tests = sum(len(fit.units) for fit in answer.fits)
-    ratio = None if answer.is_one_test else tests / sum(fit.trained for fit in answer.fits)
-    units, margin = len(answer.tested), least_margin(metric, measured.class_sizes)
-    low, high = score_interval(metric, values, ratio, resampled, units, margin)
-    return EvidencedScore(
+    question, metric, values = answer.question, measured.metric, measured.values
+    if question.kind == "regression":
+        about |= _of_long_tails(answer, metric)
+    value = float(np.mean(values))
+    score = EvidencedScore(
         **about,
-        target=answer.question.name,
+        target=question.name,
         metric=metric,
         k=answer.k,
         group=measured.group,
         cohort=answer.cohort,
-        value=float(np.mean(values)),
-        ci_low=low,
-        ci_high=high,
-        n=units,
-        interval="corrected resampled t" if ratio else "patient bootstrap",
+        value=value,
+        ci_low=value,
+        ci_high=value,
+        n=len(answer.tested),
         folds=list(values) if len(values) > 1 else None,
-        test_to_train=ratio,
-        replicates=None if resampled is None else _rounded(resampled, 5),
-        least_margin=margin,
+        replicates=_rounded(measured.resampled, 5),
+        half_samples=_defined(measured.half_samples, 5),
+        least_margin=least_margin(metric, measured.class_sizes),
     )
+    low, high = interval_of(score)
+    return score.model_copy(update={"ci_low": low, "ci_high": high})
+
+
+def _of_long_tails(answer: Answer, metric: str) -> dict[str, float | None]:
+    labels, predicted = answer.question.labels, np.zeros(len(answer.question.labels))
+    for fit in answer.fits:
+        predicted[fit.units] = fit.outputs[:, 0]
+    errors = (labels - predicted)[answer.tested]
+    margin = None
+    if metric == "mse":
+        trained = answer.question.folds[0].train
+        margin = tail_margin(labels[np.union1d(trained, answer.tested)])
+    # Two digits are enough, and give no patient's value away.
+    return {
+        "dof": float(f"{error_dof(metric, errors):.2g}"),
+        "tail_margin": margin and float(f"{margin:.2g}"),
+    }
+
+
+def _defined(values: Floats, digits: int) -> list[float] | None:
+    """A half-sample that leaves the score undefined takes the mean of the others."""
+    if not np.isfinite(values).any():
+        return None
+    filled = np.where(np.isfinite(values), values, np.nanmean(values))
+    return [value for value in _rounded(filled, digits) if value is not None]
 
 
 def _rounded(values: NDArray[np.floating[Any]], digits: int) -> list[float | None]:

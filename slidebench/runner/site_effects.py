@@ -17,6 +17,7 @@ from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Fitter
 from slidebench.runner.plan import Plan
 from slidebench.runner.scoring import Scorer
+from slidebench.specs.task import Split
 
 
 def site_effects(
@@ -77,8 +78,9 @@ def _scored(
     plan: Plan, each: SiteDesigns, question: Any, design: Design, answers: list[Answer]
 ) -> Iterator[SiteEffect]:
     is_of_site, task = question == "site from embedding", plan.task.spec
-    about = {"task": "", "encoder": "", "protocol": "", "synthetic": False}
-    scorer = Scorer(task.model_copy(update={"metric": None}) if is_of_site else task, design, about)
+    split = Split(group="site" if question == "sites held out" else "patient")
+    changes = {"split": split, "metric": None if is_of_site else task.metric}
+    scorer = Scorer(task.model_copy(update=changes), design)
     for score in (score for score in scorer.score(answers).scores if score.ranked):
         yield SiteEffect(
             column=each.column,

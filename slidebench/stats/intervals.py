@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 from slidebench.stats.metrics import WITHIN_STRATUM, Floats
 
 REPLICATES = 1000
+FOLD_REPLICATES = 400
+"""Cross-validation needs only their variance, and a task may have hundreds of targets."""
 _AT_ONCE = 100
 _RANGES = {"pearson": (-1, 1), "weighted_kappa": (-1, 1), "mse": (0, np.inf), "r2": (-np.inf, 1)}
 _CLASSES_COUNT_ALIKE = {"auroc", WITHIN_STRATUM, "balanced_accuracy", "c_index"}
@@ -31,7 +34,27 @@ def least_margin(metric: str, class_sizes: Sequence[int]) -> float | None:
     return z**2 / (min(sizes) + z**2) / max(len(sizes), 2)
 
 
-def patient_resamples(patients: int, seed: int) -> Iterator[Floats]:
+def tail_margin(labels: Floats) -> float | None:
+    """How far values beyond all that were drawn could raise the mean squared error.
+
+    It grows with the step from the √n-th largest squared deviation to the largest, which is under
+    3 for most normal samples. The constants were chosen on simulated log-normal labels.
+    """
+    squares, count = np.sort((labels - np.median(labels)) ** 2)[::-1], len(labels)
+    # A target that is mostly one value has nothing but zeros so far down.
+    step = squares[0] / squares[min(int(np.sqrt(count)), int(np.count_nonzero(squares)) - 1)]
+    return float(60 * squares[0] * (step - 3) / count**1.5) if step > 3 else None
+
+
+def error_dof(metric: str, errors: Floats) -> float:
+    """The number of patients who in effect carry a regression's error, less a few that were
+    chosen by simulation. R² loses more, since its denominator has the same long tail."""
+    squares = (errors / (np.abs(errors).max() or 1)) ** 2
+    carriers = squares.sum() ** 2 / (squares @ squares) if squares.any() else len(errors)
+    return max(float(carriers) - (8 if metric == "r2" else 2), 1)
+
+
+def patient_resamples(patients: int, seed: int | NDArray[np.uint32]) -> Iterator[Floats]:
     """How often each patient is drawn, [replicates, patients], a few replicates at a time."""
     # NumPy keeps this generator's stream fixed, so results of different years can be paired.
     generator = np.random.RandomState(seed)
@@ -47,14 +70,20 @@ def score_interval(
     replicates: Floats | None,
     units: int,
     margin: float | None = None,
+    error: tuple[float, float] | None = None,
 ) -> tuple[float, float]:
     """Of the mean of `values`: the folds', the draws', or the one of a fixed test set. Neither
-    arm is shorter than `margin`."""
+    arm is shorter than `margin`. `error` is the whole standard error and its degrees of freedom.
+    Without it, they come from the folds or else from the replicates."""
     mean, (least, most) = float(np.mean(values)), range_of(metric)
-    if test_to_train:
+    is_flat = error[0] < 1e-12 if error else np.ptp(values) < 1e-12
+    if test_to_train and is_flat and np.isfinite(most - least):
+        low, high = _of_equal_folds(values[0], least, most, units)
+    elif error:
+        ends = _bounded(mean, error[0], least, most, units, error[1])
+        low, high = float(min(*ends, mean)), float(max(*ends, mean))
+    elif test_to_train:
         low, high = corrected_interval(values, test_to_train)
-        if np.ptp(values) < 1e-12 and np.isfinite(most - least):
-            low, high = _of_equal_folds(values[0], least, most, units)
     else:
         assert replicates is not None
         # Near a bound, as with an AUROC of 0.95, percentiles alone are too narrow on the far side.
@@ -78,9 +107,11 @@ def bootstrap_interval(
     return float(low), float(high)
 
 
-def _bounded(value: float, error: float, least: float, most: float, units: int) -> list[float]:
+def _bounded(
+    value: float, error: float, least: float, most: float, units: int, dof: float | None = None
+) -> list[float]:
     """Wilson's interval between two bounds, and beside one bound a log-scale interval."""
-    t, span = stdtrit(max(units - 1, 1), 0.975), most - least
+    t, span = stdtrit(dof or max(units - 1, 1), 0.975), most - least
     if np.isinf(span):
         bound = least if np.isinf(most) else most
         stretch = np.exp(min(t * error / abs(value - bound), 10)) if value != bound else 1

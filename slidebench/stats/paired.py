@@ -9,6 +9,15 @@ from slidebench.stats.intervals import fold_factor
 from slidebench.stats.metrics import Floats
 
 LEVEL = 0.05
+FOLD_TEST = "corrected resampled t-test"
+
+# In cross-validation a patient counts as a test case and again as a training case. For a linear
+# model that adds at most 1.5 times the part of the bootstrap's variance which is owed to the
+# training patients, and doubles the variance at worst. The cap has room for long tails.
+_TRAINING_WEIGHT, _MOST_INFLATION = 1.5, 2.25
+
+_Variance = tuple[Floats, float]
+"""For each contrast, and then its degrees of freedom."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +55,32 @@ class Evidence:
     """The longer arm of each score's own interval."""
     least_margin: float = 0
     """What the rarest class leaves open, of a score or a difference."""
+    half_samples: Floats | None = None
+    """The scores of models that were fitted on halves of the training patients."""
+    draw_overlap: float | None = None
+    """The share of their training patients that two draws have in common."""
+    training_shares: Floats | None = None
+    """In cross-validation, how much of each model would change with other training patients."""
+    dof: float | None = None
+    """Of the bootstrap's variance, where a few patients carry most of it."""
+    is_paired: bool = True
+    """Replicates from other resamples are independent, which only widens a difference's error."""
+
+    @property
+    def has_training_luck(self) -> bool:
+        measures = self.test_to_train, self.half_samples, self.draw_overlap
+        return any(measure is not None for measure in measures)
 
     @property
     def test(self) -> str:
+        if self.test_to_train and self.training_shares is None:
+            return FOLD_TEST
+        name = f"{'paired' if self.is_paired else 'unpaired'} bootstrap over patients"
         if self.test_to_train:
-            return "corrected resampled t-test"
-        return "paired bootstrap over patients" + " and draws" * (self.folds is not None)
+            return f"{name}, corrected for cross-validation"
+        if not self.has_training_luck:
+            return f"{name}, with the training set as given"
+        return f"{name} and {'half-samples' if self.folds is None else 'draws'}"
 
     def deviations(self, contrasts: Floats) -> Floats:
         """[contrasts, replicates] from their means; 0 where a resample gave no score."""
@@ -64,24 +93,56 @@ class Evidence:
 
     def estimate(self, contrasts: Floats) -> Estimates:
         """`contrasts` is [contrasts, encoders]: a row of 1 and -1 gives a difference."""
-        values, ones = contrasts @ self.values, np.ones(len(contrasts))
-        variances, freedoms = [], []
-        if self.folds is not None:
-            count = self.folds.shape[1]
-            spread = (contrasts @ self.folds).var(axis=1, ddof=1)
-            variance = spread * fold_factor(count, self.test_to_train)
-            # Small folds may agree exactly by chance, which does not make the mean certain.
-            is_flat = spread <= 1e-24 * values**2
-            if self.test_to_train and self.replicates is not None and is_flat.any():
-                variance[is_flat] = sum_of_squares(self.deviations(contrasts[is_flat]))
-            variances.append(variance)
-            freedoms.append((count - 1) * ones)
-        if not self.test_to_train:
-            variances.append(sum_of_squares(self.deviations(contrasts)))
-            freedoms.append(max(self.units - 1, 1) * ones)
-        errors, freedom = independent_sum(np.sqrt(variances), np.array(freedoms))
-        found = self._never_certain(Estimates(values, errors, freedom), contrasts)
+        found = self._never_certain(self.spread(contrasts), contrasts)
         return self._with_least_margin(found, contrasts)
+
+    def spread(self, contrasts: Floats) -> Estimates:
+        """As the folds and resamples show it, with no allowance for what they cannot show."""
+        if not self.test_to_train:
+            parts = self._of_one_test(contrasts)
+        elif self.training_shares is None:
+            parts = self._of_folds(contrasts)
+        else:
+            parts = self._of_cross_validation(contrasts)
+        variances = np.array([variance for variance, _ in parts])
+        dofs = np.array([np.full(len(contrasts), dof) for _, dof in parts], float)
+        return Estimates(contrasts @ self.values, *independent_sum(np.sqrt(variances), dofs))
+
+    def _over_patients(self, contrasts: Floats) -> _Variance:
+        assert self.replicates is not None
+        dof = min(self.units - 1, self.replicates.shape[1] - 1, self.dof or np.inf)
+        return sum_of_squares(self.deviations(contrasts)), max(dof, 1)
+
+    def _of_one_test(self, contrasts: Floats) -> list[_Variance]:
+        parts = [self._over_patients(contrasts)]
+        if self.half_samples is not None:
+            parts.append(_variance(contrasts @ self.half_samples))
+        if self.folds is not None:
+            variance, dof = _variance(contrasts @ self.folds)
+            # The draws come from one pool, whose own luck no number of draws averages out.
+            shared = self.draw_overlap or 0
+            parts.append((variance * (1 / (dof + 1) + shared / (1 - shared)), dof))
+        return parts
+
+    def _of_cross_validation(self, contrasts: Floats) -> list[_Variance]:
+        assert self.folds is not None and self.training_shares is not None
+        tested, dof = self._over_patients(contrasts)
+        own, _ = self._over_patients(np.eye(len(self.values)))
+        trained = _TRAINING_WEIGHT * contrasts**2 @ (self.training_shares * own)
+        variance = np.minimum(tested + trained, _MOST_INFLATION * tested)
+        # A training that goes astray in one fold shows only between the folds.
+        between, fold_dof = _variance(contrasts @ self.folds)
+        return [(variance, dof), (np.maximum(between / (fold_dof + 1) - variance, 0), fold_dof)]
+
+    def _of_folds(self, contrasts: Floats) -> list[_Variance]:
+        assert self.folds is not None
+        between, dof = _variance(contrasts @ self.folds)
+        variance = between * fold_factor(self.folds.shape[1], self.test_to_train)
+        # Small folds may agree exactly by chance, which does not make the mean certain.
+        is_flat = between <= 1e-24 * (contrasts @ self.values) ** 2
+        if self.replicates is not None and is_flat.any():
+            variance[is_flat] = sum_of_squares(self.deviations(contrasts[is_flat]))
+        return [(variance, min(dof, self.dof or dof))]
 
     def _with_least_margin(self, found: Estimates, contrasts: Floats) -> Estimates:
         """As an error, so that p and pooled means agree with the interval."""
@@ -103,6 +164,10 @@ class Evidence:
             is_chance |= contrasts**2 @ np.ptp(self.folds, axis=1) == 0
         unpaired = np.sqrt(contrasts**2 @ self.margins**2) / stdtrit(found.freedom, 1 - LEVEL / 2)
         return replace(found, errors=np.where(is_exact & is_chance, unpaired, found.errors))
+
+
+def _variance(rows: Floats) -> _Variance:
+    return rows.var(axis=1, ddof=1), rows.shape[1] - 1
 
 
 def sum_of_squares(rows: Floats) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 
 from slidebench.grouping import grouped
 from slidebench.stats.metrics import Floats
-from slidebench.stats.paired import Estimates, Evidence, independent_sum, sum_of_squares
+from slidebench.stats.paired import FOLD_TEST, Estimates, Evidence, independent_sum, sum_of_squares
 
 POOLED_TEST = "t-test of the mean, pooling each target's paired error"
 # Where there is nothing to learn, the corrected variance is up to 15% too small. The long tails
@@ -43,7 +43,7 @@ def pooled_estimate(terms: Sequence[Term], contrasts: Floats) -> Estimates:
 def _with_shared_resamples(terms: Sequence[Term], contrasts: Floats) -> tuple[Floats, Floats]:
     """Each term has the error of its own test, and the replicates give only the correlations."""
     own = [term.evidence.estimate(contrasts) for term in terms]
-    scales = [t.weight * (_FOLD_MARGIN if t.evidence.test_to_train else 1) for t in terms]
+    scales = [t.weight * (_FOLD_MARGIN if t.evidence.test == FOLD_TEST else 1) for t in terms]
     errors = np.array([scale * each.errors for scale, each in zip(scales, own, strict=True)])
     freedoms = np.array([each.freedom for each in own])
     if len(terms) == 1:

@@ -14,13 +14,13 @@ from slidebench.report.record import Cost, ResultRecord
 _Built = tuple[Task, list[Scored]]
 
 
-def build_board(records: Iterable[ResultRecord]) -> Board:
-    """The order of the records plays no part."""
+def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False) -> Board:
+    """The order of the records plays no part. `paper_statistics` adds the papers' looser tests."""
     unique = _once_each(records)
     names = _row_names(unique)
     designs = grouped(unique, _design_of)
     built = [
-        build_task(title, {names[_row_of(record)]: record for record in own})
+        build_task(title, {names[_row_of(record)]: record for record in own}, paper_statistics)
         for title, own in zip(_task_titles(list(designs)), designs.values(), strict=True)
     ]
     rows = {
@@ -28,7 +28,9 @@ def build_board(records: Iterable[ResultRecord]) -> Board:
         for name, own in sorted(grouped(unique, lambda record: names[_row_of(record)]).items())
     }
     tasks = {task.title: task for task, _ in built}
-    return Board(rows, tasks, list(_suites(built)), list(_notes(list(tasks.values()))))
+    return Board(
+        rows, tasks, list(_suites(built, paper_statistics)), list(_notes(list(tasks.values())))
+    )
 
 
 def _design_of(record: ResultRecord) -> tuple[bool, str, int, str]:
@@ -89,7 +91,7 @@ def _cost(records: Sequence[ResultRecord]) -> Cost | None:
     return sorted(usual, key=lambda c: c.tiles_per_second or 0)[len(usual) // 2] if usual else None
 
 
-def _suites(built: Sequence[_Built]) -> Iterator[Suite]:
+def _suites(built: Sequence[_Built], paper_statistics: bool) -> Iterator[Suite]:
     named = [sorted({n for each in task.results for n in each.record.suites}) for task, _ in built]
     unnamed = "other tasks" if any(named) else "all tasks"
     memberships = [
@@ -108,6 +110,7 @@ def _suites(built: Sequence[_Built]) -> Iterator[Suite]:
             usual.append(first)
             apart += others
         about = {"name": name, "seed": seed, "synthetic": synthetic}
+        about["paper_statistics"] = paper_statistics
         yield from _rankings(usual, tags, about)
         for each in apart:
             yield from _rankings([each], [*tags, f"only {each[0].title}"], about)
@@ -137,7 +140,13 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
     for synthetic in (False, True):
         if len(seeds := sorted({t.seed for t in tasks if t.synthetic == synthetic})) > 1:
             yield f"Each seed ({some(seeds)}) has its own rankings."
-    results = (result for task in tasks for result in task.results)
+    results = [result for task in tasks for result in task.results]
+    if old := dict.fromkeys(r.record.task for r in results if r.record.schema_version < 3):
+        yield (
+            f"Some results of {some(old)} are from an earlier release. Their result.json gives "
+            "away the test patients' labels, and their tests are less well calibrated. Run them "
+            "again, and publish only the new files."
+        )
     for row, own_results in grouped(results, lambda result: result.row).items():
         weights = {pair for result in own_results for pair in _weights_of(result.record)}
         if len(weights) > len(dict(weights)):

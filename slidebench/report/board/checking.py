@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from slidebench.report.board.tasks import score_key
+from slidebench.report.evidence import interval_of
 from slidebench.report.record import EvidencedScore, ResultRecord
-from slidebench.stats.intervals import REPLICATES, range_of, score_interval
+from slidebench.stats.intervals import REPLICATES, range_of
 
 _NAMES = ("task", "encoder", "protocol", "synthetic")
 _ROUNDING = 2e-4
@@ -33,6 +34,7 @@ def gaps(record: ResultRecord) -> Iterator[str]:
     if any(not 0 <= member < width for members in groups for member in members) or any(
         len(table.values) != draws.get((table.metric, table.k), len(table.values))
         or any(len(row) != width for row in table.values)
+        or any(each.position >= width for each in table.evidence)
         for table in record.biomarker_scores
     ):
         yield "its biomarkers' scores do not fit its biomarkers and draws"
@@ -44,7 +46,10 @@ def _has_evidence(score: EvidencedScore) -> bool:
         return False
     if replicates is not None and len(replicates) - replicates.count(None) < 2:
         return False
-    if score.interval == "corrected resampled t":
+    is_corrected = score.interval == "corrected patient bootstrap"
+    if is_corrected != (score.training_share is not None) or (is_corrected and not replicates):
+        return False
+    if score.interval != "patient bootstrap":
         return bool(score.folds) and ratio is not None and ratio > 0
     return ratio is None and len(replicates or ()) == REPLICATES
 
@@ -53,9 +58,7 @@ def contradictions(record: ResultRecord) -> Iterator[str]:
     for score in record.scores:
         values, (least, most) = score.folds or [score.value], range_of(score.metric)
         replicates = np.array(score.replicates, float) if score.replicates else None
-        interval = score_interval(
-            score.metric, values, score.test_to_train, replicates, score.n, score.least_margin
-        )
+        interval = interval_of(score)
         slack = _ROUNDING * np.abs(interval).max() + 1e-12
         if min(values) < least - slack or max(values) > most + slack:
             yield f"{_named(score)} is out of range"

@@ -16,10 +16,10 @@ _FEWEST_FOR_FRIEDMAN = 3
 
 
 def cohorts_of(scored: Sequence[Scored]) -> list[int]:
-    """A number for each column. The same resamples or an overlapping source join two columns."""
+    """A number for each column. The same patients or an overlapping source join two columns."""
     sources: dict[str, set[str]] = {}
     for each in scored:
-        sources.setdefault(each.resamples, set()).update(each.sources)
+        sources.setdefault(each.population, set()).update(each.sources)
     cohorts: list[tuple[set[str], set[str]]] = []
     for key, names in sources.items():
         keys = {key}
@@ -28,15 +28,15 @@ def cohorts_of(scored: Sequence[Scored]) -> list[int]:
             keys, names = keys | other[0], names | other[1]
         cohorts.append((keys, names))
     number = {key: index for index, (keys, _) in enumerate(cohorts) for key in keys}
-    return [number[each.resamples] for each in scored]
+    return [number[each.population] for each in scored]
 
 
 def wilcoxon_tests(
-    rows: list[str], scores: Floats, by_cohort: Floats, tasks: int
+    rows: list[str], scores: Floats, by_cohort: Floats, tasks: int, paper_statistics: bool
 ) -> Iterator[Comparison]:
     is_shared = scores.shape[1] > by_cohort.shape[1]
     tables = {"cohorts" if is_shared or scores.shape[1] > tasks else "tasks": by_cohort}
-    if is_shared:
+    if is_shared and paper_statistics:
         tables["targets, as if independent"] = scores
     for across, table in tables.items():
         if table.shape[1] >= ranks.FEWEST_FOR_WILCOXON:

@@ -1,4 +1,4 @@
-"""From recorded scores to comparisons."""
+"""Families of comparisons, with their adjusted p and letters."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -6,28 +6,12 @@ from itertools import combinations
 import numpy as np
 
 from slidebench.report.board.model import Comparison
-from slidebench.report.record import EvidencedScore
 from slidebench.stats.intervals import range_of
 from slidebench.stats.metrics import Floats
-from slidebench.stats.paired import LEVEL, Estimates, Evidence, holm
+from slidebench.stats.paired import LEVEL, Estimates, holm
 from slidebench.stats.ranks import letter_groups
 
 _DIGITS = 8
-
-
-def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
-    first = scores[0]
-    has_replicates = all(score.replicates for score in scores)
-    return Evidence(
-        np.array([score.value for score in scores]),
-        first.n,
-        np.array([score.folds for score in scores]) if first.folds else None,
-        first.test_to_train,
-        np.array([score.replicates for score in scores], float) if has_replicates else None,
-        np.array([max(s.value - s.ci_low, s.ci_high - s.value) for s in scores]),
-        # It follows from the labels, so what one record states holds for all.
-        max(score.least_margin or 0 for score in scores),
-    )
 
 
 def steady(values: Floats) -> Floats:

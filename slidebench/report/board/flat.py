@@ -69,7 +69,8 @@ def comparisons(board: Board) -> Iterator[Line]:
     for task in board.tasks.values():
         for column in task.columns:
             about, design = _column(task, column), _design(task)
-            yield from ({**about, **each._asdict(), **design} for each in column.comparisons)
+            tests = *column.comparisons, *column.fold_tests
+            yield from ({**about, **each._asdict(), **design} for each in tests)
     for suite in board.suites:
         if len(suite.columns) > 1:
             about = {"task": None, "target": None} | _suite(suite)

@@ -106,6 +106,8 @@ def suite_tables(board: Board, suite: Suite) -> Iterator[Table]:
         yield _by_task(suite)
     if suite.comparisons:
         shown, note = [*suite.comparisons, *suite.wilcoxon], ""
+        if len(suite.columns) == 1:
+            shown += suite.columns[0].fold_tests
         if sum(standing.rank is not None for standing in suite.standings) > _MOST_FOR_ALL_PAIRS:
             shown = [each for each in shown if each.a == suite.standings[0].row]
             note = "Adjusted over all pairs. The other pairs are in the JSON and the CSV."

@@ -91,6 +91,8 @@ class Column:
     entries: list[Entry]
     """Best first."""
     comparisons: list[Comparison]
+    fold_tests: list[Comparison]
+    """In cross-validation, the t-test over folds. It is shown beside them, and ranks nothing."""
 
     @property
     def lower_is_better(self) -> bool:
@@ -99,8 +101,8 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class BiomarkerComparison:
-    """Table 4 of the MARBLE paper: for each biomarker, one-sided paired t-tests over the draws.
-    They hold the test patients fixed and are not adjusted, so nothing is ranked by them."""
+    """A test of each biomarker, as in Table 4 of the MARBLE paper. They are not adjusted, so
+    nothing is ranked by them."""
 
     a: str
     b: str
@@ -110,6 +112,9 @@ class BiomarkerComparison:
     biomarkers: list[str]
     differences: NDArray[np.float64]
     """For each biomarker, the mean of a - b."""
+    margins: NDArray[np.float64]
+    """What a figure draws on each side of the difference. `margin_name` says what that is."""
+    margin_name: str
     verdicts: NDArray[np.int8]
     """For each biomarker, 1 where `a` is better at 0.05, -1 where it is worse, and else 0."""
     test: str
@@ -213,7 +218,7 @@ class Suite:
     comparisons: list[Comparison]
     """By that test."""
     wilcoxon: list[Comparison]
-    """Across independent cohorts and, as papers do, across targets: a family for each `test`."""
+    """Across independent cohorts and, on request, across targets: a family for each `test`."""
     friedman: Friedman | None
     notes: list[str]
 

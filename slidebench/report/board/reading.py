@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from slidebench.errors import UserError, attempt_all, some
 from slidebench.report.board.checking import contradictions, gaps
 from slidebench.report.record import RESULT_FILE, ResultRecord
 from slidebench.report.results import Results
+from slidebench.version import VERSION
 
 Places = Results | Path | str | Sequence[Path | str]
 
@@ -25,7 +27,7 @@ def read_records(results: Places, check: bool = False) -> dict[Path, ResultRecor
         raise UserError("Name at least one folder of results.")
     found = (file for files in attempt_all(_files_in, places) for file in files)
     files = list({file.resolve(): file for file in found}.values())
-    return dict(zip(files, attempt_all(lambda file: _read(file, check), files), strict=True))
+    return dict(zip(files, attempt_all(lambda file: read_record(file, check), files), strict=True))
 
 
 def _files_in(place: Path) -> list[Path]:
@@ -54,13 +56,17 @@ def _walk(top: Path) -> Iterator[Path]:
             yield Path(folder, RESULT_FILE)
 
 
-def _read(file: Path, check: bool) -> ResultRecord:
+def read_record(file: Path, check: bool = False) -> ResultRecord:
     content = file.read_bytes()
     try:
         record = ResultRecord.model_validate_json(content)
     except ValidationError as error:
-        if _is_newer(content):
-            raise UserError(f"{file} is from a newer slidebench. Upgrade to read it.") from error
+        # Any release may add a field, and damage does not.
+        if _is_newer(content) or all(e["type"] == "extra_forbidden" for e in error.errors()):
+            fields = some(dict.fromkeys(str(e["loc"][-1]) for e in error.errors() if e["loc"]), 3)
+            raise UserError(
+                f"{file} is from a newer slidebench (see its {fields}). Upgrade to read it."
+            ) from error
         faults = [f"{'.'.join(map(str, e['loc'])) or 'file'}: {e['msg']}" for e in error.errors()]
     else:
         faults = list(gaps(record))
@@ -76,6 +82,13 @@ def _read(file: Path, check: bool) -> ResultRecord:
 
 def _is_newer(content: bytes) -> bool:
     try:
-        return bool(json.loads(content)["schema_version"] > _SCHEMA)
+        record = json.loads(content)
+        if record["schema_version"] > _SCHEMA:
+            return True
+        return _release(record["versions"]["slidebench"]) > _release(VERSION)
     except (ValueError, LookupError, TypeError, RecursionError):
         return False
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -21,7 +21,7 @@ from slidebench.stats.paired import pair_contrasts
 from slidebench.stats.pooled import POOLED_TEST, Term, pooled_estimate
 
 
-def build_suite(scored: Sequence[Scored], **about: Any) -> Suite:
+def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) -> Suite:
     """Each task counts once, and its columns share that weight."""
     columns = [each.column for each in scored]
     sizes = Counter(column.task for column in columns)
@@ -68,6 +68,7 @@ def build_suite(scored: Sequence[Scored], **about: Any) -> Suite:
         )
     shares = np.bincount(cohorts, weights).astype(float)
     by_cohort = np.array([np.bincount(cohorts, row * weights) / shares for row in scores])
+    wilcoxon = wilcoxon_tests(rows, scores, by_cohort, len(sizes), paper_statistics)
     return Suite(
         **about,
         tasks=list(sizes),
@@ -75,7 +76,7 @@ def build_suite(scored: Sequence[Scored], **about: Any) -> Suite:
         standings=standings,
         test=test,
         comparisons=comparisons,
-        wilcoxon=list(wilcoxon_tests(rows, scores, by_cohort, len(sizes))) if len(rows) > 1 else [],
+        wilcoxon=list(wilcoxon) if len(rows) > 1 else [],
         friedman=friedman_test(by_cohort, shares),
         notes=list(_notes(scored, cohorts, standings)),
     )

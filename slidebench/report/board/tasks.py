@@ -1,16 +1,17 @@
 """One task's columns, from the records that share its design."""
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from slidebench.cohort.questions import title_of
 from slidebench.errors import UserError
 from slidebench.grouping import grouped
 from slidebench.report.board.biomarkers import biomarker_comparisons
-from slidebench.report.board.comparing import evidence_of, letters_of, t_family
+from slidebench.report.board.comparing import letters_of, t_family
 from slidebench.report.board.contamination import contamination, sources_of
 from slidebench.report.board.model import Column, Entry, Result, Task
+from slidebench.report.evidence import evidence_of
 from slidebench.report.record import LOWER_IS_BETTER, EvidencedScore, ResultRecord
 from slidebench.stats.paired import Evidence, pair_contrasts
 
@@ -23,12 +24,16 @@ class Scored:
     evidence: Evidence
     """In the order of the column's entries."""
     resamples: str
+    population: str
     sources: list[str]
     biomarker_group: str | None
 
 
-def build_task(title: str, records: Mapping[str, ResultRecord]) -> tuple[Task, list[Scored]]:
+def build_task(
+    title: str, records: Mapping[str, ResultRecord], paper_statistics: bool
+) -> tuple[Task, list[Scored]]:
     """`records` is by row."""
+    _refuse_replaced_inputs(title, records)
     scores = [(row, score) for row, record in records.items() for score in record.scores]
     lots = grouped(scores, lambda each: score_key(each[1]))
     scored = [_scored(title, dict(lot), records) for lot in lots.values()]
@@ -48,7 +53,7 @@ def build_task(title: str, records: Mapping[str, ResultRecord]) -> tuple[Task, l
             Result(row, shlex.join(["slidebench", *record.command]), record.site_effects, record)
             for row, record in records.items()
         ],
-        biomarkers=list(biomarker_comparisons(columns, records)),
+        biomarkers=list(biomarker_comparisons(columns, records, paper_statistics)),
     )
     return task, scored
 
@@ -65,8 +70,11 @@ def _scored(
     sign = 1 if first.metric in LOWER_IS_BETTER else -1
     rows = sorted(scores, key=lambda row: (sign * scores[row].value, row))
     evidence = evidence_of([scores[row] for row in rows])
-    found = evidence.estimate(pair_contrasts(len(rows)))
-    comparisons = t_family(rows, evidence.test, found, first.metric)
+    contrasts, fold_tests = pair_contrasts(len(rows)), []
+    comparisons = t_family(rows, evidence.test, evidence.estimate(contrasts), first.metric)
+    if evidence.training_shares is not None:
+        over_folds = replace(evidence, training_shares=None)
+        fold_tests = t_family(rows, over_folds.test, over_folds.estimate(contrasts), first.metric)
     # A source that one record states holds for all: they tested the same patients.
     stated = (sources_of(records[row].provenance, first.cohort) for row in scores)
     sources = list(dict.fromkeys(source for each in stated for source in each))
@@ -92,14 +100,43 @@ def _scored(
         ranked=any(score.ranked for score in scores.values()),
         entries=entries,
         comparisons=comparisons,
+        fold_tests=fold_tests,
     )
-    return Scored(column, evidence, first.resamples, sources, first.group if is_panel else None)
+    resamples = " ".join(sorted({score.resamples for score in scores.values()}))
+    group = first.group if is_panel else None
+    return Scored(column, evidence, resamples, first.population, sources, group)
+
+
+def _refuse_replaced_inputs(task: str, records: Mapping[str, ResultRecord]) -> None:
+    """Rows that name the same features must have had the same features."""
+    first: dict[tuple[str, str], tuple[str, str]] = {}
+    for row, record in sorted(records.items(), key=lambda item: item[1].created):
+        for source, digest in _inputs_of(record):
+            earlier, theirs = first.setdefault(source, (row, digest))
+            if theirs != digest:
+                raise UserError(
+                    f"On '{task}', '{earlier}' and '{row}' both read '{source[0]}', but its "
+                    f"features, slides or weights changed in between. Run '{earlier}' again, or "
+                    "give the new features another name."
+                )
+
+
+def _inputs_of(record: ResultRecord) -> Iterator[tuple[tuple[str, str], str]]:
+    yield from (((name, "each"), digest) for name, digest in record.input_digests.items())
+    # This is all that versions 1 and 2 have. For extracted features it covers the precision too.
+    inputs = record.specs.get("inputs")
+    if isinstance(inputs, list) and "features" in record.digests:
+        names = [
+            str(each["name"]) for each in inputs if isinstance(each, dict) and "imported" in each
+        ]
+        if len(names) == len(inputs):
+            yield ("+".join(names), "together"), record.digests["features"]
 
 
 def _refuse_unpaired(task: str, scores: Mapping[str, EvidencedScore]) -> None:
     def shape(row: str) -> tuple[object, ...]:
         s = scores[row]
-        return s.design, s.resamples, s.n, len(s.folds or ()), s.interval
+        return s.design, s.n, len(s.folds or ()), s.test_to_train is None
 
     if len(shapes := grouped(scores, shape)) > 1:
         a, b, *_ = (rows[0] for rows in shapes.values())

@@ -8,24 +8,9 @@ from slidebench.report.board.model import BiomarkerComparison, Task
 from slidebench.report.figures.palette import COLOURS
 from slidebench.report.figures.sheet import MUTED, Sheet, wrapped
 from slidebench.report.metric_names import metric_name
-from slidebench.stats.metrics import Floats
 
 _MOST_NAMED = 150
 _VERDICTS = {0: ("#9aa3af", "o"), 1: (COLOURS[0], ">"), -1: (COLOURS[1], "<")}
-
-
-def spreads_of(task: Task, pair: BiomarkerComparison) -> Floats:
-    """The standard deviation of each biomarker's difference over the draws."""
-    records = {result.row: result.record for result in task.results}
-    outputs = next(t.outputs for t in records[pair.a].targets if t.kind == "biomarkers")
-    a, b = (
-        np.array(table.values, dtype=float)
-        for row in (pair.a, pair.b)
-        for table in records[row].biomarker_scores
-        if (table.metric, table.k) == (pair.metric, pair.k)
-    )
-    spreads = dict(zip(outputs, (a - b).std(axis=0, ddof=1), strict=True))
-    return np.array([spreads[name] for name in pair.biomarkers])
 
 
 def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) -> Sheet:
@@ -40,18 +25,14 @@ def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) ->
     names = sorted(totals, key=totals.__getitem__)
     places, is_named = {name: place for place, name in enumerate(names)}, len(names) <= _MOST_NAMED
     note = (
-        f"Mean difference, with one standard deviation over the draws. Blue is better and orange "
-        f"worse at 0.05 ({first.test}), not adjusted and with the test patients held fixed. "
+        f"Mean difference, with {first.margin_name}. Blue is better and orange worse at 0.05 "
+        f"({first.test}), not adjusted. "
     )
     sheet = Sheet(f"{task.title}, {first.group}: {a} minus {b}", note + task.caveat, task.synthetic)
     height, panels = max(0.6, 0.11 * len(names)) if is_named else 3.2, []
     for number, (pair, sign) in enumerate(zip(pairs, signs, strict=True)):
         panels.append(axes := sheet.axes(1.75, height, 2.0 * number))
-        xs, spreads, verdicts = (
-            sign * pair.differences,
-            spreads_of(task, pair),
-            sign * pair.verdicts,
-        )
+        xs, spreads, verdicts = sign * pair.differences, pair.margins, sign * pair.verdicts
         ys = np.array([places[n] for n in pair.biomarkers]) if is_named else xs.argsort().argsort()
         axes.axvline(0, color=MUTED, linewidth=0.6)
         axes.hlines(ys, xs - spreads, xs + spreads, "#c9ced6", linewidth=0.7 if is_named else 0.3)

@@ -90,8 +90,20 @@ def lots_of(task: Task, folders: Mapping[str, Path], targets: Collection[str]) -
     for (target, group, cohort), frames in found.items():
         kind, k = kinds[target], int(next(iter(frames.values()))["k"].max()) or None
         classes = ["absent", "present"] if kind == "biomarkers" else outputs[target, group]
+        if kind in ("binary", "multiclass"):
+            classes = _with_rare_names(classes, next(iter(frames.values())))
         typed = {row: _typed(frame, kind, classes) for row, frame in sorted(frames.items())}
         yield Lot(task, target, group or None, cohort or None, k, kind, classes, typed)
+
+
+def _with_rare_names(classes: list[str], frame: pd.DataFrame) -> list[str]:
+    """A record only numbers its rare classes. The predictions have a column for each by name."""
+    named = [c for c in frame.columns if c.startswith("p_") and frame[c].notna().any()]
+    # Of two classes, the second is the one that `score` is for.
+    named.sort(key=lambda column: frame[column].equals(frame["score"]))
+    names = [column.removeprefix("p_") for column in named]
+    rare = iter([name for name in names if name not in classes])
+    return [name if name in names else next(rare, name) for name in classes]
 
 
 def _typed(frame: pd.DataFrame, kind: str, classes: list[str]) -> pd.DataFrame:

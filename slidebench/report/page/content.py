@@ -56,6 +56,8 @@ class _Packer:
         digits = digits_of(suite.columns)
         by_task = [digits_of(own) for own in grouped(suite.columns, lambda c: c.task).values()]
         families = [suite.comparisons, *grouped(suite.wilcoxon, lambda each: each.test).values()]
+        if len(suite.columns) == 1:
+            families.append(suite.columns[0].fold_tests)
         standings = [
             {
                 "row": self.rows[s.row],
@@ -124,7 +126,11 @@ class _Packer:
         return _picked(column, "title metric n ranked interval lower_is_better") | {
             "digits": digits,
             "entries": entries,
-            "families": [self.family(column.comparisons, digits)] if column.comparisons else [],
+            "families": [
+                self.family(tests, digits)
+                for tests in (column.comparisons, column.fold_tests)
+                if tests
+            ],
             "biomarkerTest": shares[0].test if shares else None,
             "biomarkers": [
                 [self.rows[s.a], self.rows[s.b], round(100 * s.better, 1), round(100 * s.worse, 1)]

@@ -45,7 +45,7 @@ def evaluate_on(cluster: Cluster, plan: Plan, pairs: Pairs, seed: int) -> Timing
         _Job(pair, q, f)
         for pair, lookup in enumerate(lookups)
         for q, question in enumerate(lookup.questions)
-        for f in range(len(question.folds))
+        for f in range(len(question.all_folds))
     ]
     # Training takes longest, so it goes first. Folds that share a pretrained state stay together.
     folds.sort(key=lambda job: (_is_frozen(lookups[job.pair]), _state(lookups[job.pair], job)))
@@ -103,14 +103,14 @@ def _is_frozen(fitter: Fitter) -> bool:
 
 
 def _state(fitter: Fitter, job: _Job) -> tuple[int, bytes]:
-    offered = fitter.questions[job.question].folds[job.fold].pretrain
+    offered = fitter.questions[job.question].all_folds[job.fold].pretrain
     return job.pair, offered.tobytes() if fitter.encoder.pretrains else b""
 
 
 def _model(fitter: Fitter, job: _Job) -> Model[SlideEncoderSpec]:
     if not (fitter.questions and fitter.encoder.pretrains):
         return fitter.encoder.model
-    return fitter.pretrained(fitter.questions[job.question].folds[job.fold].pretrain)
+    return fitter.pretrained(fitter.questions[job.question].all_folds[job.fold].pretrain)
 
 
 def _embed(fitter: Fitter, job: _Job) -> None:
@@ -120,7 +120,7 @@ def _embed(fitter: Fitter, job: _Job) -> None:
 
 def _predict(fitter: Fitter, job: _Job) -> None:
     question = fitter.questions[job.question]
-    fitter.predict(question, question.folds[job.fold])
+    fitter.predict(question, question.all_folds[job.fold])
 
 
 def _to_embed(

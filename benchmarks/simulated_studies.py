@@ -1,0 +1,185 @@
+"""SIMULATED cohorts for calibration.py, fitted through the real splits and protocols.
+
+Encoders A and B are equally good, and C is better. Each is fitted on its own embeddings.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from slidebench import TrainingData
+from slidebench.cohort.answers import Answer, answers_of
+from slidebench.cohort.folds import Splitter
+from slidebench.cohort.questions import Design, Question, Unit
+from slidebench.cohort.records import Record, Side
+from slidebench.cohort.splits import Fold
+from slidebench.cohort.training_luck import with_training_luck
+from slidebench.runner.answering import as_fit
+from slidebench.specs.task import TaskSpec
+from slidebench_plugins.protocols import probe
+
+BETTER = 1.4
+"""C's signal, as a multiple of A's."""
+CLASS_SHARES = {"binary": [0.6, 0.4], "multiclass": [0.4, 0.3, 0.2, 0.1]}
+PREVALENCES = np.geomspace(0.05, 0.4, 12)
+SKEW = 1.5
+"""The standard deviation of a skewed target's logarithm."""
+
+
+@dataclass(frozen=True)
+class Study:
+    kind: str = "binary"
+    """A kind of target, or "skewed"."""
+    patients: int = 200
+    """For training, or for cross-validation."""
+    tested: int = 0
+    """On the test side. With `split` left as cross-validation, they are an external cohort."""
+    split: dict = field(default_factory=dict)
+    signal: float = 1.2
+    """Between two classes in A's embedding, in standard deviations. With 0, C is no better."""
+    width: int = 8
+    slides: int = 1
+    targets: int = 1
+    sites: int = 0
+    is_fine_tuned: bool = False
+    effort: float = 1
+    """Its replicates, as a multiple of the usual number."""
+
+
+class Simulation:
+    """One cohort, with its labels, splits and embeddings."""
+
+    def __init__(self, study: Study, seed: list[int]) -> None:
+        self.study, self.random = study, np.random.default_rng(seed)
+        self.count = study.patients + study.tested
+        self.owners = np.repeat(np.arange(self.count), study.slides)
+        columns = {"slide": "slide", "site": "site"}
+        if study.kind == "biomarkers":
+            columns["stratum"] = "stratum"
+        spec = {"name": "t", "table": "t", "columns": columns, "slides": "s", "split": study.split}
+        if study.kind == "multiclass":
+            spec["metric"] = "weighted_kappa"  # The usual metrics are scored too.
+        self.task = TaskSpec.model_validate(spec)
+        self.design = Design([self._unit(*each) for each in enumerate(self.owners)])
+        # Targets correlate at 0.8 on the latent scale.
+        common, signals = 2 * self._normal(self.count), []
+        for target in range(study.targets):
+            labels, signal = self._labels((common + self._normal(self.count)) / np.sqrt(5))
+            question = self._question(str(target), labels[self.owners], seed[-1])
+            self.design.questions.append(with_training_luck(question, self.design.units))
+            signals.append(signal)
+        self.embeddings = self._embeddings(np.mean(signals, axis=0)[self.owners])
+
+    def answers(self) -> list[list[Answer]]:
+        """For A, B and C."""
+        return [
+            [answer for each in self.design.questions for answer in self._answers(each, own)]
+            for own in self.embeddings
+        ]
+
+    def _normal(self, *shape: int) -> np.ndarray:
+        return self.random.standard_normal(shape)
+
+    def _unit(self, row: int, patient: int) -> Unit:
+        record = Record(
+            slide=f"s{row}",
+            patient=f"p{patient}",
+            unit=f"s{row}",
+            site=str(patient % self.study.sites) if self.study.sites else None,
+            scanner=None,
+            side=Side.TEST if patient >= self.study.patients else Side.TRAIN,
+            cohort=None,
+            given_sides=(),
+            mpp=None,
+            cells={},
+            sample=None,
+            traits={"stratum": str(patient % 2)},
+            place="",
+        )
+        return Unit(record.unit, (record,))
+
+    def _labels(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each patient's label, and the [patients, directions] in which it moves an embedding."""
+        kind = self.study.kind
+        if kind in CLASS_SHARES:
+            cuts = np.quantile(latent, np.cumsum(CLASS_SHARES[kind])[:-1])
+            labels = np.searchsorted(cuts, latent)
+            return labels, np.eye(len(cuts) + 1)[labels][:, 1:] - 0.5
+        if kind == "biomarkers":
+            own = latent[:, None] + self._normal(self.count, len(PREVALENCES))
+            ranks = own.argsort(axis=0).argsort(axis=0)
+            labels = (ranks < PREVALENCES * self.count).astype(np.int8)
+            # Three biomarkers share each direction, as genes of one pathway might.
+            return labels, labels.reshape(self.count, 3, -1).sum(axis=1) / np.sqrt(3)
+        if kind == "survival":
+            death = self.random.exponential(np.exp(-latent))
+            censoring = self.random.exponential(1, self.count)
+            labels = np.column_stack([np.minimum(death, censoring), death < censoring])
+            return labels, latent[:, None] / 2
+        return np.exp(SKEW * latent) if kind == "skewed" else latent, latent[:, None] / 2
+
+    def _question(self, name: str, labels: np.ndarray, seed: int) -> Question:
+        kind, splitter = self.study.kind, Splitter(self.task, self.design, seed)
+        strata, outputs = np.zeros(len(labels), np.intp), ("value",)
+        if kind in CLASS_SHARES:
+            strata, outputs = labels, tuple("abcd"[: len(CLASS_SHARES[kind])])
+        elif kind == "survival":
+            strata = labels[:, 1].astype(np.intp)
+        folds = splitter.folds(strata, tuple("abcd"[: strata.max() + 1]), name)
+        if kind == "biomarkers" and folds[0].k:
+            folds = [self._with_older_patients(fold) for fold in folds]
+        cohorts = splitter.cohorts(np.ones(len(labels), bool))
+        if kind != "biomarkers":
+            kind = "regression" if kind == "skewed" else kind
+            return Question(name, kind, outputs, labels, folds, cohorts=cohorts)
+        folds = [replace(fold, tuning=fold.tuning[:1], refit=False) for fold in folds]
+        sides = [rows for fold in folds for rows in (fold.validation, fold.test)]
+        counts = np.all([labels[rows].any(axis=0) for rows in sides], axis=0)
+        outputs = tuple(map(str, range(labels.shape[1])))
+        return Question(name, kind, outputs, labels, folds, {"all": np.flatnonzero(counts)})
+
+    def _with_older_patients(self, draw: Fold) -> Fold:
+        """As under a panel shift, every draw trains on one third and validates on another."""
+        older, validation, _ = np.array_split(np.arange(self.study.patients), 3)
+        fitted = np.union1d(older, np.setdiff1d(draw.train, validation))
+        train = np.concatenate([fitted, validation])
+        tuning = [(np.arange(len(fitted)), np.arange(len(fitted), len(train)))]
+        return replace(draw, train=train, tuning=tuning)
+
+    def _embeddings(self, signal: np.ndarray) -> np.ndarray:
+        """[A B C, units, width]. The noise has variance 1: half is the patient's in every encoder,
+        a quarter the patient's in one encoder, and a quarter the slide's."""
+        study, width = self.study, self.study.width
+        noise = np.sqrt(0.5) * self._normal(self.count, width)
+        found = (noise + self._normal(3, self.count, width) / 2)[:, self.owners]
+        found += self._normal(3, len(self.owners), width) / 2
+        strengths = study.signal * np.array([1, 1, BETTER])[:, None]
+        if study.sites:  # Each encoder sees the label more plainly at some sites than at others.
+            strengths = strengths * (1 + self._normal(3, study.sites) / 3)
+            strengths = strengths[:, self.owners % study.sites]
+        found[..., : signal.shape[1]] += strengths[..., None] * signal
+        return found.astype(np.float32)
+
+    def _answers(self, question: Question, embeddings: np.ndarray) -> list[Answer]:
+        seed = int(self.random.integers(2**30))
+        fits = [
+            as_fit(question, fold, self._predict(question, fold, embeddings, seed))
+            for fold in question.all_folds
+        ]
+        return list(answers_of(question, fits))
+
+    def _predict(self, question: Question, fold: Fold, embeddings: np.ndarray, seed: int):
+        rows, wanted = fold.train, embeddings[question.predicted(fold)]
+        data = TrainingData(
+            embeddings[rows],
+            question.labels[rows],
+            question.classes,
+            fold.tuning,
+            seed + fold.half_sample,
+            fold.refit,
+        )
+        if self.study.is_fine_tuned:
+            from small_network import fine_tune
+
+            return fine_tune(data, wanted)
+        return probe.fit(data, None, True)(wanted)

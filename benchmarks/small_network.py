@@ -1,0 +1,49 @@
+"""The `finetune` protocol on a network that is small enough to train thousands of times."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from slidebench import Bag, TrainingData
+from slidebench.training.cases import Cases
+from slidebench.training.setting import Finetuning, Setting
+from slidebench_plugins.protocols import finetune
+
+HIDDEN = 16
+SCHEDULE = {"epochs": 8, "min_batches": 3, "learning_rate": 0.03, "patience": 3}
+
+
+class Network(nn.Sequential):
+    def forward_batch(self, cases):
+        return self(torch.cat([bag.features for (bag,) in cases]))
+
+
+class OneTileBags:
+    """Stands in for the cache: a unit's only slide is named by its row."""
+
+    sources = (None,)
+
+    def __init__(self, embeddings: np.ndarray) -> None:
+        self.bags = [[Bag(row)] for row in torch.from_numpy(embeddings).split(1)]
+
+    def load(self, slides):
+        return self.bags[slides[0]]
+
+
+def cases_of(embeddings: np.ndarray) -> Cases:
+    count = len(embeddings)
+    return Cases(OneTileBags(embeddings), [(row,) for row in range(count)], np.ones(count, np.intp))
+
+
+def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:
+    torch.set_num_threads(1)
+    setting = Setting(torch.device("cpu"), torch.float32, data.seed)
+
+    def start() -> nn.Module:
+        with setting.seeded(1):
+            return Network(nn.Linear(data.embeddings.shape[1], HIDDEN), nn.ReLU())
+
+    finetuning = Finetuning(cases_of(data.embeddings), start, setting)
+    return finetune.fit(replace(data, finetuning=finetuning), **SCHEDULE)(cases_of(tested))

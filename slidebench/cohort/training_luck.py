@@ -1,0 +1,91 @@
+"""What a design adds so that the luck of its training patients can be measured.
+
+One test set gets further fits on half-samples: a statistic varies between random halves of a
+sample about as much as it does between whole samples. Cross-validation needs no further fits.
+Each of its models also predicts patients whom the next one tests, to show how far they disagree.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slidebench.cohort.questions import Question, Unit
+from slidebench.cohort.splits import Fold, Indices, stratified_folds, tuning_folds
+from slidebench.grouping import grouped
+
+HALF_SAMPLES = 8
+_FEWEST_TO_HALVE = 4
+_MOST_CROSS_CHECKED = 200
+_MOST_DRAW_OVERLAP = 0.5
+"""Draws that share more of their patients cannot show how much other patients would differ."""
+
+
+def with_training_luck(question: Question, units: Sequence[Unit]) -> Question:
+    folds, half_samples = question.folds, list(_half_samples(question, units))
+    if not _have_one_test(folds):
+        folds = [*map(_with_cross_check, folds, folds[1:] + folds[:1])]
+    return replace(question, folds=folds, half_samples=half_samples)
+
+
+def _have_one_test(folds: Sequence[Fold]) -> bool:
+    return all(np.array_equal(fold.test, folds[0].test) for fold in folds)
+
+
+def _with_cross_check(fold: Fold, following: Fold) -> Fold:
+    rows = np.intersect1d(following.test, fold.fitted)
+    return replace(fold, cross_check=rows[:: 1 + len(rows) // _MOST_CROSS_CHECKED])
+
+
+def _half_samples(question: Question, units: Sequence[Unit]) -> Iterator[Fold]:
+    patients, strata = np.array([unit.patient for unit in units], object), _strata(question)
+    for folds in grouped(question.folds, lambda fold: fold.k).values():
+        # The last fold is the one whose pretrained encoder is at hand.
+        last = folds[-1]
+        if not _have_one_test(folds):
+            if not question.cohorts:
+                continue
+            last = replace(last, test=last.test[:0])
+        elif len(folds) > 1 and overlap(folds) <= _MOST_DRAW_OVERLAP:
+            continue
+        for number in range(1, HALF_SAMPLES + 1):
+            yield _half_of(last, number, patients, strata)
+
+
+def overlap(folds: Sequence[Fold]) -> float:
+    """The mean share of a fold's training units that another of `folds` trains on too."""
+    counts = np.bincount(np.concatenate([fold.fitted for fold in folds]))
+    return float(counts @ (counts - 1) / (counts.sum() * (len(folds) - 1)))
+
+
+def _strata(question: Question) -> Indices:
+    if question.label_kind == "classes":
+        return np.asarray(question.labels, np.intp)
+    if question.kind == "survival":
+        return np.asarray(question.labels[:, 1] == 1, np.intp)
+    return np.zeros(len(question.labels), np.intp)
+
+
+def _half_of(fold: Fold, number: int, patients: NDArray[np.object_], strata: Indices) -> Fold:
+    seed = f"half-sample {number}"
+
+    def half(rows: Indices) -> Indices:
+        """A class that is too small to fit on in halves is kept whole."""
+        classes = np.unique(strata[rows], return_inverse=True)[1]
+        is_kept = stratified_folds(classes, patients[rows].tolist(), 2, seed) == 0
+        for each in range(classes.max() + 1):
+            members = classes == each
+            if len(set(patients[rows[members]])) < _FEWEST_TO_HALVE or not is_kept[members].any():
+                is_kept |= members
+        return np.asarray(rows[is_kept])
+
+    if fold.given_validation or not fold.refit:
+        fitted, validation = (half(fold.train[side]) for side in fold.tuning[0])
+        train = np.concatenate([fitted, validation])
+        tuning = [(np.arange(len(fitted)), np.arange(len(fitted), len(train)))]
+    else:
+        train = half(fold.train)
+        classes = np.unique(strata[train], return_inverse=True)[1]
+        tuning = tuning_folds(classes, [patients[train].tolist()], seed)
+    return replace(fold, train=train, tuning=tuning, half_sample=number)
