@@ -111,6 +111,82 @@ def test_which_mutations_count(study, row, counts):
     assert read.changes[1] == (((gene, change),) if counts else ())
 
 
+@pytest.mark.parametrize(
+    ("statuses", "counts"),
+    [
+        ("LOH|Valid", False),
+        ("Wildtype|", False),
+        ("NONE|Untested", False),
+        ("Germline (pathogenic)|", False),
+        ("Somatic|Redacted", False),
+        ("Somatic|Wildtype", False),
+        ("Somatic|Untested", True),
+        (".|.", True),
+        ("Unknown|None", True),
+    ],
+)
+def test_rows_that_cbioportal_rejects_are_no_mutations(study, statuses, counts):
+    header = MAF.replace("\n", "|Validation_Status\n")
+    read = study({MUTATIONS: f"{header}TP53|new|Missense_Mutation|p.R175H|{statuses}"})
+    assert calls(read, "TP53 mutation") == ("010" if counts else "000")
+    assert bool(read.changes[1]) == counts
+    assert any("1 rows were left out (" in note for note in read.notes) != counts
+
+
+def exomes(folder, mutated, **samples):
+    """The files of a study whose first sample has one mutation."""
+    rows = "".join(f"{patient}|{sample}\n" for sample, patient in samples.items())
+    return {
+        f"{folder}/{CLINICAL}": "PATIENT_ID|SAMPLE_ID\n" + rows,
+        f"{folder}/{MUTATIONS}": f"{MAF}{mutated}|{next(iter(samples))}|Missense_Mutation|p.A2V|",
+    }
+
+
+# Windows unpacks an archive into a further folder, and macOS adds one of its own.
+SEVERAL = (
+    dict.fromkeys(STUDY)
+    | exomes("luad", "TTN", a="p1", b="p2")
+    | exomes("lusc/lusc", "KRAS", c="p3", d="p1")
+    | {f"lusc/lusc/{CNA}": "Hugo_Symbol|c|d\nKRAS|0|2\n", "luad.tar.gz": "", "__MACOSX/._a": ""}
+)
+
+
+@pytest.mark.parametrize("genes", [None, ["TTN", "KRAS"]])
+def test_a_folder_of_studies_is_read_as_one(study, genes):
+    read = study(SEVERAL, genes=genes)
+    assert read.samples == list("abcd") and read.patients == ["p1", "p2", "p3", "p1"]
+    assert (calls(read, "TTN mutation"), calls(read, "KRAS mutation")) == ("1000", "0010")
+    assert calls(read, "KRAS amplification") == "??01"
+    assert read.changes == [(("TTN", "p.A2V"),), (), (("KRAS", "p.A2V"),), ()]
+    assert "Copy number: 1 of the 2 studies have none." in read.notes
+    assert "Mutations: 4 samples have no panel, and count as covering every gene." in read.notes
+
+
+def test_each_study_of_a_folder_brings_its_panels(study, tmp_path):
+    files = {
+        "luad/data_gene_panel_own.txt": "stable_id: OWN\ngene_list: TTN",
+        f"luad/{MATRIX}": "SAMPLE_ID|mutations\na|OWN\nb|OWN\n",
+    }
+    read = study(SEVERAL | files)
+    assert read.panels == ["OWN", "OWN", None, None] and calls(read, "KRAS mutation") == "??10"
+    assert panel_genes("OWN", tmp_path / "study") == {"TTN"}
+    with pytest.raises(UserError, match="different genes for the panel OWN"):
+        study(SEVERAL | files | {"gene_panels/own.txt": "stable_id: OWN\ngene_list: KRAS"})
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (exomes("old", "TTN", a="p1"), r"luad and .*old share the samples a\."),
+        ({"brca.tar.gz": ""}, r"Unpack brca\.tar\.gz"),
+        ({f"brca/{MUTATIONS}": MAF}, "brca is not a cBioPortal study"),
+    ],
+)
+def test_no_study_of_a_folder_is_lost_or_read_twice(study, more, message):
+    with pytest.raises(UserError, match=message):
+        study(SEVERAL | more)
+
+
 def test_wide_copy_number(study):
     read = study(
         {

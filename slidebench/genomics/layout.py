@@ -1,11 +1,13 @@
-"""Which file of a study folder holds what."""
+"""Which studies a folder holds, and which file of a study holds what."""
 
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from slidebench.errors import UserError
+from slidebench.errors import UserError, some
 from slidebench.genomics.text import read_settings
+
+_ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,10 @@ class Layout:
         lists = entries(self.entries.get("case_lists"))
         self._case_lists = {path: read_settings(path) for path in lists.values() if path.is_file()}
 
+    @property
+    def is_study(self) -> bool:
+        return bool(self._case_lists) or any(map(self.find, Content))
+
     def find(self, content: Content) -> DataFile | None:
         """The file that a meta file names, else one with a usual name."""
         wanted = content.value
@@ -107,6 +113,40 @@ class Layout:
                 "Add that file, or remove the meta file to go without those data."
             )
         return path
+
+
+def find_studies(folder: Path) -> list[Layout]:
+    """The study in `folder`, or else those in its subfolders."""
+    layout = Layout(folder)
+    if layout.is_study:
+        return [layout]
+    studies = [
+        study
+        for name, path in layout.entries.items()
+        if path.is_dir() and name != "gene_panels"
+        for study in _studies_in(path)
+    ]
+    unpacked = {
+        part.casefold() for study in studies for part in study.folder.relative_to(folder).parts
+    }
+    packed = [
+        path.name
+        for name, path in layout.entries.items()
+        for ending in _ARCHIVES
+        if name.endswith(ending) and name.removesuffix(ending) not in unpacked
+    ]
+    if packed:
+        raise UserError(f"Unpack {some(packed)} in {folder}, each into a folder of the same name.")
+    # A folder without a study is read as one, which tells what it lacks.
+    return studies or [layout]
+
+
+def _studies_in(folder: Path) -> list[Layout]:
+    """Some programs unpack an archive's folder into a further one."""
+    if (layout := Layout(folder)).is_study:
+        return [layout]
+    inner = (Layout(path) for path in layout.entries.values() if path.is_dir())
+    return [study for study in inner if study.is_study]
 
 
 def entries(folder: Path | None) -> dict[str, Path]:

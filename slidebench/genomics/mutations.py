@@ -18,21 +18,30 @@ _COUNTED = frozenset(
     }
 )
 _TERT_PROMOTER = ("TERT", "5'flank")
+# cBioPortal's importer rejects these, in any letter case and whatever follows them.
+_REJECTED_STATUS = ("loh", "wildtype", "none")
+_REJECTED_VALIDATION = ("redacted", "wildtype")
 
 
 def read_mutations(table: Table, found: Findings) -> None:
     table.require("Hugo_Symbol", "Entrez_Gene_Id")
     table.require("Variant_Classification")
     columns = ("Hugo_Symbol", "Entrez_Gene_Id", "Variant_Classification", "Mutation_Status")
-    for _, cells in table.rows(["Tumor_Sample_Barcode"], (*columns, "HGVSp_Short")):
-        sample, symbol, entrez, effect, status, change = cells
+    for _, cells in table.rows(
+        ["Tumor_Sample_Barcode"], (*columns, "Validation_Status", "HGVSp_Short")
+    ):
+        sample, symbol, entrez, effect, status, validation, change = cells
         row, gene, effect = found.row(sample), gene_of(symbol, entrez), effect.casefold()
         if gene is None:
             found.left_out["with no gene"] += 1
         elif row is None or not found.wants(gene):
             continue
-        elif status.casefold() == "germline":
+        elif status.casefold().startswith("germline"):
             found.left_out["germline"] += 1
+        elif status.casefold().startswith(_REJECTED_STATUS):
+            found.left_out["with the status LOH, Wildtype or None"] += 1
+        elif validation.casefold().startswith(_REJECTED_VALIDATION):
+            found.left_out["with the validation status Redacted or Wildtype"] += 1
         elif effect in _COUNTED or (gene, effect) == _TERT_PROMOTER:
             found.column(gene, "mutation")[row] = 1
             found.changes.append((row, gene, change))

@@ -1,25 +1,36 @@
 """Which genes a sequencing panel covers."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from slidebench.errors import UserError, suggest
 from slidebench.genomics.genes import current_symbol, impact_genes
-from slidebench.genomics.layout import entries
+from slidebench.genomics.layout import Layout, entries, find_studies
 from slidebench.genomics.text import read_settings
 
 
 def panel_genes(name: str, folder: Path) -> frozenset[str]:
-    """From a panel file in the study folder or its `gene_panels`, else the built-in table."""
-    return Panels(folder).genes(name)
+    """From a panel file in the folder, its studies or their `gene_panels`, else built in."""
+    return Panels(folder, find_studies(folder)).genes(name)
 
 
 class Panels:
-    """The panels that one study can name, in any letter case."""
+    """The panels that the studies of one folder can name, in any letter case."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, studies: Sequence[Layout]) -> None:
         self._folder = folder
-        self._genes = _impact_panels() | dict(map(_read_panel, _panel_files(folder)))
+        self._genes = _impact_panels().copy()
+        read_from: dict[str, Path] = {}
+        for place in dict.fromkeys([folder, *(study.folder for study in studies)]):
+            for path in _panel_files(place):
+                name, genes = _read_panel(path)
+                if name in read_from and genes != self._genes[name]:
+                    raise UserError(
+                        f"{read_from[name]} and {path} list different genes for the panel {name}. "
+                        "Remove one of them."
+                    )
+                self._genes[name], read_from[name] = genes, path
         self._names = {name.casefold(): name for name in self._genes}
 
     def proper_name(self, name: str) -> str:

@@ -1,6 +1,7 @@
 """A study's samples, from its clinical files and never from its alterations."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,12 @@ from slidebench.genomics.text import Table
 
 _CANCER_COLUMNS = ("CANCER_TYPE", "CANCER_TYPE_DETAILED", "ONCOTREE_CODE")
 _PATIENT_PREFIX = re.compile(r"(TCGA-\w\w-\w{4}|P-\d{7})(?=-)")
+_REPEATED = "Samples: {count:,} repeated rows or further vials were merged."
+_FAILED = (
+    "Samples: {count:,} are failed assays (CTDNA_STATUS Negative), "
+    "so their biomarkers are unknown, not negative."
+)
+_UNLISTED = "Samples: {count:,} have no clinical file, so their patients were read off their IDs."
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,8 @@ class Sample:
     assay_failed: bool = False
 
 
-def read_samples(layout: Layout, notes: list[str]) -> list[Sample]:
+def read_samples(layout: Layout, notes: Counter[str]) -> list[Sample]:
+    """Adds to `notes`, whose keys are sentences with a field for their `count`."""
     file = layout.find(Content.SAMPLES)
     listed = list(_clinical(Table(file.path), layout) if file else _from_case_list(layout, notes))
     source = file.path if file else layout.folder
@@ -33,13 +41,8 @@ def read_samples(layout: Layout, notes: list[str]) -> list[Sample]:
             raise UserError(f"{source} gives the sample {sample.key} to two patients.")
     if not samples:
         raise UserError(f"{source} lists no samples.")
-    if repeated := len(listed) - len(samples):
-        notes.append(f"Samples: {repeated:,} repeated rows or further vials were merged.")
-    if failed := sum(sample.assay_failed for sample in samples.values()):
-        notes.append(
-            f"Samples: {failed:,} are failed assays (CTDNA_STATUS Negative), "
-            "so their biomarkers are unknown, not negative."
-        )
+    notes[_REPEATED] += len(listed) - len(samples)
+    notes[_FAILED] += sum(sample.assay_failed for sample in samples.values())
     return list(samples.values())
 
 
@@ -63,13 +66,13 @@ def _most_readable(names: list[str], sample: str) -> str | None:
     return CANCER_NAMES.get(best, best) if best and is_barcode(sample) else best
 
 
-def _from_case_list(layout: Layout, notes: list[str]) -> Iterator[Sample]:
+def _from_case_list(layout: Layout, notes: Counter[str]) -> Iterator[Sample]:
     if (cases := layout.cases("all", "all_cases_in_study")) is None:
         raise UserError(
             f"{layout.folder} is not a cBioPortal study folder: "
             "it has neither data_clinical_sample.txt nor case_lists/cases_all.txt."
         )
-    notes.append("Samples: there is no clinical file, so patients were read off the sample IDs.")
     for key in map(sample_key, filter(None, cases)):
+        notes[_UNLISTED] += 1
         prefix = _PATIENT_PREFIX.match(key)
         yield Sample(key, prefix[0] if prefix else key)

@@ -1,6 +1,7 @@
-"""A cBioPortal study folder, as a table of samples by biomarkers."""
+"""A cBioPortal study, or a folder of several, as a table of samples by biomarkers."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,10 @@ from slidebench.genomics.coverage import Assay, Coverage
 from slidebench.genomics.findings import Findings
 from slidebench.genomics.fusions import read_fusions
 from slidebench.genomics.genes import current_symbol
-from slidebench.genomics.layout import Content, Layout
+from slidebench.genomics.layout import Content, Layout, find_studies
 from slidebench.genomics.mutations import read_mutations
 from slidebench.genomics.panels import Panels
-from slidebench.genomics.samples import read_samples
+from slidebench.genomics.samples import Sample, read_samples
 from slidebench.genomics.text import Table
 
 _KINDS: dict[Content, tuple[AlterationKind, ...]] = {
@@ -56,15 +57,69 @@ class _Source:
     assays: list[Assay]
 
 
+@dataclass(frozen=True)
+class _Part:
+    """One study of the folder."""
+
+    folder: Path
+    samples: list[Sample]
+    sources: list[_Source]
+
+
 def read_study(
     folder: Path, genes: Collection[str] | None = None, intragenic_fusions: bool = False
 ) -> Study:
-    """`genes` restricts the biomarkers and changes. Without it an exome has some 20,000 genes."""
-    layout, notes = Layout(folder), list[str]()
-    samples, panels = read_samples(layout, notes), Panels(folder)
+    """The study in `folder`, or those in its subfolders as one. `genes` restricts the biomarkers
+    and changes. Without it an exome has some 20,000 genes."""
+    layouts, notes = find_studies(folder), Counter[str]()
+    panels = Panels(folder, layouts)
+    wanted = None if genes is None else frozenset(map(current_symbol, genes))
+    parts = [_read_part(layout, panels, wanted, intragenic_fusions, notes) for layout in layouts]
+    _refuse_shared_samples(parts)
+    samples = [sample for part in parts for sample in part.samples]
+    sources = [source for part in parts for source in part.sources]
+    named = {assay.panel for source in sources for assay in source.assays if assay.panel}
+    panel_genes = {name: panels.genes(name) for name in sorted(named)}
+    covered = _covered_genes(sources, panel_genes, wanted)
+    kinds = {kind for source in sources for kind in source.found.kinds}
+    biomarkers = sorted(Biomarker(gene, kind) for kind in kinds for gene in covered)
+    calls = np.full((len(samples), len(biomarkers)), UNKNOWN, np.int8)
+    ends = np.cumsum([len(part.samples) for part in parts])
+    for part, own_calls in zip(parts, np.split(calls, ends[:-1]), strict=True):
+        for source in part.sources:
+            discarded = _fill(own_calls, biomarkers, source, panel_genes)
+            notes.update(_notes(source, discarded))
+    return Study(
+        samples=[sample.key for sample in samples],
+        patients=[sample.patient for sample in samples],
+        panels=[
+            _main_panel(assays)
+            for part in parts
+            for assays in zip(*(source.assays for source in part.sources), strict=True)
+        ],
+        cancer_types=[sample.cancer_type for sample in samples],
+        sample_types=[sample.sample_type for sample in samples],
+        changes=[changes for part in parts for changes in _changes(part.sources[0], panel_genes)],
+        biomarkers=biomarkers,
+        calls=calls,
+        panel_genes=panel_genes,
+        notes=[
+            *_absent_data(parts),
+            *(note.format(count=count) for note, count in notes.items() if count),
+        ],
+    )
+
+
+def _read_part(
+    layout: Layout,
+    panels: Panels,
+    wanted: frozenset[str] | None,
+    intragenic_fusions: bool,
+    notes: Counter[str],
+) -> _Part:
+    samples = read_samples(layout, notes)
     coverage = Coverage(layout, samples, panels)
     rows = {sample.key: row for row, sample in enumerate(samples)}
-    wanted = None if genes is None else frozenset(map(current_symbol, genes))
     readers: dict[Content, Callable[[Table, Findings], None]] = {
         Content.MUTATIONS: read_mutations,
         Content.COPY_NUMBER: read_copy_number,
@@ -72,40 +127,42 @@ def read_study(
     }
     sources = []
     for content, read in readers.items():
-        title = content.name.replace("_", " ").capitalize()
-        if (file := layout.find(content)) is None:
-            notes.append(f"{title}: the study has none.")
-            continue
-        found = Findings(_KINDS[content], rows, wanted)
-        read(Table(file.path), found)
-        assays = coverage.assays(content, file, _rows_mentioned(found, file.path, rows))
-        sources.append(_Source(title, found, assays))
+        if file := layout.find(content):
+            found = Findings(_KINDS[content], rows, wanted)
+            read(Table(file.path), found)
+            assays = coverage.assays(content, file, _rows_mentioned(found, file.path, rows))
+            sources.append(_Source(_title(content), found, assays))
     if "data_fusions.txt" in layout.entries:
-        notes.append("Structural variants: a file in the retired fusion format was not read.")
+        notes["Structural variants: a file in the retired fusion format was not read."] += 1
     if not sources:
-        raise UserError(f"{folder} has no data_mutations.txt, data_cna.txt or data_sv.txt.")
-    named = {assay.panel for source in sources for assay in source.assays if assay.panel}
-    panel_genes = {name: panels.genes(name) for name in sorted(named)}
-    covered = _covered_genes(sources, panel_genes, wanted)
-    biomarkers = sorted(
-        Biomarker(gene, kind) for s in sources for kind in s.found.kinds for gene in covered
-    )
-    calls = np.empty((len(samples), len(biomarkers)), np.int8)
-    for source in sources:
-        discarded = _fill(calls, biomarkers, source, panel_genes)
-        notes += _notes(source, discarded)
-    return Study(
-        samples=list(rows),
-        patients=[sample.patient for sample in samples],
-        panels=[_main_panel(assays) for assays in zip(*(s.assays for s in sources), strict=True)],
-        cancer_types=[sample.cancer_type for sample in samples],
-        sample_types=[sample.sample_type for sample in samples],
-        changes=_changes(sources[0], panel_genes),
-        biomarkers=biomarkers,
-        calls=calls,
-        panel_genes=panel_genes,
-        notes=notes,
-    )
+        raise UserError(f"{layout.folder} has no data_mutations.txt, data_cna.txt or data_sv.txt.")
+    return _Part(layout.folder, samples, sources)
+
+
+def _refuse_shared_samples(parts: Sequence[_Part]) -> None:
+    """Two releases of a cohort disagree in their calls, and neither can be preferred."""
+    first_in: dict[str, Path] = {}
+    for part in parts:
+        if shared := [sample.key for sample in part.samples if sample.key in first_in]:
+            other = first_in[shared[0]]
+            names = some((key for key in shared if first_in[key] == other), 3)
+            raise UserError(
+                f"{other} and {part.folder} share the samples {names}. Keep one of the two studies."
+            )
+        first_in |= {sample.key: part.folder for sample in part.samples}
+
+
+def _title(content: Content) -> str:
+    return content.name.replace("_", " ").capitalize()
+
+
+def _absent_data(parts: Sequence[_Part]) -> Iterator[str]:
+    present = Counter(source.title for part in parts for source in part.sources)
+    for title in map(_title, _KINDS):
+        if not present[title]:
+            yield f"{title}: the study has none."
+        elif absent := len(parts) - present[title]:
+            yield f"{title}: {absent} of the {len(parts)} studies have none."
 
 
 def _rows_mentioned(found: Findings, path: Path, rows: Mapping[str, int]) -> set[int]:
@@ -169,7 +226,7 @@ def _changes(
     return [tuple(dict.fromkeys(of_sample)) for of_sample in changes]
 
 
-def _notes(source: _Source, discarded: int) -> list[str]:
+def _notes(source: _Source, discarded: int) -> dict[str, int]:
     assays, found = source.assays, source.found
     counts = {
         "samples were not profiled or failed, and are unknown": sum(not a.is_done for a in assays),
@@ -177,4 +234,4 @@ def _notes(source: _Source, discarded: int) -> list[str]:
         "samples in the file are not in the study": list(found.mentioned.values()).count(None),
         "positive calls are off the sample's panel or unprofiled, and are unknown": discarded,
     } | {f"rows were left out ({why})": count for why, count in found.left_out.items()}
-    return [f"{source.title}: {count:,} {what}." for what, count in counts.items() if count]
+    return {f"{source.title}: {{count:,}} {what}.": count for what, count in counts.items()}

@@ -4,10 +4,10 @@ caveat: >-
   whose list was not available. The mean cannot be compared with the paper's.
 source: [TCGA]
 get: >-
-  Put diagnostic slides from https://portal.gdc.cancer.gov in tcga_pancancer/slides/, and their
-  PanCancer Atlas alterations, as one study from https://www.cbioportal.org/datasets, in
-  tcga_pancancer/study/. List the slides in tcga_pancancer/slides.csv, with the columns slide_id,
-  patient_id, sample_id and cancer_type (TCGA's study code).
+  Put diagnostic slides from https://portal.gdc.cancer.gov in tcga_pancancer/slides/. Unpack their
+  PanCancer Atlas studies from https://www.cbioportal.org/datasets, one for each cancer type, side
+  by side in tcga_pancancer/study/. List the slides in tcga_pancancer/slides.csv, with the columns
+  slide_id, patient_id, sample_id and cancer_type (TCGA's study code).
 table: slides.csv
 columns: {slide: slide_id, patient: patient_id, sample: sample_id}
 where:
