@@ -99,6 +99,7 @@ def test_files_as_users_save_them(study, resave):
         ("TP53|new|Frame_Shift_Del|A363fs|", True),
         ('TP53|new|Splice_Site||#1 says "maybe', True),
         ("TERT|new|5'Flank||SOMATIC", True),
+        ("TERT|new|5\u2019Flank||SOMATIC", True),
         ("TP53|new|5'Flank||SOMATIC", False),
         ("TP53|new|Silent|p.S10=|SOMATIC", False),
         ("TP53|new|Splice_Region||SOMATIC", False),
@@ -131,6 +132,21 @@ def test_rows_that_cbioportal_rejects_are_no_mutations(study, statuses, counts):
     assert calls(read, "TP53 mutation") == ("010" if counts else "000")
     assert bool(read.changes[1]) == counts
     assert any("1 rows were left out (" in note for note in read.notes) != counts
+
+
+def test_a_mutation_of_an_unknown_class_is_no_negative(study):
+    rows = "TP53|old|Missense_Mutation||\nTP53|old|Indel||\nTP53|new|missense_variant||\n"
+    assert calls(study({MUTATIONS: MAF + rows}), "TP53 mutation") == "1?0"
+
+
+def test_an_entrez_id_that_was_saved_as_a_decimal(study):
+    rows = "Entrez_Gene_Id|Tumor_Sample_Barcode|Variant_Classification\n3845.0|new|In_Frame_Del\n"
+    assert calls(study({MUTATIONS: rows}), "KRAS mutation") == "010"
+
+
+def test_a_panel_matrix_of_other_samples_makes_no_exomes(study):
+    with pytest.raises(UserError, match="a panel for none of the study's samples"):
+        study({MATRIX: "SAMPLE_ID|mutations\nOLD-1|IMPACT341\n"})
 
 
 def exomes(folder, mutated, **samples):

@@ -37,6 +37,9 @@ class Coverage:
                 key = sample_key(sample)
                 for profile, name in zip(profiles, names, strict=True):
                     self._matrix[profile][key] = name
+            # Every sample would pass for an exome, and be negative for the genes off its panel.
+            if not any(s.key in column for column in self._matrix.values() for s in samples):
+                raise UserError(f"{file.path} gives a panel for none of the study's samples.")
 
     def assays(self, content: Content, file: DataFile, in_file: Collection[int]) -> list[Assay]:
         """One a sample. `in_file` are the samples that the data file mentions."""

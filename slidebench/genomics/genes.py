@@ -43,6 +43,7 @@ def gene_of(symbol: str, entrez: str) -> str | None:
     """The gene that a row names. The symbol wins, since many files write 0 for every ID."""
     if symbol and symbol.casefold() != "unknown":
         return current_symbol(symbol)
+    entrez = entrez.removesuffix(".0")  # As pandas saves a column of numbers that has gaps.
     return current_symbol(entrez) if entrez.isdigit() and int(entrez) else None
 
 

@@ -1,5 +1,6 @@
 """Somatic mutations that change a protein, and those in TERT's promoter, from a MAF."""
 
+from slidebench.contracts import UNKNOWN
 from slidebench.genomics.findings import Findings
 from slidebench.genomics.genes import gene_of
 from slidebench.genomics.text import Table
@@ -17,6 +18,9 @@ _COUNTED = frozenset(
         "nonstop_mutation",
     }
 )
+_NOT_COUNTED = frozenset(
+    {"silent", "splice_region", "intron", "3'utr", "5'utr", "3'flank", "5'flank", "igr", "rna"}
+)
 _TERT_PROMOTER = ("TERT", "5'flank")
 # cBioPortal's importer rejects these, in any letter case and whatever follows them.
 _REJECTED_STATUS = ("loh", "wildtype", "none")
@@ -31,7 +35,8 @@ def read_mutations(table: Table, found: Findings) -> None:
         ["Tumor_Sample_Barcode"], (*columns, "Validation_Status", "HGVSp_Short")
     ):
         sample, symbol, entrez, effect, status, validation, change = cells
-        row, gene, effect = found.row(sample), gene_of(symbol, entrez), effect.casefold()
+        row, gene = found.row(sample), gene_of(symbol, entrez)
+        effect = effect.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
         if gene is None:
             found.left_out["with no gene"] += 1
         elif row is None or not found.wants(gene):
@@ -45,5 +50,12 @@ def read_mutations(table: Table, found: Findings) -> None:
         elif effect in _COUNTED or (gene, effect) == _TERT_PROMOTER:
             found.column(gene, "mutation")[row] = 1
             found.changes.append((row, gene, change))
+        elif effect in _NOT_COUNTED:
+            found.left_out["silent or non-coding"] += 1
         else:
-            found.left_out["silent, non-coding or of another class"] += 1
+            # The row may well change the protein, so the sample is no negative.
+            calls = found.column(gene, "mutation")
+            calls[row] = calls[row] or UNKNOWN
+            found.left_out[
+                "of an unknown Variant_Classification, which makes the call unknown"
+            ] += 1
