@@ -98,3 +98,5 @@ class PretrainingData:
     profiles: Sequence[Profile] | None = None
     study: Path | None = None
     """The study's folder, in which a plugin may look for annotation files of its own."""
+    device: str = "auto"
+    """The run's device, for any model that an objective runs while it is built."""

@@ -1,10 +1,14 @@
 import csv
 import json
 import re
+import shutil
 import subprocess
 import sys
+import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from pathlib import Path
+from threading import Lock, Thread
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -14,10 +18,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from slidebench.cache.store import Cache
 from slidebench.contracts import Biomarker, PretrainingData, Profile
 from slidebench.errors import Problems, UserError
 from slidebench.genomics.genes import accessions
-from slidebench_plugins.knowledge import PROTEIN_OPTIONS, TEXT_OPTIONS, embed, encoder, web, wording
+from slidebench_plugins.knowledge import (
+    PROTEIN_OPTIONS,
+    TEXT_OPTIONS,
+    embed,
+    encoder,
+    llm,
+    local_llm,
+    web,
+    wording,
+)
 from slidebench_plugins.knowledge.descriptions import file_of
 from slidebench_plugins.knowledge.entries import Entry, plain_function
 from slidebench_plugins.knowledge.hgvs import Cause, mutate
@@ -66,9 +80,12 @@ class Mock(BaseHTTPRequestHandler):
         self.server.key = self.headers["Authorization"]
         if self.server.refuses and self.server.refuses in prompt:
             return self.reply(f"bad key {self.server.key}", status=401)
+        if not self.server.admits():
+            return self.reply("slow down", {"Retry-After": self.server.retry_after}, 429)
         self.server.answered.append(prompt)
         text = f"- Told by {body['model']}:\n{prompt[:150]}"
-        return self.reply(json.dumps({"choices": [{"message": {"content": text}}]}))
+        choice = self.server.choice or {"message": {"content": text}}
+        return self.reply(json.dumps({"choices": [choice]}))
 
     def reply(self, text, headers=None, status=200):
         if self.server.busy:
@@ -85,10 +102,11 @@ class Mock(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def server(monkeypatch):
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 32)
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as mock:
         mock.url = f"http://127.0.0.1:{mock.server_port}"
         mock.seen, mock.rows, mock.busy, mock.refuses = [], list(ROWS), False, None
-        mock.answered = []
+        mock.answered, mock.choice, mock.admits, mock.retry_after = [], None, lambda: True, ""
         monkeypatch.setenv("SLIDEBENCH_UNIPROT_URL", mock.url)
         monkeypatch.setenv("SLIDEBENCH_LLM_KEY", "made-up-key")
         monkeypatch.setattr(web, "RETRY_WAITS_S", (0, 0))
@@ -108,7 +126,7 @@ def texts(monkeypatch):
     """Skips the model, and holds what it was last asked to embed."""
     asked = []
 
-    def record(items, model, is_protein):
+    def record(items, model, is_protein, device):
         asked[:] = items
         return np.zeros((len(items), 1), np.float32)
 
@@ -353,6 +371,135 @@ def test_llm_resumes_and_keeps_its_key_secret(data, texts, server):
     assert len(server.answered) == 3
     assert "Drives growth" in texts[0]
     assert "127.0.0.1" not in notes and str(data.study) not in notes
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Drives  growth.\n",
+        "<think>Hm.\nWell.</think>\nDrives growth.",
+        "Okay, the user asks.\n</think>\n\nDrives growth.",
+        "[THINK]Hm.[/THINK]Drives growth.",
+        "Hm.</seed:think><answer>Drives growth.</answer>",
+        "<|channel>thought\nHm.<channel|>Drives growth.",
+        "<|channel|>analysis<|message|>Hm.<|end|><|channel|>final<|message|>Drives growth.",
+    ],
+)
+def test_reasoning_is_no_part_of_an_answer(reply, server):
+    server.choice = {"message": {"content": reply}, "finish_reason": "stop"}
+    assert llm.ask(["Why?"], Settings(llm="m", llm_url=server.url)) == ["Drives growth."]
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [("Okay, the user asks.", "length"), (None, "length"), ("<think>Hm.", None)],
+)
+def test_a_reply_that_was_cut_off_is_asked_for_again(reply, reason, server):
+    settings = Settings(llm="m", llm_url=server.url)
+    server.choice = {"message": {"content": reply}, "finish_reason": reason}
+    with pytest.raises(UserError, match="1 answers of m were empty or cut off"):
+        llm.ask(["Why?"], settings)
+    server.choice = None
+    assert llm.ask(["Why?"], settings) == ["- Told by m: Why?"]
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """A tiny local model that replies as `script[the prompt's first word]` says, in words."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = ["<end>", "<unk>", "[/THINK]", "<bold>", "hm", "fine", "UniProt", "Describe"]
+    vocabulary = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
+    vocabulary.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    vocabulary.add_special_tokens(words[:4])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="<end>")
+    tokenizer.chat_template = "{{ messages[0].content.split()[0] }}"
+    sizes = {"n_embd": 4, "n_layer": 1, "n_head": 1, "n_positions": 40}
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, bos_token_id=0, eos_token_id=0, **sizes))
+    script, generate = {}, model.eval().generate
+
+    def next_word(_, tokens):
+        reply = [*script[words[tokens[0]]].split(), "<end>"]
+        return [words.index(reply[min(len(tokens), len(reply)) - 1])]
+
+    model.generate = lambda **options: generate(**options, prefix_allowed_tokens_fn=next_word)
+    monkeypatch.setattr(local_llm, "model_folder", lambda *_: None)
+    monkeypatch.setattr(local_llm, "load", lambda *_: (tokenizer, model))
+    attempts = [(tokens // 64, decoding) for tokens, decoding in local_llm._ATTEMPTS]
+    monkeypatch.setattr(local_llm, "_ATTEMPTS", attempts)
+    return script
+
+
+def test_a_local_reply_is_kept_only_once_it_has_ended(scripted):
+    scripted |= {"fine": "<bold> fine", "hm": "hm " * 20 + "[/THINK] fine", "Describe": "hm " * 99}
+    with pytest.raises(UserError, match="1 answers of m were empty or cut off"):
+        llm.ask(list(scripted), Settings(llm="m"), "cpu")
+    scripted.clear()
+    assert llm.ask(["fine", "hm"], Settings(llm="m"), "cpu") == ["fine", "fine"]
+
+
+@pytest.fixture
+def unchecked():
+    """A cache as version 0.1 left it: one answer after its reasoning, one cut off, one whole."""
+    shutil.copytree(Path(__file__).parent / "stored/knowledge-v1", Cache().root, dirs_exist_ok=True)
+    return file_of(Settings())
+
+
+@pytest.mark.parametrize("has_table", [True, False])
+def test_stored_answers_are_mended_or_asked_for_again(has_table, unchecked, data, texts, server):
+    if not has_table:
+        unchecked.unlink()
+    server.choice = {"message": {"content": "Whole, without a full stop"}}
+    for _ in range(2):
+        embed.biomarker_texts(data, Settings(llm="m", llm_url=server.url))
+        assert texts == ["AAA drives growth.", "Whole, without a full stop", "CCC joins two genes."]
+    assert len(server.seen) == 1
+    assert (
+        "3 written by m" in embed.biomarker_texts(data, Settings(descriptions=unchecked)).notes[0]
+    )
+
+
+def test_a_local_model_writes_all_its_stored_answers_again(unchecked, data, texts, scripted):
+    with pytest.raises(UserError, match=r"cut off: BBB deletion Lung\. Add `--set llm"):
+        embed.biomarker_texts(data, Settings(descriptions=unchecked))
+    unchecked.write_bytes(unchecked.read_bytes().replace(b"two genes", b"my genes"))
+    scripted["UniProt"] = "fine"
+    embed.biomarker_texts(replace(data, device="cpu"), Settings(llm="m"))
+    assert texts == ["fine", "fine", "CCC joins my genes."]
+    assert [row["description"] for row in table_of(unchecked)] == texts
+
+
+def test_a_steady_rate_limit_costs_no_answer(server, monkeypatch):
+    monkeypatch.setattr(web, "RETRY_WAITS_S", (0.005, 0.01, 0.04, 0.2))
+    lock, accepted = Lock(), [0]
+
+    def one_at_a_time():
+        with lock:
+            if is_due := time.monotonic() > accepted[-1] + 0.02:
+                accepted.append(time.monotonic())
+            return is_due
+
+    server.admits = one_at_a_time
+    prompts = [str(number) for number in range(20)]
+    answers = llm.ask(prompts, Settings(llm="m", llm_url=server.url))
+    assert answers == [f"- Told by m: {prompt}" for prompt in prompts]
+
+
+def test_a_spent_quota_ends_the_step_after_the_pauses_that_the_server_asks_for(server):
+    server.admits, server.retry_after = lambda: False, "0.1"
+    start = time.monotonic()
+    with pytest.raises(UserError, match=r"HTTP 429 slow down\. Check the key's quota"):
+        llm.ask([str(number) for number in range(100)], Settings(llm="m", llm_url=server.url))
+    assert time.monotonic() - start > 0.2 and len(server.seen) <= 3 * 8
+
+
+@pytest.mark.parametrize("name", [None, "m"])
+@pytest.mark.parametrize("source", ["biomarker_texts", "patient_summaries", "mutant_proteins"])
+def test_every_model_runs_on_the_runs_device(source, name, data, esm):
+    settings = Settings(llm=name, text_model=str(esm[0]), protein_model=str(esm[0]))
+    with pytest.raises(UserError, match="--device cuda:99 is not available"):
+        getattr(embed, source)(replace(data, device="cuda:99"), settings)
 
 
 def test_patients_leave_the_machine_only_by_consent(data, texts, server, monkeypatch):

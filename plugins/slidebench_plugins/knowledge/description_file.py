@@ -17,6 +17,8 @@ TEMPLATE = "template"
 _NEEDED = ("gene", "alteration", "cancer_type", "description")
 _COLUMNS = (*_NEEDED, "source", "checksum")
 _WORKBOOKS = (".xlsx", ".xlsm")
+# A checksum's first letter is its row's version, and keeps a spreadsheet from reading a number.
+_UNCHECKED, _FINISHED = "x", "y"
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,17 @@ class Description:
     def generated(cls, subject: Subject, text: str, source: str) -> "Description":
         # A spreadsheet would run a leading sign as a formula, and may rewrite quotes.
         safe = text.replace('"', "'").lstrip("=+-@' ")
-        return cls(subject, safe, source, _checksum(safe))
+        return cls(subject, safe, source, _FINISHED + _digest(safe))
 
     @property
     def is_edited(self) -> bool:
-        return bool(self.text) and self.checksum != _checksum(self.text)
+        return bool(self.text) and self.checksum[1:] != _digest(self.text)
+
+    @property
+    def is_unchecked(self) -> bool:
+        """An LLM's reply that was stored as it came: it may hold reasoning, or be cut off."""
+        is_reply = self.source != TEMPLATE and not self.is_edited
+        return is_reply and self.checksum.startswith(_UNCHECKED)
 
 
 def key_of_subject(subject: Subject) -> tuple[str, ...]:
@@ -102,6 +110,5 @@ def _other_columns(path: Path) -> list[str]:
     return [name for name in names if name and plain(name) not in _COLUMNS]
 
 
-def _checksum(text: str) -> str:
-    # The letter keeps a spreadsheet from reading it as a number.
-    return "x" + digest_of(" ".join(text.split()).encode())[:8]
+def _digest(text: str) -> str:
+    return digest_of(" ".join(text.split()).encode())[:8]

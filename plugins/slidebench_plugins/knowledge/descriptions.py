@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from slidebench.cache.store import Cache
-from slidebench.errors import UserError
+from slidebench.errors import UserError, some
 from slidebench.progress import log
 from slidebench_plugins.knowledge import llm, wording
 from slidebench_plugins.knowledge.description_file import (
@@ -17,6 +17,7 @@ from slidebench_plugins.knowledge.description_file import (
 )
 from slidebench_plugins.knowledge.entries import Entry
 from slidebench_plugins.knowledge.pretrained import public_name
+from slidebench_plugins.knowledge.replies import salvage
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.knowledge.wording import Subject
 
@@ -26,7 +27,7 @@ def file_of(settings: Settings) -> Path:
 
 
 def describe(
-    subjects: Sequence[Subject], entries: Mapping[str, Entry], settings: Settings
+    subjects: Sequence[Subject], entries: Mapping[str, Entry], settings: Settings, device: str
 ) -> tuple[list[str], str]:
     """The texts, and a note on who wrote how many."""
     if settings.descriptions and not settings.descriptions.exists():
@@ -35,7 +36,7 @@ def describe(
     if settings.llm:
         lacking = [subject for subject in subjects if subject not in chosen]
         prompts = [wording.description_prompt(s, entries[s.gene]) for s in lacking]
-        texts = llm.ask(prompts, settings)
+        texts = llm.ask(prompts, settings, device)
     else:
         # Built afresh, so that they follow the UniProt files of this run.
         lacking = [s for s in subjects if s not in chosen or _is_template(chosen[s])]
@@ -74,7 +75,7 @@ def saved_descriptions(
     for row in read_descriptions(path):
         if row.text:
             rows[key_of_subject(row.subject)].append(row)
-    chosen = {}
+    chosen, cut_off = {}, []
     for subject in subjects:
         candidates = rows[key_of_subject(subject)]
         edited = [row for row in candidates if row.is_edited]
@@ -83,7 +84,18 @@ def saved_descriptions(
                 f"{path} has {len(edited)} edited rows for {' '.join(subject)}. Keep one."
             )
         if usable := edited or [row for row in candidates if takes_any or row.source == wanted]:
-            chosen[subject] = min(usable, key=lambda row: (row.source == TEMPLATE, row.source))
+            best = min(usable, key=lambda row: (row.source == TEMPLATE, row.source))
+            if not best.is_unchecked:
+                chosen[subject] = best
+            elif text := salvage(best.text, settings):
+                chosen[subject] = Description.generated(best.subject, text, best.source)
+            else:
+                cut_off.append(" ".join(subject).strip())
+    if cut_off and not settings.llm:
+        raise UserError(
+            f"{path} has descriptions that were cut off: {some(cut_off)}. Add `--set llm=NAME` to "
+            "have them written again, or else edit or delete those rows."
+        )
     return chosen
 
 

@@ -51,10 +51,10 @@ def biomarker_texts(data: PretrainingData, settings: Settings) -> Knowledge:
     genes, known = altered_genes(tumours), None
     if not (needs_network(genes, settings, data.study) and are_all_written(subjects, settings)):
         known = annotate(genes, settings, data.study)
-    texts, authors = describe(subjects, known.entries if known else {}, settings)
+    texts, authors = describe(subjects, known.entries if known else {}, settings, data.device)
     rows = {subject: row for row, subject in enumerate(subjects)}
     return Knowledge(
-        vectors_of(texts, settings.text_model, is_protein=False),
+        vectors_of(texts, settings.text_model, is_protein=False, device=data.device),
         [[rows[subject] for subject in group] for group in groups],
         [authors, *_text_notes(known, settings)],
     )
@@ -67,7 +67,8 @@ def patient_summaries(data: PretrainingData, settings: Settings) -> Knowledge:
     known = annotate(altered_genes(tumours), settings, data.study)
     rows = {tumour: row for row, tumour in enumerate(dict.fromkeys(tumours))}
     if settings.llm:
-        texts = llm.ask([wording.summary_prompt(t, known.entries) for t in rows], settings)
+        prompts = [wording.summary_prompt(tumour, known.entries) for tumour in rows]
+        texts = llm.ask(prompts, settings, data.device)
         author = f"written by {public_name(settings.llm)}"
     else:
         texts = [wording.summary(tumour, known.entries) for tumour in rows]
@@ -76,7 +77,7 @@ def patient_summaries(data: PretrainingData, settings: Settings) -> Knowledge:
     if overlong := sum(wording.tokens_in(text) > wording.TEXT_TOKENS for text in texts):
         notes.append(f"About {overlong:,} summaries were cut at {wording.TEXT_TOKENS} tokens.")
     return Knowledge(
-        vectors_of(texts, settings.text_model, is_protein=False),
+        vectors_of(texts, settings.text_model, is_protein=False, device=data.device),
         [[rows[tumour]] for tumour in tumours],
         [*notes, *_text_notes(known, settings)],
     )
@@ -116,7 +117,7 @@ def mutant_proteins(data: PretrainingData, settings: Settings) -> Knowledge:
             "the canonical isoform, so some may fit by chance."
         )
     return Knowledge(
-        vectors_of(list(rows), settings.protein_model, is_protein=True),
+        vectors_of(list(rows), settings.protein_model, is_protein=True, device=data.device),
         [[row_of[change] for change in group if change in row_of] for group in groups],
         notes,
     )

@@ -24,9 +24,9 @@ class Encoder:
     """Text is pooled over all tokens and normalised, as sentence-transformers does it.
     A protein is pooled over its residues only."""
 
-    def __init__(self, folder: Path, is_protein: bool) -> None:
+    def __init__(self, folder: Path, is_protein: bool, device: str) -> None:
         self.is_protein = is_protein
-        self.device = pick_device("auto")
+        self.device = pick_device(device)
         self.tokenizer, model = load(folder, "AutoModel", torch.float32)
         self.model = model.to(self.device)
 

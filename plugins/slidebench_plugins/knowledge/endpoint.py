@@ -4,14 +4,15 @@ import json
 import os
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from threading import Event
 from urllib.parse import urlsplit
 
 from slidebench.errors import UserError
 from slidebench_plugins.knowledge import web
+from slidebench_plugins.knowledge.replies import without_reasoning
 
 KEY_VARIABLES = ("SLIDEBENCH_LLM_KEY", "OPENAI_API_KEY")
 _AT_ONCE = 8
+_CUT_OFF = ("length", "model_length", "max_tokens", "content_filter", "abort", "error")
 
 
 class Endpoint:
@@ -32,13 +33,15 @@ class Endpoint:
 
     def answers(self, prompts: Sequence[str]) -> Generator[tuple[str, str], None, None]:
         """After a failure no new request starts, but the answers under way still arrive."""
-        stopped = Event()
+        throttle = web.Throttle()
 
-        def ask(prompt: str) -> str | None:
+        def ask(prompt: str) -> str:
             try:
-                return None if stopped.is_set() else self._ask(prompt)
+                return self._ask(prompt, throttle)
+            except web.Stopped:
+                return ""
             except UserError:
-                stopped.set()
+                throttle.stop()
                 raise
 
         failure = None
@@ -51,15 +54,22 @@ class Endpoint:
                 elif answer := future.result():
                     yield asked[future], answer
         finally:
+            throttle.stop()
             pool.shutdown(wait=False, cancel_futures=True)
         if failure:
             raise failure
 
-    def _ask(self, prompt: str) -> str:
+    def _ask(self, prompt: str, throttle: web.Throttle) -> str:
+        """The answer, which is empty if the reply was cut off."""
         body = json.dumps({"model": self.model, "messages": [{"role": "user", "content": prompt}]})
         try:
-            reply, _ = web.fetch(self._url("chat/completions"), body.encode(), self.headers)
-            return str(json.loads(reply)["choices"][0]["message"]["content"].strip() or " ")
+            reply, _ = web.fetch(
+                self._url("chat/completions"), body.encode(), self.headers, throttle=throttle
+            )
+            choice = json.loads(reply)["choices"][0]
+            if choice.get("finish_reason") in _CUT_OFF:
+                return ""
+            return without_reasoning(choice["message"]["content"] or "")
         except web.RequestFailed as error:
             raise self._explain(error) from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -71,11 +81,12 @@ class Endpoint:
 
     def _explain(self, error: web.RequestFailed) -> UserError:
         said = " ".join((error.body.replace(self.key, "***") if self.key else error.body).split())
-        fix = (
-            f"Set {KEY_VARIABLES[0]} to a valid key."
-            if error.status in (401, 403)
-            else "Check the options llm and llm_url (which usually ends in /v1)."
-        )
+        if error.status in (401, 403):
+            fix = f"Set {KEY_VARIABLES[0]} to a valid key."
+        elif error.status == 429:
+            fix = "Check the key's quota and rate limit, and run again."
+        else:
+            fix = "Check the options llm and llm_url (which usually ends in /v1)."
         return UserError(
             f"The LLM at {self.parts.netloc} failed: {f'{error} {said[:200]}'.strip()}. {fix} "
             "The answers so far are kept."

@@ -1,6 +1,5 @@
 """Asking the LLM. Each answer is cached as it arrives, so an interrupted run resumes."""
 
-import re
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 
@@ -9,33 +8,44 @@ from slidebench.errors import UserError
 from slidebench.progress import progress
 from slidebench_plugins.knowledge.endpoint import Endpoint
 from slidebench_plugins.knowledge.pretrained import check_model
+from slidebench_plugins.knowledge.replies import salvage
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.knowledge.web import is_loopback
 
-_TOPIC = "answers"
-_REASONING = re.compile(r"^\s*<think>.*?(</think>|$)", re.DOTALL)
+_TOPIC = "finished-answers"
+_UNCHECKED_TOPIC = "answers"
 
 
-def ask(prompts: Sequence[str], settings: Settings) -> list[str]:
+def ask(prompts: Sequence[str], settings: Settings, device: str = "auto") -> list[str]:
     with Cache() as cache:
         if waiting := unanswered(prompts, settings, cache):
             with (
                 progress(f"Asking {settings.llm}", len(waiting)) as advance,
-                closing(_answers(waiting, settings)) as answers,
+                closing(_answers(waiting, settings, device)) as answers,
             ):
                 for prompt, answer in answers:
-                    text = " ".join(_REASONING.sub("", answer).split())
-                    cache.notes.put(_TOPIC, [settings.llm, prompt], text)
+                    cache.notes.put(_TOPIC, [settings.llm, prompt], answer)
                     advance(1)
-        texts = [cache.notes.get(_TOPIC, [settings.llm, prompt]) for prompt in prompts]
-    if empty := sum(not text for text in texts):
-        raise UserError(f"{settings.llm} gave {empty} empty answers. Run again to retry those.")
+        texts = [_cached(prompt, settings, cache) for prompt in prompts]
+    if failed := texts.count(""):
+        fix = (
+            "Run again to retry those, or raise the server's limit on the length of an answer."
+            if settings.llm_url
+            else "Run again with another --seed to retry those, or choose a larger model."
+        )
+        raise UserError(f"{failed} answers of {settings.llm} were empty or cut off. {fix}")
     return texts
 
 
 def unanswered(prompts: Iterable[str], settings: Settings, cache: Cache) -> list[str]:
     # Sorted, because the order of occurrence would tell which biomarkers share a patient.
-    return sorted({p for p in prompts if not cache.notes.get(_TOPIC, [settings.llm, p])})
+    return sorted({prompt for prompt in prompts if not _cached(prompt, settings, cache)})
+
+
+def _cached(prompt: str, settings: Settings, cache: Cache) -> str:
+    subject = [settings.llm, prompt]
+    answer: str | None = cache.notes.get(_TOPIC, subject)
+    return answer or salvage(cache.notes.get(_UNCHECKED_TOPIC, subject) or "", settings)
 
 
 def check_llm(settings: Settings) -> None:
@@ -54,9 +64,11 @@ def require_consent(settings: Settings) -> None:
         )
 
 
-def _answers(prompts: list[str], settings: Settings) -> Generator[tuple[str, str], None, None]:
+def _answers(
+    prompts: list[str], settings: Settings, device: str
+) -> Generator[tuple[str, str], None, None]:
     if settings.llm_url:
         return Endpoint(settings.llm_url, str(settings.llm)).answers(prompts)
     from slidebench_plugins.knowledge import local_llm
 
-    return local_llm.answers(str(settings.llm), prompts)
+    return local_llm.answers(str(settings.llm), prompts, device)

@@ -18,7 +18,9 @@ _SAVE_EVERY_S = 30
 Vectors = dict[bytes, NDArray[np.float32]]
 
 
-def vectors_of(items: Sequence[str], model: str, *, is_protein: bool) -> NDArray[np.float32]:
+def vectors_of(
+    items: Sequence[str], model: str, *, is_protein: bool, device: str = "auto"
+) -> NDArray[np.float32]:
     folder = model_folder(model, "protein_model" if is_protein else "text_model")
     with Cache() as cache:
         identity = key_of(cache.notes.digest(model_files(folder)), is_protein, _POOLING_VERSION)
@@ -26,7 +28,7 @@ def vectors_of(items: Sequence[str], model: str, *, is_protein: bool) -> NDArray
     keys = [digest_of(item.encode()).encode() for item in items]
     known = _saved(shelf, set(keys))
     if new := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
-        known |= _compute(new, folder, is_protein, shelf)
+        known |= _compute(new, folder, is_protein, device, shelf)
     rows = np.array([known[key] for key in keys], dtype=np.float32)
     return rows.reshape(len(keys), width_of(folder))
 
@@ -40,7 +42,9 @@ def _saved(shelf: Shelf, wanted: set[bytes]) -> Vectors:
     return found
 
 
-def _compute(items: dict[bytes, str], folder: Path, is_protein: bool, shelf: Shelf) -> Vectors:
+def _compute(
+    items: dict[bytes, str], folder: Path, is_protein: bool, device: str, shelf: Shelf
+) -> Vectors:
     from slidebench_plugins.knowledge.encoder import Encoder
 
     keys, saved_at = list(items), time.monotonic()
@@ -48,7 +52,8 @@ def _compute(items: dict[bytes, str], folder: Path, is_protein: bool, shelf: She
     unsaved: Vectors = {}
     try:
         with progress("Embedding " + ("proteins" if is_protein else "texts"), len(keys)) as advance:
-            for places, vectors in Encoder(folder, is_protein).batches(list(items.values())):
+            encoder = Encoder(folder, is_protein, device)
+            for places, vectors in encoder.batches(list(items.values())):
                 unsaved.update(zip((keys[place] for place in places), vectors, strict=True))
                 advance(len(places))
                 if time.monotonic() - saved_at > _SAVE_EVERY_S:
