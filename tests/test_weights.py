@@ -14,6 +14,9 @@ from safetensors.torch import load_file, save_file
 import oracle
 import slidebench
 from made_up import read_h5, slide_cohort, write_table, write_task
+from slidebench.cache.store import Cache
+from slidebench.models.checkpoint import read_tensors
+from slidebench.models.weights import Checkpoint
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -21,12 +24,14 @@ class Hub(BaseHTTPRequestHandler):
         repo = "/".join(self.path.split("/")[1:3])
         self.server.requests.append((self.command, repo))
         answer = self.server.answers.get(repo, 401)
+        if isinstance(answer, dict):
+            answer = answer.get(self.path.rpartition("/")[2], 404)
         content = answer if isinstance(answer, bytes) else b""
         self.send_response(200 if content else answer)
         self.send_header("Content-Length", str(len(content)))
         self.send_header("ETag", '"tag"')
         self.send_header("X-Repo-Commit", "0" * 40)
-        if not content:
+        if answer in (401, 403):
             self.send_header("X-Error-Code", "GatedRepo")
         self.end_headers()
         return content
@@ -105,6 +110,35 @@ def test_a_node_without_a_network(how, hosted, hub, cli, monkeypatch):
         assert cli(line).code == 0
 
 
+USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+
+def checkpoint_named(file):
+    return Checkpoint("tiny", slidebench.Weights(repo="lab/tiny", file=file), Cache())
+
+
+@pytest.mark.parametrize(("declared", "published"), [USUAL_NAMES, USUAL_NAMES[::-1]])
+def test_weights_are_found_under_the_other_usual_name(declared, published, hub, tmp_path):
+    save = torch.save if published.endswith(".bin") else save_file
+    save({"scale": torch.tensor([7.0])}, tmp_path / published)
+    content = (tmp_path / published).read_bytes()
+    hub.answers["lab/tiny"] = {}
+    with pytest.raises(slidebench.UserError, match=f"the hub has no file {declared}"):
+        checkpoint_named(declared).check()
+    hub.answers["lab/tiny"] = {published: content}
+    assert checkpoint_named(declared).check() == len(content)
+    path = checkpoint_named(declared).fetch()
+    assert read_tensors(path)["scale"] == 7
+    hub.requests.clear()
+    assert checkpoint_named(declared).fetch() == path and not hub.requests
+
+
+def test_the_declared_file_wins_where_the_hub_has_both(hub):
+    hub.answers["lab/tiny"] = {name: name.encode() for name in USUAL_NAMES}
+    for name in USUAL_NAMES:
+        assert checkpoint_named(name).fetch().name == name
+
+
 def test_cached_features_serve_without_the_weights(hosted, hub, cli, monkeypatch):
     slide_cohort()
     line = f"run --encoder mean:{hosted} --task task.yaml --json"
@@ -155,7 +189,6 @@ def test_elf_embeds_with_the_given_file(tmp_path, cli):
 
 
 def test_elf_brings_its_own_tiling():
-    from slidebench.cache.store import Cache
     from slidebench.runner.encoders import Resolver
 
     elf, ablation = Resolver(Cache()).encoders(["elf", "mean:virchow2@10x@256px"])

@@ -1,11 +1,13 @@
 """Files on the Hugging Face hub. One that is already on this machine costs no request."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from slidebench.errors import UserError
 from slidebench.specs.plugins import Weights
 
 _TIMEOUT_S = 20
+_OTHER_NAME = {"model.safetensors": "pytorch_model.bin", "pytorch_model.bin": "model.safetensors"}
 
 
 class MissingHubFile(UserError):
@@ -18,16 +20,36 @@ def page_of(weights: Weights) -> str:
 
 
 def downloaded(weights: Weights) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(
-        str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
-    )
+    """Like `download_size` and `hub_file`, it takes the other of the two usual names for weights
+    if the repository lacks the declared one."""
+    found = _in_cache(weights)
+    # The other file serves only once the hub has said that this one is absent.
+    if found is not None and not isinstance(found, str) and (other := _renamed(weights)):
+        found = _in_cache(other)
     return Path(found) if isinstance(found, str) else None
 
 
 def download_size(weights: Weights) -> int:
-    """Ask whether the file may be fetched, without fetching it."""
+    """Ask whether the weights may be fetched, without fetching them."""
+    return _locate(weights)[1]
+
+
+def is_cached(weights: Weights) -> bool:
+    """Whether the file with just this name is on this machine."""
+    return isinstance(_in_cache(weights), str)
+
+
+def _in_cache(weights: Weights) -> object:
+    """The path, None if the hub was never asked, or the library's mark for an absent file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return try_to_load_from_cache(
+        str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
+    )
+
+
+def file_size(weights: Weights) -> int:
+    """Of the file with just this name."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
@@ -42,23 +64,54 @@ def download_size(weights: Weights) -> int:
 def hub_has(weights: Weights) -> bool:
     from huggingface_hub import is_offline_mode
 
-    if downloaded(weights):
+    if is_cached(weights):
         return True
     if is_offline_mode():
         return False
     try:
-        download_size(weights)
+        file_size(weights)
     except MissingHubFile:
         return False
     return True
 
 
 def hub_file(weights: Weights) -> Path:
-    from huggingface_hub import hf_hub_download
-
     if path := downloaded(weights):
         return path
-    download_size(weights)
+    found, _ = _locate(weights)
+    path = _download(found)
+    if found != weights:
+        _mark_absent(weights.file, path.parent)
+    return path
+
+
+def _renamed(weights: Weights) -> Weights | None:
+    name = _OTHER_NAME.get(weights.file)
+    return weights.model_copy(update={"file": name}) if name else None
+
+
+def _locate(weights: Weights) -> tuple[Weights, int]:
+    """The weights under the name that the repository has, and their size."""
+    try:
+        return weights, file_size(weights)
+    except MissingHubFile:
+        if other := _renamed(weights):
+            with suppress(MissingHubFile):
+                return other, file_size(other)
+        raise
+
+
+def _mark_absent(name: str, snapshot: Path) -> None:
+    """In the hub cache's own layout. The library does it only if a 404 names its commit, which a
+    mirror's may not."""
+    mark = snapshot.parent.parent / ".no_exist" / snapshot.name / name
+    mark.parent.mkdir(parents=True, exist_ok=True)
+    mark.touch()
+
+
+def _download(weights: Weights) -> Path:
+    from huggingface_hub import hf_hub_download
+
     try:
         return Path(
             hf_hub_download(

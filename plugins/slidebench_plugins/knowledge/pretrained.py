@@ -27,9 +27,9 @@ def check_model(model: str, option: str) -> None:
         return
     try:
         try:
-            hub.download_size(Weights(repo=model, file=_WEIGHTS))
+            hub.file_size(Weights(repo=model, file=_WEIGHTS))
         except hub.MissingHubFile:
-            hub.download_size(Weights(repo=model, file=_SHARD_INDEX))
+            hub.file_size(Weights(repo=model, file=_SHARD_INDEX))
     except hub.MissingHubFile as error:
         raise UserError(f"{option}: the hub has no safetensors weights for {model}.") from error
     except UserError as error:

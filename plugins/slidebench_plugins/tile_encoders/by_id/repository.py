@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from slidebench import UserError, Weights
-from slidebench.models.hub import MissingHubFile, downloaded, hub_file, hub_has
+from slidebench.models.hub import MissingHubFile, hub_file, hub_has, is_cached
 
 
 class Undescribed(UserError):
@@ -32,7 +32,7 @@ def find_weights(repo: str, ignore: tuple[str, ...]) -> Weights:
     files = ("model.safetensors", "pytorch_model.bin")
     choices = [Weights(repo=repo, file=file, ignore=ignore) for file in files]
     # Either file on this machine settles it, so that a rerun asks the hub nothing.
-    for available in (downloaded, hub_has):
+    for available in (is_cached, hub_has):
         for weights in choices:
             if available(weights):
                 return weights
