@@ -3,17 +3,19 @@ import re
 import subprocess
 import sys
 from functools import cache
+from importlib.resources import files
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
 from slidebench import Bag, UserError
 from slidebench.models.build import build_model, construct
-from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, titan
+from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, packed, titan
 
 SPEC = {spec.name: spec for spec in SPECS}
 PUBLISHED = ["elf", "titan", "chief", "gigapath", "prism", "feather"]
@@ -166,6 +168,56 @@ def test_tile_order_is_irrelevant(model, name):
     bag = random_bag(30, widths(name)[0])
     backwards = Bag(bag.features.flip(0), bag.coords.flip(0), bag.tile_size)
     assert_close(embed(model(name), backwards), embed(model(name), bag), 1e-5)
+
+
+def test_elf_zscored_standardises_each_member_by_itself(checkpoint):
+    zscored = build_model(SPEC["elf-zscored"], checkpoint("elf"), [2560, 1024])
+    bags, outputs = zip(*(recorded_case("elf", case) for case in ("virchow2", "uni")), strict=True)
+    members = [np.ravel(output["features_dim"]) for output in outputs]
+    assert_close(embed(zscored, *bags), np.concatenate([(m - m.mean()) / m.std() for m in members]))
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.names.add(operation.name().removeprefix("aten::"))
+        return operation(*arguments, **(options or {}))
+
+
+@cache
+def pytorch_operators():
+    text = (
+        files("torchgen").joinpath("packaged/ATen/native/native_functions.yaml").read_text("utf-8")
+    )
+    return {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
+
+
+def runs_on_mps(name):
+    """By the installed PyTorch's own table of kernels."""
+    entry = yaml.safe_load("  func: " + pytorch_operators()[name])
+    backends = " ".join(entry.get("dispatch", ()))
+    if "MPS" in backends or "Composite" in backends:
+        return True
+    delegate = entry.get("structured_delegate")
+    return runs_on_mps(delegate) if delegate else not backends
+
+
+def test_elf_and_packed_bags_use_only_operators_that_mps_has(checkpoint, monkeypatch):
+    """The CPU runs the branches that Apple's GPU would take."""
+    pooler = build_model(SPEC["elf"], checkpoint("elf"), [1024]).requires_grad_(True)
+    bag, outputs = recorded_case("elf", "uni")
+    logits = torch.arange(5.0, requires_grad=True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with Operators() as used:
+        embedding, weights = pooler([bag]), packed.softmax_by_bag(logits[:, None], [2, 3])
+        (pooler.pool_normed(bag.features).sum() + weights[0, 0]).backward()
+    assert_close(embedding, outputs["features_dim"])
+    assert_close(weights, torch.cat([part.softmax(0) for part in logits.detach().split([2, 3])]))
+    assert "baddbmm" in used.names
+    assert [name for name in used.names if not runs_on_mps(name)] == []
 
 
 class LargestTensor(TorchDispatchMode):

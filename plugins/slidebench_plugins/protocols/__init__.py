@@ -43,6 +43,15 @@ SPECS = [
         version="1",
     ),
     ProtocolSpec(
+        name="elf-authors",
+        description="One of the ELF authors' evaluation scripts, named with --set script=NAME",
+        build="slidebench_plugins.protocols.elf_authors:fit",
+        check="slidebench_plugins.protocols.options:ElfAuthors.checked",
+        options={"script": None},
+        fits=("classes", "regression"),
+        version="1",
+    ),
+    ProtocolSpec(
         name="finetune",
         description="The encoder and a linear head, trained together and stopped early",
         build="slidebench_plugins.protocols.finetune:fit",

@@ -25,12 +25,12 @@ def fit(data: TrainingData, **options: Any) -> Predictor:
     rate = settings.learning_rates[0]
     if len(settings.learning_rates) > 1 and data.tuning:
         rows, held_out = data.tuning[0]
-        models = {each: _boost(data, rows, settings, each) for each in settings.learning_rates}
+        models = {each: boost(data, rows, settings, each) for each in settings.learning_rates}
         unseen, truth = data.embeddings[held_out], data.labels[held_out]
         rate = min(models, key=lambda each: _loss(models[each](unseen), truth))
         if not data.refit:
             return models[rate]
-    return _boost(data, fitted_rows(data), settings, rate)
+    return boost(data, fitted_rows(data), settings, rate)
 
 
 def _loss(outputs: NDArray[np.float64], truth: NDArray[Any]) -> float:
@@ -40,9 +40,7 @@ def _loss(outputs: NDArray[np.float64], truth: NDArray[Any]) -> float:
     return float(-np.log(given) @ compute_sample_weight("balanced", truth))
 
 
-def _boost(
-    data: TrainingData, rows: NDArray[np.intp], settings: Boosting, rate: float
-) -> Predictor:
+def boost(data: TrainingData, rows: NDArray[np.intp], settings: Boosting, rate: float) -> Predictor:
     labels, weights, centre, spread = data.labels[rows], None, 0.0, 1.0
     parameters: dict[str, Any] = {
         "max_depth": settings.depth,

@@ -1,6 +1,6 @@
 """The options of the frozen protocols, which are checked when a run is planned."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
@@ -29,6 +29,10 @@ class Penalised(Options):
 
 class Linear(Penalised):
     balanced: bool
+
+
+class ElfAuthors(Options):
+    script: Literal["bracs", "ebrains_12", "ebrains_30", "tcga_wgd", "tcga_aneuploidy"]
 
 
 class Boosting(Options):

@@ -43,8 +43,11 @@ class Elf(nn.Module):
 
     def forward(self, bags: Sequence[Bag]) -> Tensor:
         """The evaluated embedding: each input's raw features, pooled, side by side."""
+        return torch.cat(self.members(bags))
+
+    def members(self, bags: Sequence[Bag]) -> list[Tensor]:
         pairs = zip(self.attention(bags), bags, strict=True)
-        return torch.cat([_average_halves(weights @ bag.features) for weights, bag in pairs])
+        return [_average_halves(weights @ bag.features) for weights, bag in pairs]
 
     def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
         """For each input, one weight a tile. They sum to 1."""
@@ -94,6 +97,14 @@ class Elf(nn.Module):
         return FusedGates(weight * scale, bias + (weight * shift).sum(2), readout)
 
 
+class ZScoredElf(Elf):
+    """Each member's vector has mean 0 and variance 1, as in most of the authors' scripts."""
+
+    def forward(self, bags: Sequence[Bag]) -> Tensor:
+        members = [member.float() for member in self.members(bags)]
+        return torch.cat([functional.layer_norm(m, m.shape, eps=1e-12) for m in members])
+
+
 def _is_cpu_inference(tiles: Tensor) -> bool:
     is_float32 = tiles.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return tiles.is_cpu and is_float32 and torch.is_inference_mode_enabled()
@@ -112,9 +123,12 @@ def _by_head(channels: Tensor) -> Tensor:
 
 
 def _logits(standardised: Tensor, gates: FusedGates) -> Tensor:
-    # `_by_head`, by a kernel that is three times faster than the copy.
-    shuffled = functional.channel_shuffle(_as_image(standardised.contiguous()), HEAD_WIDTH)
-    heads = shuffled.permute(0, 2, 3, 1).reshape(-1, HEADS, HEAD_WIDTH)
+    if standardised.is_cpu or standardised.is_cuda:
+        # `_by_head`, by a kernel that is three times faster than the copy, but which MPS lacks.
+        shuffled = functional.channel_shuffle(_as_image(standardised.contiguous()), HEAD_WIDTH)
+        heads = shuffled.permute(0, 2, 3, 1).reshape(-1, HEADS, HEAD_WIDTH)
+    else:
+        heads = _by_head(standardised).contiguous()
     # A GPU's convolutions default to TF32, which would cost three digits.
     units = _convolve if heads.is_cpu else _multiply
     tanh_units, sigmoid_units = units(heads, gates).chunk(2, -1)

@@ -63,8 +63,8 @@ def softmax_by_bag(logits: Tensor, lengths: Sequence[int]) -> Tensor:
     is_tile = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     places = is_tile.flatten().nonzero()[:, 0].to(logits.device)
     padded = logits.new_full((is_tile.numel(), logits.shape[1]), -torch.inf)
-    padded = padded.index_copy(0, places, logits).view(*is_tile.shape, -1)
-    return padded.softmax(1).flatten(0, 1).index_select(0, places)
+    padded[places] = logits  # Not `index_copy`, which MPS lacks in PyTorch 2.6.
+    return padded.view(*is_tile.shape, -1).softmax(1).flatten(0, 1).index_select(0, places)
 
 
 def sum_by_bag(weights: Tensor, values: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -40,6 +40,15 @@ ELF = SlideEncoderSpec(
     checked="oracle",
 )
 
+ELF_ZSCORED = ELF.model_copy(
+    update={
+        "name": "elf-zscored",
+        "description": "ELF with each member's vector z-scored, as its authors mostly evaluate it",
+        "build": f"{_PACKAGE}.elf:ZScoredElf",
+        "stand_in": None,
+    }
+)
+
 TITAN = SlideEncoderSpec(
     name="titan",
     description="A transformer over the tile grid, aligned with pathology reports",
@@ -148,4 +157,4 @@ FEATHER = SlideEncoderSpec(
     checked="oracle",
 )
 
-SPECS = [ELF, TITAN, CHIEF, GIGAPATH, PRISM, FEATHER]
+SPECS = [ELF, ELF_ZSCORED, TITAN, CHIEF, GIGAPATH, PRISM, FEATHER]
