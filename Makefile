@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS := .venv-floors/bin
 
-.PHONY: install demo test test-heavy lint
+.PHONY: install demo test test-heavy test-floors lint
 
 install: .venv/installed
 
@@ -19,6 +20,16 @@ test: install
 
 test-heavy: install
 	$(BIN)/pytest -m heavy
+
+# The suite on the oldest version of each dependency that pyproject.toml allows. pip cannot choose
+# those, and some have no wheels for a Python newer than 3.12.
+test-floors:
+	$(PYTHON) -m venv --clear .venv-floors
+	$(FLOORS)/pip install --quiet uv
+	$(FLOORS)/uv pip install --quiet --python $(FLOORS)/python --resolution lowest-direct \
+		--compile-bytecode --editable ".[cluster,xgboost]"
+	$(FLOORS)/uv pip install --quiet --python $(FLOORS)/python --editable ".[dev]"
+	$(FLOORS)/pytest
 
 lint: install
 	$(BIN)/ruff check .

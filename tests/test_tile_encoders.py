@@ -428,6 +428,9 @@ def test_a_timm_id_computes_what_the_library_does(architecture, arguments, side,
     saved = scrambled(timm.create_model(architecture, num_classes=3, **arguments))
     timm.models._hub.save_for_hf(saved, repo, model_args=arguments, safe_serialization=True)
     spec, model = by_id()
+    # timm hands a local file to torch.load, which reads no safetensors in PyTorch 2.6.
+    (repo / "model.safetensors").unlink()
+    torch.save(saved.state_dict(), repo / "pytorch_model.bin")
     resized = {"img_size": 224} if "dinov2" in architecture else {}
     reference = timm.create_model(f"local-dir:{repo}", pretrained=True, num_classes=0, **resized)
     assert spec.input_px == side

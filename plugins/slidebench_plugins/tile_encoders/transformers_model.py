@@ -18,6 +18,8 @@ from slidebench_plugins.tile_encoders.tokens import (
 )
 
 _PLAIN_VITS = ("vit", "dinov2", "dinov2_with_registers")
+# Up to transformers 5.8, a ViT's MLP is two modules, of which `intermediate` is the first.
+_MLP_NAMES = (".mlp", ".intermediate")
 
 
 class TransformersEncoder(nn.Module):
@@ -35,7 +37,9 @@ class TransformersEncoder(nn.Module):
                 "Set pooling to 'pooler' or 'mean'."
             )
         if pooling == "cls" and config["model_type"] in _PLAIN_VITS:
-            mlps = [layer for name, layer in self.model.named_modules() if name.endswith(".mlp")]
+            mlps = [
+                layer for name, layer in self.model.named_modules() if name.endswith(_MLP_NAMES)
+            ]
             skip_patch_tokens(mlps[-1])
 
     def convert_checkpoint(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
