@@ -426,7 +426,7 @@ def scripted(monkeypatch):
     model.generate = lambda **options: generate(**options, prefix_allowed_tokens_fn=next_word)
     monkeypatch.setattr(local_llm, "model_folder", lambda *_: None)
     monkeypatch.setattr(local_llm, "load", lambda *_: (tokenizer, model))
-    attempts = [(tokens // 64, decoding) for tokens, decoding in local_llm._ATTEMPTS]
+    attempts = [(8, {"do_sample": False}), (64, {"do_sample": True})]
     monkeypatch.setattr(local_llm, "_ATTEMPTS", attempts)
     return script
 

@@ -11,10 +11,10 @@ from slidebench_plugins.knowledge.pretrained import load, model_folder
 from slidebench_plugins.knowledge.replies import without_reasoning
 
 _AT_ONCE = 8
-# A greedy reply that does not end is reasoning, which needs room, or a loop, which sampling leaves.
+# A greedy reply that does not end is either reasoning, which needs more room, or stuck in a loop.
 _ATTEMPTS: tuple[tuple[int, dict[str, Any]], ...] = (
     (512, {"do_sample": False}),
-    (4096, {"do_sample": True, "temperature": 0.6}),
+    (4096, {"do_sample": True, "temperature": 0.8, "no_repeat_ngram_size": 8}),
 )
 
 
