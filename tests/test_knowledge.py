@@ -502,6 +502,24 @@ def test_every_model_runs_on_the_runs_device(source, name, data, esm):
         getattr(embed, source)(replace(data, device="cuda:99"), settings)
 
 
+def test_pretraining_hands_its_device_to_the_knowledge_models(data, monkeypatch):
+    from slidebench.training.pretraining import Pretrainer
+    from slidebench.training.setting import Setting
+    from slidebench_plugins.slide_encoders import SPECS
+
+    devices = []
+
+    def record(items, model, is_protein, device):
+        devices.append(device)
+        return np.ones((len(items), 4), np.float32)
+
+    monkeypatch.setattr(embed, "check", lambda *_, **__: None)
+    monkeypatch.setattr(embed, "vectors_of", record)
+    spec = next(spec for spec in SPECS if spec.name == "marble")
+    Pretrainer(spec, data, Setting(torch.device("cpu"), torch.float32, 0))
+    assert devices == ["cpu", "cpu"]
+
+
 def test_patients_leave_the_machine_only_by_consent(data, texts, server, monkeypatch):
     assert web.is_loopback("http://localhost:1") and web.is_loopback("http://[::1]/v1")
     assert not web.is_loopback("http://localhost.example/v1")

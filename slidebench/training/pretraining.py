@@ -36,6 +36,7 @@ class Pretrainer:
         assert spec.pretrain is not None
         self.spec, self.setting = spec, setting
         self.schedule, options = Schedule.take_from(spec.pretrain.options)
+        data = replace(data, device=str(setting.device))
         self.encoder = construct(spec, (data.widths,), setting.seed)
         with setting.seeded():
             self.objective = load_code(spec.pretrain.build)(self.encoder, data, **options)

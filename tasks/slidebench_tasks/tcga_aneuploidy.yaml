@@ -1,5 +1,5 @@
 # The number of altered chromosome arms (Taylor et al. 2018), on the ELF paper's split.
-# The paper's regression is `--protocol xgboost`.
+# The paper's regression is `--protocol elf-authors --set script=tcga_aneuploidy`.
 source: [TCGA]
 get: >-
   Put diagnostic slides from https://portal.gdc.cancer.gov in tcga_aneuploidy/slides/. Put the three
