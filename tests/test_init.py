@@ -131,9 +131,8 @@ def test_labels_that_differ_within_a_patient_belong_to_the_slide():
 
 
 def test_a_table_with_no_patients_gets_a_warning():
-    cohort(**{"Patient No": None}, group_id=cycle(*range(20)), y=cycle(0, 1))
-    assert "No patient column" in (note := init(target="y")[0].notes[0])
-    assert "perhaps group_id" in note
+    cohort(**{"Patient No": None}, y=cycle(0, 1))
+    assert "No patient column" in init(target="y")[0].notes[0]
 
 
 @pytest.mark.parametrize(

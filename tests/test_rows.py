@@ -15,6 +15,7 @@ BASE = {
     "slides": "slides",
     "targets": "[{column: y, kind: binary}]",
 }
+RECODE = "{y: {M: 1, FAIL: null}}"
 FILES = {
     "a.csv": "slide,patient,y,stain\nP1-a.svs,p1,M,HE\nP2-a.svs,p2,WT,he\ncontrol,p3,FAIL,IHC\n",
     "b.csv": "File,patient,Status\nP2-b,p2,1\nP4-a,p4,0\n",
@@ -56,11 +57,12 @@ def test_a_pattern_need_not_fit_the_rows_that_where_drops():
 
 
 def test_a_patient_of_an_external_cohort_is_not_trained_on():
-    found = cohort(table="{train: a.csv, Oslo: {file: b.csv, rename: {slide: File, Y: Status}}}")
+    tables = "{train: a.csv, Oslo: {file: b.csv, rename: {slide: File, Y: Status}}}"
+    found = cohort(table=tables, recode=RECODE)
     assert {r.slide: (r.side, r.cohort) for r in found.records if r.patient == "p2"} == {
         "P2-b": (Side.TEST, "Oslo")
     }
-    assert [each.slide for each in found.excluded] == ["P2-a.svs"]
+    assert [each.slide for each in found.excluded] == ["P2-a.svs", "control"]
 
 
 def test_one_join_gives_the_id_for_the_next():
@@ -74,6 +76,7 @@ def test_a_table_may_lack_a_column_or_be_absent():
         table="{train: a.csv, Oslo: {file: b.csv, rename: {slide: File, y: Status}, lacks: stain},"
         " Rome: {file: c.csv, optional: true}}",
         clinical="{markers: stain}",
+        recode=RECODE,
     )
     assert [r.cells["stain"] for r in found.records if r.cohort] == ["", ""]
     assert found.notes == ["The cohort Rome is left out: c.csv is absent."]
@@ -86,7 +89,7 @@ def test_a_table_may_lack_a_column_or_be_absent():
         ({"where": "{stian: HE}"}, "line 5: a.csv has no column 'stian'. Did you mean 'stain'"),
         ({"rename": "{patinet: id}"}, "line 5: .*no 'patinet'. Did you mean 'patient'"),
         ({"join": "{file: b.csv, slide: File, columns: Status}"}, "Only 0 .*'P2-b'.*'P1-a'"),
-        ({"join": "{file: owners.csv, patient: patient, columns: slide}"}, "no column 'slide'"),
+        ({"join": "{file: owners.csv, patient: patient, columns: stage}"}, "no column 'stage'"),
         ({"table": "{train: {file: a.csv, lacks: slide}}"}, "needs its own 'slide'"),
         ({"table": "\n  train: a.csv\n  tset: b.csv"}, "line 3: .*Did you mean 'test'"),
         ({"table": "\n  file: a.csv\n  sheet: b"}, "line 2: .*`table: FILE`"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from slidebench.cohort.identity import same_id
 from slidebench.cohort.labels import meaning
 from slidebench.cohort.table import Row, read_table
 from slidebench.errors import UserError
@@ -13,7 +14,7 @@ from slidebench.specs.tables import Join
 _COMPARABLE: dict[str, Callable[[str], str]] = {
     "slide": without_suffix,
     "sample": sample_key,
-    "patient": str,
+    "patient": same_id,
 }
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some, suggest
@@ -11,11 +11,13 @@ from slidebench.grouping import grouped
 from slidebench.specs.targets import Target
 
 _MISSING = frozenset(
-    {"", "?", ".", "--", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "missing", "unknown"}
+    {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "missing", "unknown"}
     | {f"not {word}" for word in ("available", "applicable", "provided", "reported", "evaluated")}
     | {"not assessed", "not tested", "not done", "discrepancy", "pending"}
-    | {"#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}
+    | {"unk", "not known", "not evaluable", "no data", "unavailable"}
 )
+# Excel's errors in any language, such as #NV and #DIV/0!, and bare punctuation, such as GDC's '--.
+_NO_VALUE = re.compile(r"#[¡¿]?[^\W\d]+([/.][^\W\d]+|/0)?[!?]?|/|(?!-$)[-'?._\u2013\u2014]+")
 _YES = frozenset({"1", "yes", "y", "true", "t", "positive", "pos", "+", "present"})
 _NO = frozenset({"0", "no", "n", "false", "f", "negative", "neg", "-", "absent"})
 _MUTANT = frozenset({"mut", "mutant", "mutated"})
@@ -28,8 +30,14 @@ _SPACED = re.compile(r"[+-]?\d{1,3}(\s\d{3})+([.,]\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
+class Ambiguous(UserError):
+    """A table can be read in two ways. The message names the line that settles it."""
+
+
+@lru_cache(maxsize=2**16)
 def is_missing(text: str) -> bool:
-    return plain(text).strip("[]") in _MISSING
+    bare = plain(text).strip("[]")
+    return bare in _MISSING or _NO_VALUE.fullmatch(bare) is not None
 
 
 def stated(cells: Iterable[str]) -> set[str]:
@@ -78,10 +86,25 @@ def numbers(column: str, places: Mapping[str, str]) -> dict[str, float]:
 
 
 def flag(text: str, is_event: bool) -> bool | None:
-    """Whether a status cell says yes. cBioPortal writes 1:DECEASED."""
-    word = meaning(text.partition(":")[0].strip())
-    yes, no = (_EVENT, _NO_EVENT) if is_event else (_NO_EVENT, _EVENT)
-    return True if word in _YES | yes else False if word in _NO | no else None
+    """Whether a status cell says yes."""
+    if (happened := outcome(text)) is not None:
+        return happened == is_event
+    word = meaning(text)
+    return True if word in _YES else False if word in _NO else None
+
+
+def outcome(text: str) -> bool | None:
+    """Whether a status says in words that the event happened, whatever its column is called.
+    cBioPortal writes 1:DECEASED."""
+    code, _, said = (meaning(part.strip()) for part in text.partition(":"))
+    if (word := said or code) in _EVENT | _NO_EVENT:
+        return word in _EVENT
+    return {"1": True, "0": False}.get(code) if said else None
+
+
+def is_plain_answer(key: str) -> bool:
+    """Whether a value, as `meaning` gives it, is a yes or a no in any of their usual words."""
+    return any(key in answers for answers in (_YES, _NO, _MUTANT, _WILD, _EVENT, _NO_EVENT))
 
 
 def recoded(values: Mapping[str, str]) -> Callable[[str], str]:
@@ -132,7 +155,7 @@ def _negative_then_positive(target: Target, spellings: dict[str, list[str]]) -> 
     elif len(spellings) > 2:
         raise UserError(
             f"The binary target '{target.name}' has {len(spellings)} values: {found}. "
-            "Empty the cells that are not labels, or use `kind: multiclass`."
+            "Leave out each that is no label with `map: {VALUE: null}`, or use `kind: multiclass`."
         )
     else:
         sides = [[key] for key in spellings]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
+from slidebench.cohort.doubts import refuse_doubtful_labels
+from slidebench.cohort.identity import NO_SIGN, Signs, one_spelling, refuse_split_patients
 from slidebench.cohort.labels import is_missing, meaning, number, recoded
 from slidebench.cohort.rows import TRAITS, LabelRow, RowReader
 from slidebench.cohort.table import plain
@@ -70,6 +72,10 @@ class Cohort:
     records: list[Record] = field(default_factory=list)
     excluded: list[Exclusion] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    slides_are_patients: bool = False
+    """Slides that are split had no sign of identity, so each was taken as its own patient."""
+    filtered: list[str] = field(default_factory=list)
+    """The slides whose rows `where` dropped."""
 
     def exclude(self, exclusions: list[Exclusion]) -> None:
         first = {each.slide: each for each in reversed(exclusions)}
@@ -82,22 +88,28 @@ def read_cohort(
 ) -> Cohort:
     cohort, records = Cohort(), dict[str, Record]()
     reader = RowReader(task, path, named_at, cohort.notes)
-    wanted = [*(c for t in task.targets for c in t.columns), *task.clinical.columns]
-    wanted += [task.by] if task.by else []
-    is_by_patient = task.unit == "patient" and task.names("patient")
+    tables = {}
     for name, table in task.tables.items():
         if table.optional and (absent := [f for f in files_of(table) if not path(f).exists()]):
             lacking = some(Path(file).name for file in absent)
             cohort.notes.append(f"The cohort {name} is left out: {lacking} is absent.")
-            continue
-        for row in reader.rows(table):
+        else:
+            tables[name] = table
+    rows_of, signs = reader.read(tables)
+    _settle_patients(task, [row for rows in rows_of.values() for row in rows if row.slide], signs)
+    wanted, is_by_patient = task.label_columns, task.unit == "patient" and task.names("patient")
+    for name, rows in rows_of.items():
+        for row in rows:
             if not row.slide:
                 cohort.excluded.append(Exclusion("", "row has no slide ID", row.place))
                 continue
             record = _record(task, row, name, wanted, is_by_patient)
             records[row.slide] = _one_of(records.get(row.slide, record), record, cohort)
+            cohort.slides_are_patients |= row.is_anonymous and not record.cohort
     cohort.records = [records[slide] for slide in sorted(records)]
-    _refuse_respelt_patients(cohort.records)
+    cohort.filtered = reader.filtered
+    if cohort.slides_are_patients:
+        cohort.notes.append(NO_SIGN)
     # Such a slide could belong to a patient on the other side of a split.
     cohort.exclude(
         [Exclusion(r.slide, "no patient ID", r.place) for r in cohort.records if not r.patient]
@@ -112,19 +124,30 @@ def files_of(table: Table) -> list[str]:
 def keep_scorable(task: TaskSpec, cohort: Cohort, needs_labels: bool) -> None:
     """Leave out what the split has no place for, and units without any label."""
     if task.has_sides:
+        if cohort.records and all(record.side is None for record in cohort.records):
+            raise UserError(
+                f"The split column '{task.split.column}' is empty. Fill it with train, val and "
+                "test, or write `split: {kind: kfold}`."
+            )
         cohort.exclude(_off_side(cohort.records))
     if task.split.group == "site":
         unsited = (r for r in cohort.records if r.site is None and r.side != Side.TEST)
         cohort.exclude([Exclusion(record.slide, "no site") for record in unsited])
+    if not cohort.records and cohort.excluded:
+        reasons = some(dict.fromkeys(each.reason for each in cohort.excluded))
+        raise UserError(f"No slide of '{task.name}' is left ({reasons}).")
+    if needs_labels:
+        refuse_doubtful_labels(task, cohort.records)
     if task.genomics or not needs_labels:
         return
     labelled = set()
     for target in task.targets:
         # A `map` may give a value to an empty cell.
-        column, recode = target.columns[0], recoded(target.map if target.column else {})
+        recode = recoded(target.map if target.column else {})
         labelled |= {
             r.unit
             for r in cohort.records
+            for column in filter(None, (target.columns[0], target.censored_time))
             if not (is_missing(r.cells[column]) and is_missing(recode(r.cells[column])))
         }
     cohort.exclude(
@@ -185,14 +208,14 @@ def _one_of(earlier: Record, later: Record, cohort: Cohort) -> Record:
     return kept
 
 
-def _refuse_respelt_patients(records: list[Record]) -> None:
-    seen: dict[str, Record] = {}
-    for record in (r for r in records if r.patient != r.slide):
-        if (other := seen.setdefault(plain(record.patient), record)).patient != record.patient:
-            raise UserError(
-                f"'{other.patient}' ({other.place}) and '{record.patient}' ({record.place}) "
-                "may be one patient. Spell them alike, or rename one."
-            )
+def _settle_patients(task: TaskSpec, rows: list[LabelRow], signs: Signs) -> None:
+    """Gives each patient one spelling, and checks that no other sign makes two of them one."""
+    # Slides' own IDs are file names, in which 007 and 7 differ.
+    identified = [row for row in rows if not row.is_anonymous]
+    spelt = one_spelling(identified, task.identity)
+    for row in identified:
+        row.patient = spelt.get(row.patient, "")
+    refuse_split_patients([row for row in rows if row.patient], signs, task.identity)
 
 
 def _off_side(records: list[Record]) -> list[Exclusion]:

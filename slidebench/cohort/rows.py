@@ -1,35 +1,30 @@
 """A task's label files as rows under the task's column names: joined, filtered and recoded."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from slidebench.cohort.doubts import refuse_unknown_others
+from slidebench.cohort.identity import Ids, Signs, ids_of, may_identify, names_patient, patient_in
 from slidebench.cohort.joins import Joined
 from slidebench.cohort.labels import is_missing, meaning, recoded
-from slidebench.cohort.table import plain, read_table
+from slidebench.cohort.table import Row, plain, read_table
 from slidebench.errors import UserError, some, suggest
 from slidebench.progress import log
 from slidebench.specs.tables import Table
 from slidebench.specs.task import TaskSpec
 
 TRAITS = ("stratum", "cancer", "organ")
-PATIENT_COLUMNS = (
-    *(
-        f"{who}{tail}"
-        for who in ("patient", "case", "subject")
-        for tail in ("_id", " id", "id", "")
-    ),
-    *("case_submitter_id", "submitter_id", "bcr_patient_barcode"),
-)
-TCGA_PATIENT = re.compile(r"TCGA-\w{2}-\w{4}(?=-)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class LabelRow:
     slide: str
     patient: str
     """Empty where the table should have said, and does not."""
+    is_anonymous: bool
+    """Nothing tells whose slide it is, so it stands for its patient."""
+    ids: Ids
     sample: str | None
     cells: dict[str, str]
     place: str
@@ -38,16 +33,61 @@ class LabelRow:
     """Why a pattern gave no ID. It matters only if `where` keeps the row."""
 
 
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    spelt: dict[str, str]
+    """Its name for each of the task's columns."""
+    rows: list[Row]
+    ids: list[Ids]
+
+
 @dataclass
 class RowReader:
     task: TaskSpec
     path: Callable[[str], Path]
     named_at: Callable[[str], str] | None
     notes: list[str]
+    filtered: list[str] = field(default_factory=list)
+    """The slides that `where` dropped."""
+    _id_columns: dict[str, str] = field(default_factory=dict)
+    """One spelling of each, since files may differ in letter case."""
 
-    def rows(self, table: Table) -> list[LabelRow]:
+    def read(self, tables: Mapping[str, Table]) -> tuple[dict[str, list[LabelRow]], Signs]:
+        """Each table's rows, and the signs of identity in all of them."""
+        files = {name: [self._file(t, file) for file in t.file] for name, t in tables.items()}
+        ids = [ids for own in files.values() for file in own for ids in file.ids]
+        signs = Signs.of(ids, self._id_column(self.task.columns.slide))
+        chosen = signs.chosen(ids)
+        return {name: self._rows(t, files[name], chosen) for name, t in tables.items()}, signs
+
+    def _id_column(self, name: str) -> str:
+        return self._id_columns.setdefault(plain(name), name)
+
+    def _file(self, table: Table, file: str) -> _File:
+        task, path = self.task, self.path(file)
+        joined = {plain(column): column for join in table.join for column in join.columns}
+        spelt = self._spellings(table)
+        spelt = {name: own and joined.get(plain(own), own) for name, own in spelt.items()}
+        own = [c for c in dict.fromkeys(spelt.values()) if c and plain(c) not in joined]
+        if (slides := spelt[task.columns.slide]) not in own:
+            raise UserError(
+                f"{path} needs its own '{task.columns.slide}': not in `lacks` or a `join`."
+            )
+
+        def is_wanted(column: str, first: Row) -> bool:
+            return may_identify(column, first.cells[column], first.cells[slides])
+
+        rows = read_table(path, own, TRAITS[1:], table.sheet, self.named_at, is_wanted)
+        roles = task.columns.model_dump(exclude={"slide", "patient", "sample"}, exclude_none=True)
+        taken = [spelt[column] for column in (*roles.values(), *task.label_columns)]
+        found = ids_of([row.cells for row in rows], slides, [*taken, *task.identity.ignore])
+        names = {column: self._id_column(column) for column in rows[0].cells}
+        return _File(path, spelt, rows, [{names[c]: ids[c] for c in ids} for ids in found])
+
+    def _rows(self, table: Table, files: Sequence[_File], chosen: Sequence[str]) -> list[LabelRow]:
         joins = [Joined(join, self.path(join.file), self.named_at) for join in table.join]
-        rows = [row for file in table.file for row in self._file_rows(table, file, joins)]
+        rows = [row for file in files for row in self._file_rows(table, file, joins, chosen)]
         for joined in joins:
             joined.refuse_poor_match()
         for column, values in table.where.items():
@@ -57,42 +97,55 @@ class RowReader:
         for column, new_values in table.recode.items():
             recode = recoded(new_values)
             names = [name for name in self._spellings(table) if plain(name) == plain(column)]
+            if set(names) & set(self.task.label_columns):
+                places = {row.cells[column]: row.place for row in reversed(rows)}
+                refuse_unknown_others(column, places, new_values, "that column's `recode`")
             for row in rows:
                 row.cells.update({name: recode(row.cells[name]) for name in names})
+                if self.task.columns.patient in names and row.patient:
+                    row.patient = patient_in(recode(row.patient))
         return rows
 
-    def _file_rows(self, table: Table, file: str, joins: Sequence[Joined]) -> Iterator[LabelRow]:
-        columns, path, spelt = self.task.columns, self.path(file), self._spellings(table)
-        joined = {plain(column): column for each in joins for column in each.join.columns}
-        spelt = {name: own and joined.get(plain(own), own) for name, own in spelt.items()}
-        own = [c for c in dict.fromkeys(spelt.values()) if c and plain(c) not in joined]
-        if (slide_column := spelt[columns.slide]) not in own:
-            raise UserError(f"{path} needs its own '{columns.slide}': not in `lacks` or a `join`.")
-        patient_column, sample_column = (
-            spelt.get(c or "") for c in (columns.patient, columns.sample)
+    def _file_rows(
+        self, table: Table, file: _File, joins: Sequence[Joined], chosen: Sequence[str]
+    ) -> Iterator[LabelRow]:
+        columns = self.task.columns
+        slides, patients, samples = (
+            file.spelt.get(c or "") for c in (columns.slide, columns.patient, columns.sample)
         )
-        is_named = patient_column or table.patterns.patient
-        optional = [*(() if is_named else PATIENT_COLUMNS), *TRAITS[1:]]
-        rows = read_table(path, own, optional, table.sheet, self.named_at)
-        if not is_named:
-            patient_column = next((c for c in PATIENT_COLUMNS if c in rows[0].cells), None)
-            if patient_column or not all(TCGA_PATIENT.match(r.cells[slide_column]) for r in rows):
-                self._note_patients(patient_column)
-        for row in rows:
-            cells = row.cells | dict.fromkeys(joined.values(), "")
-            derived, misfit = _derived(table, cells[slide_column])
+        assert slides is not None
+        if not patients and not table.patterns.patient:
+            self._note_patients(file, chosen, slides)
+        # The slide column gives a patient only by a barcode. Without one, other signs serve.
+        has_barcodes = any(self._id_column(slides) in ids for ids in file.ids)
+        is_unnamed = not patients or (patients == slides and has_barcodes)
+        is_by_slide = patients == slides and not names_patient(slides)
+        for row, row_ids in zip(file.rows, file.ids, strict=True):
+            cells = row.cells | {column: "" for each in joins for column in each.join.columns}
+            derived, misfit = _derived(table, cells[slides])
+            sign = next((row_ids[c] for c in chosen if c in row_ids), None) if is_unnamed else None
+            known = {"patient": derived["slide"] if sign is None else sign} if is_unnamed else {}
             for each in joins:  # One may give the ID that the next is joined by.
-                cells |= each.cells_for(_ids(derived, cells, patient_column, sample_column))
-            ids = _ids(derived, cells, patient_column, sample_column)
-            cells |= {name: cells[column] if column else "" for name, column in spelt.items()}
-            place = f"{path}, line {row.line}"
-            yield LabelRow(ids["slide"], ids["patient"], ids.get("sample"), cells, place, misfit)
+                cells |= each.cells_for(_ids(known | derived, cells, patients, samples))
+            ids = _ids(known | derived, cells, patients, samples)
+            is_anonymous = (is_unnamed or is_by_slide) and sign is None and "patient" not in derived
+            cells |= {name: cells[column] if column else "" for name, column in file.spelt.items()}
+            yield LabelRow(
+                slide=ids["slide"],
+                patient=ids["patient"],
+                is_anonymous=is_anonymous,
+                ids=row_ids,
+                sample=ids.get("sample"),
+                cells=cells,
+                place=f"{file.path}, line {row.line}",
+                misfit=misfit,
+            )
 
     def _spellings(self, table: Table) -> dict[str, str]:
         """The table's name for each of the task's columns. Empty for one that it lacks."""
         task = self.task
         asked = [*task.columns.model_dump().values(), task.split.column, *task.split.columns]
-        asked += [task.by, *task.clinical.columns, *(c for t in task.targets for c in t.columns)]
+        asked += task.label_columns
         named: list[str] = [*filter(None, asked), *table.where, *table.recode]
         changes = table.rename | dict.fromkeys(table.lacks, "")
         for name in (name for name in changes if plain(name) not in map(plain, named)):
@@ -116,16 +169,13 @@ class RowReader:
             # Notes are published, and these values may be patients' IDs.
             log.warning("No row has %s under '%s'.", listed, column)
             self.notes.append(f"No row has {len(absent)} of the `where` values of '{column}'.")
+        self.filtered += [row.slide for row in rows if meaning(row.cells[column]) not in kept]
         return [row for row in rows if meaning(row.cells[column]) in kept]
 
-    def _note_patients(self, column: str | None) -> None:
-        note = (
-            f"The task names no patient column; splits keep each '{column}' whole."
-            if column
-            else "The task names no patient column. Slides of one patient, unless they have TCGA "
-            "barcodes, may be on both sides of a split, which inflates scores."
-        )
-        if not self.task.genomics and note not in self.notes:
+    def _note_patients(self, file: _File, chosen: Sequence[str], slides: str) -> None:
+        column = next((c for c in chosen if any(c in ids for ids in file.ids)), slides)
+        note = f"The task names no patient column; splits keep each '{column}' whole."
+        if plain(column) != plain(slides) and not self.task.genomics and note not in self.notes:
             self.notes.append(note)
 
 
@@ -140,12 +190,9 @@ def _derived(table: Table, written: str) -> tuple[dict[str, str], str]:
 
 
 def _ids(
-    derived: dict[str, str], cells: dict[str, str], patients: str | None, samples: str | None
+    known: dict[str, str], cells: dict[str, str], patients: str | None, samples: str | None
 ) -> dict[str, str]:
-    slide = derived["slide"]
-    if not patients:
-        patient = barcode[0] if (barcode := TCGA_PATIENT.match(slide)) else slide
-    elif is_missing(patient := cells[patients]) and patient not in ("NA", slide):
-        patient = ""
+    """A row's slide, patient and sample: as `known`, or else from their columns."""
+    patient = {"patient": patient_in(cells[patients])} if patients else {}
     sample = {"sample": cells[samples]} if samples and not is_missing(cells[samples]) else {}
-    return {"patient": patient} | sample | derived
+    return patient | sample | known

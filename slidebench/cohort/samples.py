@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from slidebench.cohort.identity import NO_SIGN
 from slidebench.cohort.records import Cohort, Exclusion, Record
 from slidebench.contracts import UNKNOWN, Profile
 from slidebench.errors import UserError
@@ -136,6 +137,23 @@ class Genomics:
                     f"{record.place}: '{owners[theirs]}' and '{record.patient}' are one patient, "
                     f"'{theirs}', in {self.folder}. Give them one ID."
                 )
+        if not names_patient:
+            self._check_studys_patients(before, cohort)
+
+    def _check_studys_patients(self, listed: list[Record], cohort: Cohort) -> None:
+        """The study's patients have taken the place of those that the table showed."""
+        shown = {record.slide: record.patient for record in listed}
+        firsts: dict[str, Record] = {}
+        for record in cohort.records:
+            if (first := firsts.setdefault(shown[record.slide], record)).patient != record.patient:
+                raise UserError(
+                    f"{first.place} and {record.place} are one patient, '{shown[record.slide]}', "
+                    f"but two in {self.folder}. Name the table's `patient` under `columns`."
+                )
+        # A study with no clinical file has only its samples' IDs for patients.
+        if cohort.slides_are_patients and any(r.patient != r.sample for r in cohort.records):
+            cohort.slides_are_patients = False
+            cohort.notes.remove(NO_SIGN)
 
     def _with_simulated_panels(self, shares: dict[str, float], cohort: Cohort) -> Study:
         """Each exome is dealt a panel by its patient's ID, and loses what the panel lacks."""

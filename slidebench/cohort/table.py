@@ -1,15 +1,19 @@
 """A label table, as people save it. Every cell is text."""
 
 import csv
+import gzip
 import io
+import re
 import unicodedata
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from slidebench.cohort.workbook import Line, sheets
+from slidebench.cohort.workbook import Line, sheets, visible
 from slidebench.errors import UserError, raise_all, some, suggest
 from slidebench.specs.text_file import read_text
 
@@ -17,6 +21,7 @@ MAX_BYTES = 500_000_000
 MAX_ROWS = 2_000_000
 _SEPARATORS = ",\t;|"
 HEADER_WITHIN = 30
+ARCHIVES = (".zip", ".gz")
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,21 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split()).casefold()
 
 
+def words(column: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold()))
+
+
 def read_table(
     path: Path,
     columns: Sequence[str],
     optional: Sequence[str] | None = (),
     sheet: str | None = None,
     named_at: Callable[[str], str] | None = None,
+    also: Callable[[str, Row], bool] | None = None,
 ) -> list[Row]:
     """The header is the first row that names `columns`. That also settles the separator.
-    With None for `optional`, every other column with a name of its own is read too."""
+    With None for `optional`, every other column with a name of its own is read too.
+    `also` picks further columns, by their name and the first row."""
     wanted = {plain(column) for column in columns}
     candidates = []
     for name, lines in readings(path, sheet).items():
@@ -58,6 +69,15 @@ def read_table(
         optional = [n for n in header if n and present[plain(n)] == 1 and plain(n) not in wanted]
     found = [*columns, *(column for column in optional if plain(column) in present)]
     places = _places(path, header, found, named_at)
+    if also:
+        # A repeated name is numbered as pandas does it.
+        others = {
+            f"{name}.{n}" if (n := header[:i].count(name)) else name: i
+            for i, name in enumerate(header)
+            if name and i not in places.values()
+        }
+        for row in islice(_rows(path, header, others | places, first), 1):
+            places |= {name: i for name, i in others.items() if also(name, row)}
     rows = [*_rows(path, header, places, first), *_rows(path, header, places, rest)]
     if not rows:
         raise UserError(f"The table {path} has a header and no rows.")
@@ -76,6 +96,8 @@ def readings(path: Path, sheet: str | None = None) -> dict[str, Iterator[Line]]:
         raise UserError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB for a table.")
     if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
         raise UserError(f"{path}: save it as .xlsx or .csv.")
+    if path.suffix.lower() in (".7z", ".rar", ".bz2", ".xz", ".zst", ".tar", ".tgz"):
+        raise UserError(f"{path} is an archive. Unpack it, and name the table in it.")
     return sheets(path, sheet, MAX_BYTES) if is_workbook(path) else _separations(path)
 
 
@@ -113,8 +135,31 @@ def _rows(
             yield Row(number, {c: cells[i] if i < len(cells) else "" for c, i in places.items()})
 
 
+def _unpacked(path: Path) -> bytes:
+    try:
+        if path.suffix.lower() == ".gz":
+            with gzip.open(path) as packed:
+                content = packed.read(MAX_BYTES + 1)
+        else:
+            with zipfile.ZipFile(path) as archive:
+                # macOS adds hidden files of its own.
+                names = [n for n in archive.namelist() if n.rpartition("/")[2][:1] not in ("", ".")]
+                if len(names) != 1 or is_workbook(Path(names[0])):
+                    raise UserError(
+                        f"{path} holds {some(names) or 'nothing'}, not one table of text. "
+                        "Unpack it, and name the table in it."
+                    )
+                with archive.open(names[0]) as member:
+                    content = member.read(MAX_BYTES + 1)
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged, has a password, or is not an archive.") from error
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} unpacks to over {MAX_BYTES // 10**6} MB, the limit.")
+    return content
+
+
 def _separations(path: Path) -> dict[str, Iterator[Line]]:
-    text = read_text(path)
+    text = visible(read_text(path, _unpacked(path) if path.suffix.lower() in ARCHIVES else None))
 
     def lines(separator: str) -> Iterator[Line]:
         reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)

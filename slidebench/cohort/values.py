@@ -6,12 +6,21 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.cohort.labels import find_classes, flag, meaning, numbers, recoded, stated
+from slidebench.cohort.labels import (
+    Ambiguous,
+    find_classes,
+    flag,
+    meaning,
+    numbers,
+    recoded,
+    stated,
+)
 from slidebench.cohort.questions import Unit
 from slidebench.cohort.samples import Genomics
 from slidebench.contracts import UNKNOWN
 from slidebench.errors import UserError, some
 from slidebench.specs.targets import FollowUp, Target
+from slidebench.specs.yaml_file import as_yaml
 
 Value = TypeVar("Value")
 Floats = NDArray[np.float64]
@@ -59,20 +68,23 @@ def numeric(column: str, units: Sequence[Unit], new_values: Mapping[str, str] = 
 
 def follow_up(spec: FollowUp, units: Sequence[Unit], new_values: Mapping[str, str] = {}) -> Floats:
     """[units, 2]: the time, and 1 for an event or 0 for censoring. NaN where it is missing."""
-    (time_column, status_column), recode = spec.columns, recoded(new_values)
+    (time_column, status_column, *_), recode = spec.columns, recoded(new_values)
     events, places = {}, _places(status_column, units)
     statuses = stated(map(recode, places))
     for text in (text for text in places if recode(text) in statuses):
         if (said := flag(recode(text), is_event=bool(spec.event))) is None:
-            raise UserError(
-                f"{places[text]}: '{text}' in '{status_column}' must be 1 or 0, or yes or no. "
-                "Give other words a value under `recode`."
+            raise Ambiguous(
+                f"{places[text]}: '{text}' in '{status_column}' must be 1 or 0, or yes or no. Say "
+                f"what it means with `recode: {as_yaml({status_column: {text: 'event'}})}`, or "
+                "with censored or null in place of event."
             )
         events[text] = said == bool(spec.event)
+    seen = np.array(_agreed(status_column, units, events.get), np.float64)
     times = numeric(time_column, units)
-    for row in np.flatnonzero(times < 0).tolist():
-        raise UserError(f"{units[row].records[0].place}: '{time_column}' is negative.")
-    return np.column_stack([times, np.array(_agreed(status_column, units, events.get), np.float64)])
+    if spec.censored_time:
+        last_seen = numeric(spec.censored_time, units)
+        times = np.where((seen == 0) & np.isfinite(last_seen), last_seen, times)
+    return np.column_stack([times, seen])
 
 
 def groups_of(column: str, units: Sequence[Unit]) -> dict[str, NDArray[np.bool_]]:

@@ -16,6 +16,12 @@ Line = tuple[int, list[str]]
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ParseError, ValueError)
 _LITERAL = re.compile(r'"[^"]*"|\\.')
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+
+
+def visible(text: str) -> str:
+    """Without the marks of no width that come with text pasted from a web page or a record."""
+    return _INVISIBLE.sub("", text)
 
 
 def sheets(path: Path, only: str | None, max_bytes: int) -> dict[str, Iterator[Line]]:
@@ -48,7 +54,7 @@ def _shown(cell: Any) -> str:
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
     if type(value) not in (int, float):
-        return "" if value is None else str(value).strip()
+        return "" if value is None else visible(str(value)).strip()
     style = _LITERAL.sub("", cell.number_format)
     if "%" in style:
         return f"{value * 100:.15g}%"

@@ -2,7 +2,13 @@
 
 import re
 
-_SAMPLE_BARCODE = re.compile(r"TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}-\d\d(?!\d)", re.IGNORECASE)
+PATIENT_BARCODE_LENGTH = 12
+# R turns the dashes into dots, and some pipelines into underscores.
+_BARCODE = re.compile(
+    r"(?<![A-Z0-9])TCGA(?P<mark>[-._])(?P<site>[A-Z0-9]{2})(?P=mark)(?P<patient>[A-Z0-9]{4})"
+    r"(?![A-Z0-9])(?:(?P=mark)(?P<sample>\d\d)(?!\d))?",
+    re.IGNORECASE,
+)
 
 CANCER_NAMES = {
     "ACC": "Adrenocortical Carcinoma",
@@ -42,12 +48,29 @@ CANCER_NAMES = {
 }
 
 
+def _find(text: str) -> re.Match[str] | None:
+    """The last barcode of a path. Real patients' codes start with a digit or A, which tells them
+    from a folder such as tcga_ov_test."""
+    for found in reversed(list(_BARCODE.finditer(text))):
+        is_folder = any(mark in text[found.end() :] for mark in "/\\")
+        if not is_folder or found["patient"][0] in "0123456789Aa":
+            return found
+    return None
+
+
+def patient_barcode(text: str) -> str | None:
+    """The patient's part of a barcode anywhere in an ID or path, as TCGA spells it."""
+    found = _find(text)
+    return found and f"TCGA-{found['site']}-{found['patient']}".upper()
+
+
 def is_barcode(text: str) -> bool:
-    return _SAMPLE_BARCODE.match(text) is not None
+    """Whether an ID holds a sample's barcode."""
+    return bool((found := _find(text)) and found["sample"])
 
 
 def sample_key(text: str) -> str:
     """A TCGA sample barcode or slide name cut to its 15 characters, since the vial letter
     differs between a tumour's slide and its DNA. Any other ID is unchanged."""
-    barcode = _SAMPLE_BARCODE.match(text)
-    return barcode[0].upper() if barcode else text
+    found = _find(text)
+    return f"{patient_barcode(text)}-{found['sample']}" if found and found["sample"] else text

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slidebench.cohort.labels import is_missing
-from slidebench.cohort.rows import TCGA_PATIENT
-from slidebench.cohort.survey.roles import find_roles, find_split, groupings
+from slidebench.cohort.identity import Signs, ids_of, patient_in, same_id
+from slidebench.cohort.survey.roles import find_roles, find_split
 from slidebench.cohort.survey.sheet import Sheet
 from slidebench.cohort.survey.targets import Candidate, candidate, likeliest
 from slidebench.errors import UserError, some
@@ -18,66 +17,80 @@ class Draft:
     columns: dict[str, str]
     design: dict[str, Any] = field(default_factory=dict)
     """The keys `unit`, `targets` and `split`."""
-    is_tcga: bool = False
     other_targets: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Each choice that the user should check."""
 
 
 def draft_task(
-    sheet: Sheet, given: dict[str, str], targets: Sequence[str], positive: str | None
+    whole: Sheet,
+    sheet: Sheet,
+    given: dict[str, str],
+    targets: Sequence[str],
+    positive: str | None,
 ) -> Draft:
-    """`sheet` has only the rows whose slides were found."""
+    """`sheet` has only those rows of `whole` whose slides were found."""
     notes: list[str] = []
     draft = Draft(find_roles(sheet, given, targets, notes), notes=notes)
     split, split_columns = find_split(sheet, notes)
-    patients = _patients(sheet, draft, targets)
-    taken = {*draft.columns.values(), *split_columns}
+    patients, id_columns = _patients(whole, sheet, draft, targets)
+    taken = {*draft.columns.values(), *split_columns, *id_columns}
+    usual = 2 if split else Split().folds
+    positives = dict.fromkeys(targets, positive)
     found = {
         column: each
         for column in sheet.columns
         if column in targets or column not in taken
-        if (each := candidate(sheet, column, patients, positive if column in targets else None))
+        if (each := candidate(sheet, column, patients, usual, positives.get(column)))
     }
     chosen = _chosen(sheet, found, targets, notes)
     if positive and chosen[0].keys["kind"] != "binary":
         raise UserError(f"--positive needs two classes, and '{targets[0]}' holds numbers.")
-    notes += [note for each in chosen for note in each.notes]
-    draft.other_targets = [each.keys for each in found.values() if each not in chosen]
+    notes += dict.fromkeys(note for each in chosen for note in each.notes)
+    draft.other_targets = _once([each.keys for each in found.values()], [c.keys for c in chosen])
     if by_slide := some(f"'{each.column}'" for each in chosen if each.is_by_slide):
         notes.append(f"A patient's slides differ in {by_slide}, so each slide is scored.")
-    folds = min(Split().folds, *(each.smallest_class or len(patients) for each in chosen))
-    if not split and folds < Split().folds:
+    # One target's rare class is no reason to score the others on fewer folds.
+    folds = min(usual, max(each.smallest_class or len(set(patients)) for each in chosen))
+    if folds < usual:
         notes.append(f"A class has few patients, so there are only {folds} folds.")
-    is_by_patient = ("patient" in draft.columns or draft.is_tcga) and not by_slide
+    is_by_patient = "patient" in draft.columns and not by_slide
     draft.design = {
         "unit": "patient" if is_by_patient else "slide",
-        "targets": [each.keys for each in chosen],
+        "targets": _once([each.keys for each in chosen], []),
         "split": split or {"kind": "kfold", "folds": folds},
     }
     return draft
 
 
-def _patients(sheet: Sheet, draft: Draft, targets: Sequence[str]) -> list[str]:
-    columns = draft.columns
-    slides = [row.cells[columns["slide"]] for row in sheet.rows]
-    if "patient" not in columns:
-        barcodes = [barcode[0] for slide in slides if (barcode := TCGA_PATIENT.match(slide))]
-        if len(barcodes) == len(slides):
-            draft.is_tcga = True
-            return barcodes
-        shared = groupings(sheet, columns["slide"], [*targets, *columns.values()])
-        if not any(shared.values()):
-            perhaps = f" (perhaps {some(shared)})" if shared else ""
-            draft.notes.append(
-                "No patient column was found, so each slide counts as a patient. If some have "
-                f"several, scores will be too high: add `patient` under `columns`{perhaps}."
-            )
-            return slides
-        columns["patient"] = next(filter(shared.get, shared))
-        draft.notes.append(f"'{columns['patient']}' starts each slide's ID, so is the patient.")
-    cells = (row.cells[columns["patient"]] for row in sheet.rows)
-    return [slide if is_missing(cell) else cell for slide, cell in zip(slides, cells, strict=True)]
+def _once(targets: list[dict[str, Any]], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The two time columns of one survival target each give all of it."""
+    return [keys for i, keys in enumerate(targets) if keys not in known + targets[:i]]
+
+
+def _patients(
+    whole: Sheet, sheet: Sheet, draft: Draft, targets: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Names the patient column that a run would choose. Returns the patient of each row of
+    `sheet`, and all the columns that are surely IDs."""
+    columns, slides = draft.columns, draft.columns["slide"]
+    roles = [name for role, name in columns.items() if role not in ("slide", "patient", "sample")]
+    ids = ids_of([row.cells for row in whole.rows], slides, [*targets, *roles])
+    signs = Signs.of(ids, slides)
+    if "patient" not in columns and (chosen := signs.chosen(ids)):
+        columns["patient"] = chosen[0]
+        if others := [f"'{column}'" for column in chosen[1:] if column != slides]:
+            draft.notes.append(f"The patient is read from '{chosen[0]}', not {some(others)}.")
+        elif not signs.strong:
+            draft.notes.append(f"Slides share IDs in '{chosen[0]}', so it is taken as the patient.")
+    elif "patient" not in columns:
+        draft.notes.append(
+            "No patient column was found, so each slide counts as a patient. If some have "
+            "several, scores will be too high: add `patient` under `columns`."
+        )
+    column = columns.get("patient", slides)
+    found = [same_id(patient_in(row.cells[column]) or row.cells[slides]) for row in sheet.rows]
+    return found, signs.strong
 
 
 def _chosen(

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
+from slidebench.cohort.labels import Ambiguous
 from slidebench.cohort.records import read_cohort
-from slidebench.cohort.rows import TCGA_PATIENT
 from slidebench.cohort.survey.sheet import read_sheet, slide_column
+from slidebench.cohort.table import ARCHIVES
 from slidebench.errors import UserError
 from slidebench.files import ensure_folder
 from slidebench.runner.drafting import draft_task
@@ -17,6 +18,8 @@ from slidebench.runner.init_report import InitReport
 from slidebench.runner.task_text import seen_from, task_text
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import YamlFile
+
+_PLAIN_FOLDERS = {"data", "csv", "labels", "metadata", "tables", "clinical", "dataset_csv"}
 
 
 def init(
@@ -53,23 +56,28 @@ def init(
         if not (rows := [row for row in whole.rows if row.cells[slide] not in absent]):
             raise UserError(f"No slide in '{slide}' of {table} has all of its files.")
         targets = list(dict.fromkeys(map(whole.column, targets)))
-        draft = draft_task(replace(whole, rows=rows), {"slide": slide} | given, targets, positive)
+        present = replace(whole, rows=rows)
+        draft = draft_task(whole, present, {"slide": slide} | given, targets, positive)
         keys: dict[str, Any] = {
-            "name": table.stem if out.stem == "task" else out.stem,
+            "name": _name_for(table) if out.stem == "task" else out.stem,
             "table": seen_from(out, table),
             "sheet": whole.name,
             "columns": draft.columns,
-            "patterns": {"patient": f"({TCGA_PATIENT.pattern}|.+)"} if draft.is_tcga else None,
             "slides": root and seen_from(out, root),
             "mpp": mpp,
             "features": {name: seen_from(out, path) for name, path in imported.items()} or None,
         } | draft.design
         stated = {key: value for key, value in keys.items() if value is not None}
         task = YamlFile(Path("The options"), stated, {}).parse(TaskSpec)
-        cohort = read_cohort(task, lambda _: table)
-        cohort.exclude(lacking)
-        files.read_resolutions(cohort, report)
-    report.count(task, cohort)
+        report.describe(task)
+        try:
+            cohort = read_cohort(task, lambda _: table)
+            cohort.exclude(lacking)
+            files.read_resolutions(cohort, report)
+            report.count(task, cohort)
+        except Ambiguous as question:
+            # Its answer is a line of the task, so the file is written all the same.
+            report.problems.append(str(question))
     report.notes = draft.notes
     shown = [*stated, *["mpp"] * (NOT_STATED in report.resolutions)]
     content = {key: value for key, value in keys.items() if key in shown}
@@ -77,3 +85,13 @@ def init(
     with out.open("x", encoding="utf-8") as file:
         file.write(task_text(content, draft.other_targets, report.notes))
     return report
+
+
+def _name_for(table: Path) -> str:
+    """With its folder's, since many cohorts' tables are called labels.csv."""
+    stem = Path(table.stem).stem if table.suffix.lower() in ARCHIVES else table.stem
+    folders = (table.parent.resolve() / table.name).parents
+    folder = next(each for each in folders if each.name.lower() not in _PLAIN_FOLDERS)
+    # The name is published, and a home folder's is the user's.
+    is_telling = folder.name and folder != Path.home() and folder.name.lower() not in stem.lower()
+    return f"{folder.name}_{stem}" if is_telling else stem

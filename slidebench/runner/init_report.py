@@ -30,12 +30,14 @@ class InitReport:
     problems: list[str] = field(default_factory=list)
     """What must be put right before all of it runs."""
 
-    def count(self, task: TaskSpec, cohort: Cohort) -> None:
-        keep_scorable(task, cohort, needs_labels=True)
-        design = design_or_reasons(task, cohort, None, seed=0)
+    def describe(self, task: TaskSpec) -> None:
         self.columns = task.columns.model_dump(exclude_none=True)
         split = task.split
         self.split = some(split.columns) or split.column or f"{split.folds} folds"
+
+    def count(self, task: TaskSpec, cohort: Cohort) -> None:
+        keep_scorable(task, cohort, needs_labels=True)
+        design = design_or_reasons(task, cohort, None, seed=0)
         self.patients = len({record.patient for record in cohort.records})
         self.slides = len(cohort.records)
         self.targets = {q.name: _summary(q, task.unit) for q in design.questions}
@@ -47,8 +49,8 @@ class InitReport:
 
     def __str__(self) -> str:
         unmatched = self.files_without_row
-        lines = [
-            f"{self.patients:,} patients, {self.slides:,} slides",
+        lines = [f"{self.patients:,} patients, {self.slides:,} slides"] if self.slides else []
+        lines += [
             "Columns: " + some((f"{role} = {name}" for role, name in self.columns.items()), 10),
             f"Split: {self.split}",
             *(f"Target {name}: {summary}" for name, summary in self.targets.items()),

@@ -1,23 +1,19 @@
 """A new task as commented YAML."""
 
-import math
 import os
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from slidebench.report.tables import printable
+from slidebench.specs.yaml_file import as_yaml
 
-_PLAIN = re.compile(r"(?!null$)(?:\.*/|\w)[\w./-]*", re.ASCII | re.IGNORECASE)
 _MAX_STEPS_UP = 2
 _ABOUT = {
     "table": "One row a slide. Paths start at this file's folder.",
-    "columns": "Splits keep each patient whole. `site` is the hospital, not the organ.",
-    "patterns": "The patient is the start of the TCGA barcode.",
+    "columns": "Splits keep each patient whole. A TCGA barcode stands for its patient. "
+    "`site` is the hospital, not the organ.",
     "mpp": "Microns a pixel, for the files that state none.",
     "features": "Precomputed features, used as in --encoder mean:NAME.",
     "unit": "What gets a label and a prediction: patient or slide.",
@@ -34,10 +30,10 @@ def task_text(
     for key, value in content.items():
         lines += ["", _comment(_ABOUT[key])] if key in _ABOUT else []
         if key == "targets":
-            lines += ["targets:", *(f"  - {_inline(target)}" for target in value)]
-            lines += [f"  # - {_inline(target)}" for target in other_targets]
+            lines += ["targets:", *(f"  - {as_yaml(target)}" for target in value)]
+            lines += [f"  # - {as_yaml(target)}" for target in other_targets]
         else:
-            lines.append(f"# {key}:" if value is None else f"{key}: {_inline(value)}")
+            lines.append(f"# {key}:" if value is None else f"{key}: {as_yaml(value)}")
     return "\n".join(lines) + "\n"
 
 
@@ -51,13 +47,3 @@ def seen_from(file: Path, path: Path) -> str:
 
 def _comment(text: str) -> str:
     return textwrap.fill(printable(text), 100, initial_indent="# ", subsequent_indent="#   ")
-
-
-def _inline(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_inline(k)}: {_inline(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_inline, value)) + "]"
-    if _PLAIN.fullmatch(text := str(value)):
-        return text
-    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).strip()

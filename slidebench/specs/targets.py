@@ -15,15 +15,19 @@ class FollowUp(Spec):
     """The column that says the event was seen."""
     censored: Text | None = None
     """Or the column that says it was not."""
+    censored_time: Text | None = None
+    """The time of the censored, where `time` has only that of events, as in GDC's exports."""
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.time, self.event, self.censored) if name]
+        return [name for name in (self.time, self.event, self.censored, self.censored_time) if name]
 
     @model_validator(mode="after")
     def _has_status(self) -> Self:
         if bool(self.time) != bool(self.event) + bool(self.censored):
             raise ValueError("follow-up needs `time`, and either `event` or `censored`")
+        if self.censored_time and not self.time:
+            raise ValueError("`censored_time` belongs to a `time`")
         return self
 
 

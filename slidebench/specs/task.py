@@ -25,6 +25,15 @@ class Columns(Spec):
     organ: Text | None = None
 
 
+class Identity(Spec):
+    """Settles what a table leaves open about who is who."""
+
+    ignore: Texts = ()
+    """Columns that look like a patient's ID, and are not."""
+    spellings: Annotated[Literal["same", "different"], AnyCase] | None = None
+    """Whether IDs such as 007 and 7 are one patient."""
+
+
 class Features(Spec):
     path: Text
     trained_on: Texts | None = None
@@ -108,6 +117,7 @@ class TaskSpec(Reading):
         Field(min_length=1),
     ]
     columns: Columns
+    identity: Identity = Identity()
     slides: Text | None = None
     mpp: PositiveFloat | None = None
     features: dict[
@@ -145,6 +155,12 @@ class TaskSpec(Reading):
     @property
     def has_sides(self) -> bool:
         return bool(self.split.column) or WHOLE_TABLE not in self.table
+
+    @property
+    def label_columns(self) -> list[str]:
+        """Those that targets and clinical analyses read."""
+        columns = [*(c for target in self.targets for c in target.columns), *self.clinical.columns]
+        return columns + ([self.by] if self.by else [])
 
     def names(self, role: Literal["patient", "sample"]) -> bool:
         patterns = (getattr(table.patterns, role) for table in self.tables.values())

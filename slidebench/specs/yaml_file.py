@@ -1,7 +1,8 @@
 """Reading a hand-typed YAML file into a spec, with errors that give the line."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -16,6 +17,7 @@ from slidebench.specs.text_file import read_text
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 16
 _QUOTED_KEY = re.compile(r"`(\w+)(?:: (\w+))?`")
+_PLAIN = re.compile(r"(?!null$)(?:\.*/|-?\w)[\w./-]*", re.ASCII | re.IGNORECASE)
 _NULL = "tag:yaml.org,2002:null"
 _HINTS = {
     "\\t": "Indent with spaces.",
@@ -131,6 +133,19 @@ def read_yaml(path: Path, typed_keys: Sequence[str] = ()) -> YamlFile:
         raise UserError(f"{path}{line}: not valid YAML ({cause}).{hint}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} holds a control character, which YAML forbids.") from error
+
+
+def as_yaml(value: Any) -> str:
+    """A value as one line of a task file."""
+    if value is None:
+        return "null"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_yaml(k)}: {as_yaml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_yaml, value)) + "]"
+    if _PLAIN.fullmatch(text := str(value)):
+        return text
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).strip()
 
 
 def _refuse_unbounded(text: str, path: Path) -> None:

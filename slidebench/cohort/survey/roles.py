@@ -1,22 +1,17 @@
-"""The columns that give the patient, the site, the resolution and the split."""
+"""The columns that give the site, the resolution and the split."""
 
 from collections.abc import Collection
 from typing import Any
 
+from slidebench.cohort.identity import ID_FILLERS
 from slidebench.cohort.labels import number
 from slidebench.cohort.records import SIDES, Side
-from slidebench.cohort.survey.sheet import Sheet, words
-from slidebench.cohort.table import plain
+from slidebench.cohort.survey.sheet import Sheet
+from slidebench.cohort.table import plain, words
 from slidebench.errors import some
 
-_FILLERS = {"id", "no", "nr", "num", "number", "name", "code", "barcode", "bcr", "tcga"}
-# A column's name has one of the first words, and none but those, the second and the fillers.
+# A column's name has one of the first words, and none but those, the second and an ID's fillers.
 _NAMES = {
-    "patient": (
-        {"patient", "patientid", "pat", "pid", "mrn", "case", "caseid", "subject", "subjectid"}
-        | {"participant", "donor", "submitter"},
-        {"study", "anon", "anonymous", "unique"},
-    ),
     "site": (
         {"site", "center", "centre", "hospital", "institution", "provider", "lab", "tss"},
         {"data", "medical", "source", "tissue", "submitting", "study"},
@@ -24,8 +19,7 @@ _NAMES = {
     "scanner": ({"scanner"}, {"model", "type", "vendor"}),
     "mpp": ({"mpp", "microns"}, {"x", "slide", "per", "pixel", "um"}),
 }
-_SPLIT_WORDS = {"split", "set", "fold", "partition", "subset"}
-_LEAST_PATIENTS = 6
+_SPLIT_WORDS = {"split", "set", "fold", "partition", "subset", "kfold", *SIDES}
 
 
 def find_roles(
@@ -38,14 +32,12 @@ def find_roles(
             column
             for column in sheet.columns
             if words(column) & telling
-            and words(column) <= telling | allowed | _FILLERS
+            and words(column) <= telling | allowed | ID_FILLERS
             and sheet.values(column)
             and column not in targets
+            and column != given.get("patient")
         ]
-        if role == "patient":
-            # The fewest IDs keep the most slides together, which cannot leak.
-            fitting.sort(key=lambda column: len(set(sheet.values(column))))
-        elif role == "mpp":
+        if role == "mpp":
             fitting = [c for c in fitting if all(map(number, sheet.values(c)))]
         if fitting and role not in given:
             roles[role] = fitting[0]
@@ -54,16 +46,9 @@ def find_roles(
     return roles
 
 
-def groupings(sheet: Sheet, slides: str, targets: Collection[str]) -> dict[str, bool]:
-    """Columns of IDs that some slides share, and whether each slide's own ID starts with it."""
-    least = max(_LEAST_PATIENTS, len(sheet.rows) / 10)
-    starts = {
-        column: all(row.cells[slides].startswith(row.cells[column]) for row in sheet.rows)
-        for column in sheet.columns
-        if column not in targets
-        and least <= len(set(sheet.values(column))) < len(sheet.values(column))
-    }
-    return {c: is_start for c, is_start in starts.items() if is_start or "id" in words(c)}
+def _names_a_split(column: str) -> bool:
+    own = {word.rstrip("0123456789") for word in words(column)} - {"", "is", "in", "cv", "k"}
+    return bool(own) and own <= _SPLIT_WORDS
 
 
 def find_split(sheet: Sheet, notes: list[str]) -> tuple[dict[str, Any] | None, list[str]]:
@@ -73,7 +58,7 @@ def find_split(sheet: Sheet, notes: list[str]) -> tuple[dict[str, Any] | None, l
         sides = {SIDES.get(plain(value)) for value in set(sheet.values(column))}
         if {Side.TRAIN, Side.TEST} <= sides and None not in sides:
             usable.append(column)
-        elif Side.TRAIN in sides or (words(column) and words(column) <= _SPLIT_WORDS):
+        elif Side.TRAIN in sides or _names_a_split(column):
             others.append(column)
             notes.append(f"'{column}' is not used: a split has train, test and perhaps val, only.")
     if len(usable) == 1:

@@ -1,6 +1,5 @@
 """A table that no task describes yet: its header, and the column that names the slides."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,15 @@ from pathlib import Path
 
 from slidebench.cohort.labels import is_missing, number
 from slidebench.cohort.matching import Names
-from slidebench.cohort.table import HEADER_WITHIN, Row, is_workbook, plain, read_table, readings
+from slidebench.cohort.table import (
+    HEADER_WITHIN,
+    Row,
+    is_workbook,
+    plain,
+    read_table,
+    readings,
+    words,
+)
 from slidebench.errors import UserError, some, suggest
 
 Lines = list[list[str]]
@@ -37,10 +44,6 @@ class Sheet:
             return column
         advice = suggest(name, self.columns)
         raise UserError(f"{self.path} has no single column called '{name}'. {advice}")
-
-
-def words(column: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold()))
 
 
 def read_sheet(path: Path, sheet: str | None, files: Names) -> Sheet:

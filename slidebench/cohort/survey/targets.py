@@ -5,17 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slidebench.cohort.labels import find_classes, flag, is_missing, meaning, number
-from slidebench.cohort.survey.sheet import Sheet, words
+from slidebench.cohort.labels import find_classes, is_missing, meaning, number
+from slidebench.cohort.placeholders import doubtful_classes
+from slidebench.cohort.survey.follow_up import survival_keys
+from slidebench.cohort.survey.sheet import Sheet
+from slidebench.cohort.table import words
 from slidebench.errors import UserError, some
 from slidebench.specs.targets import Target
 
 _MAX_GRADES = 10
+_MAX_GUESSES = 3
+_LEAST_LABELLED = 0.25
+"""Of the fullest column's patients, the share that a guessed target must have."""
+_MOST_LEFT_OUT = 0.1
+"""The share of the patients whose rare classes may be left out to keep the usual folds."""
 _LABEL_WORDS = {"label", "target", "class", "subtype", "diagnosis", "grade", "outcome", "response"}
-_ENDPOINTS = {"os", "pfs", "dfs", "dss", "rfs", "dfi", "pfi"}
-_TIME_WORDS = _ENDPOINTS | {"survival", "time", "followup", "follow", "death", "futime"}
-_CENSORED_WORDS = {"censored", "censorship", "censor", "censoring"}
-_EVENT_WORDS = _CENSORED_WORDS | {"event", "dead", "death", "died", "deceased", "vital"}
+_LABEL_WORDS |= {"histology", "oncotree"}
 
 
 @dataclass
@@ -25,44 +30,65 @@ class Candidate:
     """As under a task's `targets`."""
     is_by_slide: bool
     """Some patient's slides disagree."""
+    labelled: int
+    """How many patients have a value."""
+    is_doubtful: bool = False
     smallest_class: int | None = None
     notes: list[str] = field(default_factory=list)
 
 
 def candidate(
-    sheet: Sheet, column: str, patients: Sequence[str], positive: str | None = None
+    sheet: Sheet, column: str, patients: Sequence[str], folds: int, positive: str | None = None
 ) -> Candidate | None:
-    """None for a column that is constant, or that reads as IDs or free text."""
+    """None for a column that is constant, or that reads as IDs or free text. A class needs a
+    patient for each of `folds`."""
     holders, spelling = defaultdict(set), dict[str, str]()
     for row, patient in zip(sheet.rows, patients, strict=True):
         if not is_missing(text := row.cells[column]):
-            holders[meaning(text)].add(patient)
-            spelling.setdefault(meaning(text), text)
+            holders[key := meaning(text)].add(patient)
+            spelling.setdefault(key, text)
     if "+" not in holders:
         holders.pop("-", None)
     labelled = len(set().union(*holders.values()))
-    found = Candidate(column, {"column": column}, _overlap(list(holders.values())))
+    found = Candidate(column, {"column": column}, _overlap(list(holders.values())), labelled)
     numbers = [value for text in holders if (value := number(text)) is not None]
     common = {key: len(own) for key, own in holders.items() if len(own) > 1}
     is_classes = len(common) > 1 and sum(common.values()) * 2 > labelled
     is_graded = len(numbers) <= _MAX_GRADES and not any(value % 1 for value in numbers)
     if len(holders) > 2 and len(numbers) * 2 > len(holders) and not (is_classes and is_graded):
-        found.keys = _survival(sheet, column, found.notes) or found.keys | {"kind": "regression"}
+        survival = survival_keys(sheet, column, found.notes)
+        found.keys = survival or found.keys | {"kind": "regression"}
         return found
-    if not is_classes:
-        if not 2 <= len(holders) <= min(_MAX_GRADES, max(2, labelled / 2)):
-            return None
+    if is_classes:
+        common = _frequent(common, folds)
+    elif 2 <= len(holders) <= min(_MAX_GRADES, max(2, labelled / 2)):
         common = dict.fromkeys(holders, 1)  # Too few to score, as the report will say.
+    else:
+        return None
     found.is_by_slide = _overlap([holders[key] for key in common])
     found.smallest_class = max(2, min(common.values()))
-    found.keys |= _class_keys(column, [spelling[key] for key in common], positive, found.notes)
-    if lone := [spelling[key] for key in holders if key not in common]:
-        found.keys["map"] = dict.fromkeys(lone, "NA")
-        listed = some(f"'{text}'" for text in lone)
-        found.notes.append(f"'{column}': only one patient has {listed}, so `map` leaves that out.")
-    if len(numbers) == len(holders) > 2:
+    classes = [spelling[key] for key in common]
+    # The kind is the one that holds if these are missing. The report asks whether they are.
+    doubtful = set(doubtful_classes(classes)) - {positive}
+    found.is_doubtful = bool(doubtful)
+    sure = [text for text in classes if text not in doubtful]
+    found.keys |= _class_keys(column, sure if len(sure) > 1 else classes, positive, found.notes)
+    if rare := [spelling[key] for key in holders if key not in common]:
+        found.keys["map"] = dict.fromkeys(rare, "NA")
+        listed = some(f"'{text}'" for text in rare)
+        found.notes.append(f"'{column}': too few patients have {listed}, so `map` leaves that out.")
+    if len(numbers) == len(holders) and len(sure) > 2:
         found.notes.append(f"'{column}' is read as classes. For an amount, use `kind: regression`.")
     return found
+
+
+def _frequent(sizes: dict[str, int], folds: int) -> dict[str, int]:
+    """The classes that allow most folds, while two are left and few patients are lost."""
+    for least in range(folds, 2, -1):
+        kept = {key: size for key, size in sizes.items() if size >= least}
+        if len(kept) > 1 and sum(kept.values()) >= (1 - _MOST_LEFT_OUT) * sum(sizes.values()):
+            return kept
+    return sizes
 
 
 def _overlap(groups: list[set[str]]) -> bool:
@@ -87,31 +113,19 @@ def _class_keys(
     return keys
 
 
-def _survival(sheet: Sheet, time: str, notes: list[str]) -> dict[str, Any] | None:
-    if not (own := words(time)) & _TIME_WORDS:
-        return None
-    partners = [
-        column
-        for column in sheet.columns
-        if (words(column) & _EVENT_WORDS or words(column) - {"status"} <= own)
-        and words(column) & _ENDPOINTS <= (own if own & _ENDPOINTS else _ENDPOINTS)
-        and (values := set(sheet.values(column)))
-        and all(flag(value, is_event=True) is not None for value in values)
-    ]
-    partners = [column for column in partners if words(column) & own] or partners
-    if len(partners) != 1:
-        notes.append(f"If '{time}' is follow-up, use `kind: survival` with `time` and `event`.")
-        return None
-    key = "censored" if words(partners[0]) & _CENSORED_WORDS else "event"
-    said = "was censored" if key == "censored" else "had the event"
-    notes.append(f"1 in '{partners[0]}' is taken to mean that the patient {said}. Check that.")
-    return {"kind": "survival", "time": time, key: partners[0]}
+def _names_a_label(column: str) -> bool:
+    return bool(words(column) & _LABEL_WORDS) and not words(column) & {"age", "year", "days"}
 
 
 def likeliest(candidates: list[Candidate]) -> list[Candidate]:
-    """Those named like a label, or else survival and classes, or else amounts."""
-    statuses = {each.keys.get(key) for each in candidates for key in ("event", "censored")}
-    found = [each for each in candidates if each.column not in statuses]
-    found = [each for each in found if words(each.column) & _LABEL_WORDS] or found
+    """The first few that are named like a label, or else of survival and classes, or else of
+    amounts."""
+    parts = ("event", "censored", "censored_time")
+    used = {each.keys.get(key) for each in candidates for key in parts}
+    found = [each for each in candidates if each.column not in used] or candidates
+    most = max((each.labelled for each in found), default=0)
+    found = [each for each in found if each.labelled >= _LEAST_LABELLED * most]
+    found = [each for each in found if _names_a_label(each.column)] or found
+    found = [each for each in found if not each.is_doubtful] or found
     found = [each for each in found if each.keys["kind"] != "regression"] or found
-    return [each for each in found if not each.is_by_slide] or found
+    return ([each for each in found if not each.is_by_slide] or found)[:_MAX_GUESSES]

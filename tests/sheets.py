@@ -1,0 +1,65 @@
+"""Simulated label sheets, read as a run reads them."""
+
+import csv
+import re
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+import slidebench
+from slidebench.cohort.design import make_design
+from slidebench.cohort.records import keep_scorable, read_cohort
+from slidebench.runner.task_file import parse_task
+from slidebench.specs.yaml_file import read_yaml
+
+
+def write_sheet(name="t.csv", **columns):
+    """Also writes features for the column `slide`."""
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    with Path(name).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+    slides = list(dict.fromkeys(columns["slide"]))
+    np.savez("f.npz", slide_id=slides, embedding=np.random.default_rng(0).random((len(slides), 3)))
+
+
+def write_task(**keys):
+    task = {"table": "t.csv", "columns": {"slide": "slide"}, "features": {"f": "f.npz"}}
+    task |= {"targets": [{"column": "y", "kind": "binary"}]} | keys
+    Path("task.yaml").write_text(yaml.safe_dump(task))
+
+
+def init(table="t.csv", **options):
+    Path(options.get("out", "task.yaml")).unlink(missing_ok=True)
+    return slidebench.init(table, features={"f": "f.npz"}, **options)
+
+
+def spec(file="task.yaml"):
+    return parse_task(read_yaml(Path(file)))
+
+
+def cohort():
+    keep_scorable(task := spec(), found := read_cohort(task, Path), needs_labels=True)
+    return found
+
+
+def design():
+    return make_design(spec(), cohort(), None, 0)
+
+
+def labels():
+    """The first target's, by slide. A class is given by its name, and a missing one is left out."""
+    found = design()
+    question, by_slide = found.questions[0], {}
+    for unit, label in zip(found.units, question.labels.tolist(), strict=True):
+        if question.classes and label >= 0:
+            by_slide |= dict.fromkeys(unit.slides, question.outputs[label])
+        elif not question.classes and np.isfinite(label).all():
+            by_slide |= dict.fromkeys(unit.slides, label)
+    return by_slide
+
+
+def add_line(message, key, which=0):
+    """Does as a message says, and adds the line that it quotes to the task."""
+    line = re.findall(f"`({key}: .*?)`", str(message))[which]
+    Path("task.yaml").write_text(f"{Path('task.yaml').read_text()}{line}\n")

@@ -1,0 +1,180 @@
+"""No patient is on both sides. Each simulated sheet has 30 patients with two slides each."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sheets import add_line, cohort, design, init, labels, spec, write_sheet, write_task
+from slidebench import UserError
+from slidebench.cohort.identity import NO_SIGN
+from slidebench.cohort.samples import Genomics
+from slidebench.genomics.tcga import patient_barcode, sample_key
+
+NAMED = {"slide": "slide", "patient": "case_id"}
+PAIRS = {(i, i + 1) for i in range(0, 60, 2)}
+
+
+def each(template):
+    """{p} is the patient, {b} the block and {i} the slide."""
+    return [template.format(p=i // 2 + 1, b=i % 2 + 1, i=i) for i in range(60)]
+
+
+def sheet(**templates):
+    columns = {name: each(text) for name, text in ({"slide": "scan{i}"} | templates).items()}
+    write_sheet(**columns, y=[i // 2 % 2 for i in range(60)])
+    return columns["slide"]
+
+
+def patients(slides):
+    rows = {}
+    for record in cohort().records:
+        rows.setdefault(record.patient, []).append(slides.index(record.slide))
+    return {tuple(sorted(own)) for own in rows.values()}
+
+
+BARCODE = "TCGA-AB-{p:04}-01Z-00-DX{b}"
+SIGNS = {
+    "a submitter_id for each slide": {"slide": BARCODE, "submitter_id": "x{i}"},
+    "a case_id for each sample": {"slide": BARCODE, "case_id": "TCGA-AB-{p:04}-0{b}"},
+    "barcodes only in a sample column": {"Sample": "TCGA-AB-{p:04}-0{b}"},
+    "lower case": {"slide": BARCODE.lower()},
+    "behind a folder": {"slide": f"tcga_ov_test/{BARCODE}.svs"},
+    "in a folder's name": {"slide": "TCGA-AB-{p:04}/{i}.svs"},
+    "R's dots": {"slide": BARCODE.replace("-", ".")},
+    "subject_id": {"case_id": "S20-{i}", "subject_id": "u{p}"},
+    "MRN": {"case_id": "S20-{i}", "MRN": "{p}"},
+    "case or control": {"case": "{b}", "Pat. No": "{p}"},
+    "visits": {"case_no": "{b}", "PatientID": "{p}"},
+    "another ID": {"NHS number": "4{p:05}"},
+    "the start of the slide's ID": {"slide": "m{p:02}_{b}", "mouse": "m{p:02}"},
+}
+
+
+@pytest.mark.parametrize("columns", SIGNS.values(), ids=SIGNS)
+def test_run_and_init_find_the_same_patients(columns):
+    slides = sheet(**columns)
+    write_task()
+    assert patients(slides) == PAIRS and not cohort().slides_are_patients
+    assert (init(target="y").problems, spec().unit, patients(slides)) == ([], "patient", PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("columns", "better"),
+    [
+        ({"slide": BARCODE}, "slide"),
+        ({"MRN": "{p}"}, "MRN"),
+        ({"Study ID": "T{p}"}, '"Study ID"'),
+        ({"original patient id": "T{p}"}, '"original patient id"'),
+    ],
+)
+def test_a_named_column_is_checked_against_every_other_sign(columns, better):
+    slides = sheet(case_id="S20-{i}", **columns)
+    write_task(columns=NAMED)
+    with pytest.raises(UserError, match=f"line 2.*line 3.*`patient: {better}` under `columns`"):
+        cohort()
+    write_task(columns=NAMED | {"patient": better.strip('"')})
+    assert patients(slides) == PAIRS
+    (problem,) = init(target="y", columns={"patient": "case_id"}).problems
+    add_line(problem, "identity")
+    assert len(patients(slides)) == 60
+
+
+def test_a_sign_counts_across_tables():
+    for side, block in (("train", 0), ("test", 1)):
+        columns = {"slide": "s{i}", "case_id": "S20-{i}", ["MRN", "mrn"][block]: "00{p}"}
+        write_sheet(f"{side}.csv", **{c: each(t)[block::2] for c, t in columns.items()}, y=[0] * 30)
+    write_task(table={"train": "train.csv", "test": "test.csv"})
+    assert {record.side.name for record in cohort().records} == {"TEST"}
+    write_task(table={"train": "train.csv", "test": "test.csv"}, columns=NAMED)
+    with pytest.raises(UserError, match=r"(?i)`patient: MRN`"):
+        cohort()
+
+
+def test_columns_that_are_no_ids_of_people_stop_nothing():
+    others = {"block_id": "A{b}", "project_id": "X", "MRN": "removed", "sample_id": "{p}-{b}"}
+    columns = {name: each(text) for name, text in others.items()}
+    columns |= {"batch_id": [i // 6 for i in range(60)], "tile number": [i // 4 for i in range(60)]}
+    ids = [["P1-{}", "P1{}", "{}.0"][i // 2 % 3].format(i // 6) for i in range(60)]
+    write_sheet(slide=each("s{i}"), case_id=ids, **columns, y=[0] * 60)
+    write_task(columns=NAMED)
+    assert {record.patient for record in cohort().records} == set(ids)
+
+
+def respelt(first, second):
+    ids = [pair[i % 2] for i, pair in enumerate(zip(each(first), each(second), strict=True))]
+    write_sheet(slide=each("s{i}"), case_id=ids, y=[i // 2 % 2 for i in range(60)])
+    write_task(columns=NAMED)
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [("1{p}", "1{p}.0"), ("P{p}", "P\u200b{p}"), ("TCGA-AB-{p:04}", "tcga-ab-{p:04}")],
+)
+def test_an_id_that_is_surely_the_same_gives_the_clean_sheets_folds(spellings):
+    def tested():
+        found = design()
+        return [[found.units[row].id for row in fold.test] for fold in found.questions[0].folds]
+
+    respelt(spellings[0], spellings[0])
+    clean = tested()
+    respelt(*spellings)
+    assert tested() == clean
+
+
+@pytest.mark.parametrize("spellings", [("{p:03}", "{p}"), ("P-{p}", "P{p}"), ("p {p}", "P_0{p}")])
+@pytest.mark.parametrize(("answer", "count"), [(0, 30), (1, 60)])
+def test_an_id_that_may_be_the_same_is_asked_about(spellings, answer, count):
+    respelt(*spellings)
+    (problem,) = init(target="y").problems
+    with pytest.raises(UserError, match="may be one patient"):
+        cohort()
+    add_line(problem, "identity", answer)
+    assert len(patients(each("s{i}"))) == count
+
+
+def test_recode_merges_two_ids():
+    slides = sheet(case_id="p{p}")
+    write_task(columns=NAMED, recode={"case_id": {"p3": "p1"}})
+    assert (0, 1, 4, 5) in patients(slides)
+
+
+@pytest.mark.parametrize("columns", [{"slide": "slide"}, {"slide": "slide", "patient": "slide"}])
+def test_with_no_sign_the_cohort_says_that_slides_are_patients(columns):
+    sheet(sample_id="x{i}")
+    write_task(columns=columns)
+    assert (cohort().slides_are_patients, cohort().notes) == (True, [NO_SIGN])
+
+
+@pytest.mark.parametrize("has_patients", [True, False])
+def test_a_study_may_tell_whose_the_slides_are(has_patients):
+    def linked():
+        Genomics(spec(), Path("study"), found := cohort())
+        return found
+
+    slides = sheet()
+    Path("study").mkdir()
+    header = "Hugo_Symbol\tTumor_Sample_Barcode\tVariant_Classification\n"
+    rows = "".join(f"TP53\t{slide}\tMissense_Mutation\n" for slide in slides)
+    Path("study/data_mutations.txt").write_text(header + rows)
+    owners = each("p{p}") if has_patients else slides
+    rows = "".join(f"{slide}\t{owner}\n" for slide, owner in zip(slides, owners, strict=True))
+    Path("study/data_clinical_sample.txt").write_text("SAMPLE_ID\tPATIENT_ID\n" + rows)
+    write_task(genomics="study")
+    assert linked().slides_are_patients == (NO_SIGN in linked().notes) == (not has_patients)
+    if not has_patients:
+        sheet(MRN="{p}")
+        with pytest.raises(UserError, match=r"are one patient, .* but two in study"):
+            linked()
+
+
+def test_barcodes_are_found_in_any_case_and_folder():
+    assert sample_key("D:\\tcga-05-4250-01z-00-dx1.svs") == "TCGA-05-4250-01"
+    assert [patient_barcode(t) for t in ("TCGA-LUAD/1.svs", "tcga_ov_test/1.svs")] == [None, None]
+
+
+def test_a_stored_task_of_version_2():
+    shutil.copytree(Path(__file__).parent / "stored" / "task_v2", ".", dirs_exist_ok=True)
+    times = [100, 100, 250, 300, 420, 500, 610, 720, 830]
+    assert labels() == {f"s{i + 1}": [time, i < 5] for i, time in enumerate(times)}
+    assert len(design().units) == 8
