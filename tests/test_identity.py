@@ -94,8 +94,9 @@ def test_a_sign_counts_across_tables():
 def test_columns_that_are_no_ids_of_people_stop_nothing():
     others = {"block_id": "A{b}", "project_id": "X", "MRN": "removed", "sample_id": "{p}-{b}"}
     columns = {name: each(text) for name, text in others.items()}
+    columns["subject_id"] = [f"u{i // 2}" if i < 20 else ["NA", "-"][i % 2] for i in range(60)]
     columns |= {"batch_id": [i // 6 for i in range(60)], "tile number": [i // 4 for i in range(60)]}
-    ids = [["P1-{}", "P1{}", "{}.0"][i // 2 % 3].format(i // 6) for i in range(60)]
+    ids = [["P1-{}", "P1{}", "1.1{}"][i // 2 % 3].format(i // 6) for i in range(60)]
     write_sheet(slide=each("s{i}"), case_id=ids, **columns, y=[0] * 60)
     write_task(columns=NAMED)
     assert {record.patient for record in cohort().records} == set(ids)
@@ -118,8 +119,9 @@ def test_an_id_that_is_surely_the_same_gives_the_clean_sheets_folds(spellings):
 
     respelt(spellings[0], spellings[0])
     clean = tested()
-    respelt(*spellings)
-    assert tested() == clean
+    for first in spellings:
+        respelt(first, spellings[1])
+        assert tested() == clean
 
 
 @pytest.mark.parametrize("spellings", [("{p:03}", "{p}"), ("P-{p}", "P{p}"), ("p {p}", "P_0{p}")])

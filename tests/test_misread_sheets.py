@@ -125,6 +125,7 @@ def test_a_missing_value_is_no_class(classes, cell):
         "6 7 9",
         "BRCA LUAD OV",
         "LUAD LUSC normal",
+        "CCRCC PRCC Oncocytoma",
         "LumA LumB Her2 Basal Normal",
         "low intermediate high",
         "MSI-H MSI-L MSS",

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from slidebench.cohort.labels import Ambiguous, is_missing
 from slidebench.cohort.table import plain, words
-from slidebench.genomics.tcga import PATIENT_BARCODE_LENGTH, patient_barcode
+from slidebench.genomics.tcga import patient_barcode
 from slidebench.grouping import grouped
 from slidebench.specs.task import Identity
 from slidebench.specs.yaml_file import as_yaml
@@ -78,10 +78,11 @@ def may_identify(column: str, cell: str, slide: str) -> bool:
 
 
 def patient_in(cell: str) -> str:
-    """The ID that a cell gives. A TCGA sample's or slide's barcode gives its patient's."""
-    if is_missing(cell) and cell != "NA":
+    """The ID that a cell gives, or an empty one. Data frames write 101 as 101.0, and the barcode
+    of a TCGA sample or slide stands for its patient."""
+    if is_missing(cell) or cell == "-":
         return ""
-    return (len(cell) > PATIENT_BARCODE_LENGTH and patient_barcode(cell)) or cell
+    return whole[1] if (whole := _FLOAT.fullmatch(cell)) else patient_barcode(cell) or cell
 
 
 def ids_of(rows: Sequence[Mapping[str, str]], slides: str, taken: Collection[str]) -> list[Ids]:
@@ -119,7 +120,7 @@ class Signs:
         for ids in rows:
             for column in filter(ids.get, ids):
                 cells[column].append(ids[column])
-        counts = {column: len(set(map(same_id, own))) for column, own in cells.items()}
+        counts = {column: len(set(own)) for column, own in cells.items()}
 
         def rank(column: str) -> tuple[int, int, bool]:
             usual = [*_USUAL_NAMES, plain(column)].index(plain(column))
@@ -148,27 +149,18 @@ class Signs:
 def _groups_as_people(column: str, rows: Sequence[Ids], members: Sequence[str], most: int) -> bool:
     """Whether a weak sign puts each member in one group, and the groups are many and small."""
     pairs = {
-        (same_id(ids[column]), member)
-        for ids, member in zip(rows, members, strict=True)
-        if ids.get(column)
+        (ids[column], member) for ids, member in zip(rows, members, strict=True) if ids.get(column)
     }
     groups = len({group for group, _ in pairs})
     is_nested = len(pairs) == len({member for _, member in pairs})
     return is_nested and _LEAST_IDS <= groups < len(pairs) <= most * groups
 
 
-def same_id(text: str) -> str:
-    """The form in which IDs that are surely one compare equal. Data frames write 101 as 101.0."""
-    if whole := _FLOAT.fullmatch(text):
-        return whole[1]
-    return patient_barcode(text) or text
-
-
 def _similar_id(text: str) -> str:
     """The form in which IDs that may be one compare equal: P-07 and p7, but not P1-1 and P11."""
-    if barcode := patient_barcode(text):
-        return barcode
-    runs = re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFKC", same_id(text)).casefold())
+    if patient_barcode(text):
+        return text
+    runs = re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFKC", text).casefold())
     return " ".join(run.lstrip("0") or "0" for run in runs) or text
 
 
@@ -176,17 +168,15 @@ def one_spelling(rows: Sequence[Identified], identity: Identity) -> dict[str, st
     """Each patient's ID by its spellings. An ID with only one keeps it, as folds follow from it."""
     first = {row.patient: row for row in reversed(rows) if row.patient}
     spelt: dict[str, str] = {}
-    form = same_id if identity.spellings == "different" else _similar_id
-    for spellings in grouped(sorted(first, key=lambda text: (len(text), text)), form).values():
-        one = spellings[0]
-        other = next((text for text in spellings if same_id(text) != same_id(one)), None)
-        if other and not identity.spellings:
+    form = str if identity.spellings == "different" else _similar_id
+    for one, *others in grouped(sorted(first), form).values():
+        if others and not identity.spellings:
             raise Ambiguous(
-                f"'{one}' ({first[one].place}) and '{other}' ({first[other].place}) may be one "
-                "patient. If all such IDs are, add `identity: {spellings: same}` to the task. "
+                f"'{one}' ({first[one].place}) and '{others[0]}' ({first[others[0]].place}) may be "
+                "one patient. If all such IDs are, add `identity: {spellings: same}` to the task. "
                 "If none are, add `identity: {spellings: different}`."
             )
-        spelt |= dict.fromkeys(spellings, one)
+        spelt |= dict.fromkeys([one, *others], one)
     return spelt
 
 
@@ -194,7 +184,7 @@ def refuse_split_patients(rows: Sequence[Identified], signs: Signs, identity: Id
     """Stops if two patients share a sign."""
     ids, patients = [row.ids for row in rows], [row.patient for row in rows]
     weak = [c for c in signs.weak if _groups_as_people(c, ids, patients, _MOST_PATIENTS_AN_ID)]
-    form = cache(same_id if identity.spellings == "different" else _similar_id)
+    form = cache(str if identity.spellings == "different" else _similar_id)
     holders: dict[tuple[str, str], Identified] = {}
     for column in signs.strong + weak:
         for row in (row for row in rows if row.ids.get(column)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from slidebench.cohort.identity import same_id
+from slidebench.cohort.identity import patient_in
 from slidebench.cohort.labels import meaning
 from slidebench.cohort.table import Row, read_table
 from slidebench.errors import UserError
@@ -14,7 +14,7 @@ from slidebench.specs.tables import Join
 _COMPARABLE: dict[str, Callable[[str], str]] = {
     "slide": without_suffix,
     "sample": sample_key,
-    "patient": same_id,
+    "patient": patient_in,
 }
 
 
@@ -25,7 +25,7 @@ class Joined:
         self._rows: dict[str, Row] = {}
         self._asked: set[str] = set()
         rows = read_table(path, [key, *join.columns], (), join.sheet, named_at)
-        for row in (row for row in rows if row.cells[key]):
+        for row in (row for row in rows if _COMPARABLE[self._role](row.cells[key])):
             earlier = self._rows.setdefault(_COMPARABLE[self._role](row.cells[key]), row)
             if any(meaning(earlier.cells[c]) != meaning(row.cells[c]) for c in join.columns):
                 raise UserError(

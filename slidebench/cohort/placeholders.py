@@ -21,6 +21,7 @@ _STAGE = re.compile(r"(\D*?) ?(\d|\b(?:i{1,3}|iv))[a-d]?\d?\+?")
 _ORDINARY = {"normal", "other", "others", "benign", "control", "healthy", "none", "mixed", "tumor"}
 _ORDINARY |= {"tumour", "negative", "tis", "ptis", "ta", "pta", *map(str.lower, CANCER_NAMES)}
 _ORDINARY |= {"low", "intermediate", "high", "weak", "moderate", "strong"}
+_DIAGNOSIS = re.compile(r".*(oma|itis|osis|plasia|cell|tumou?r|cancer|ous|oid|ary|lar|tal)\b.*")
 _LONG_CODE = 999
 _LEAST_AMOUNTS = 5
 
@@ -40,6 +41,9 @@ def doubtful_classes(texts: Collection[str]) -> list[str]:
     def is_capitals(key: str) -> bool:
         return spelt[key].isupper() and not any(map(str.isdigit, key))
 
+    def is_strange_word(key: str) -> bool:
+        return key[0].isalpha() and not spelt[key].isupper() and not _DIAGNOSIS.fullmatch(key)
+
     rest = [key for key in spelt if key not in found]
     answers = [key for key in rest if is_plain_answer(key) and key not in values]
     stages = [key for key in rest if _STAGE.fullmatch(key) or key in values]
@@ -48,7 +52,7 @@ def doubtful_classes(texts: Collection[str]) -> list[str]:
     if 2 * len(stages) > len(rest):
         found |= set(rest) - set(stages)
     found |= _odd_one(rest, lambda key: len(key) <= 2, lambda key: len(key) >= 4)
-    found |= _odd_one(rest, lambda key: not spelt[key].isupper() and key[0].isalpha(), is_capitals)
+    found |= _odd_one(rest, is_strange_word, is_capitals)
     return [spelt[key] for key in sorted(found - _ORDINARY - {"0"}) if not is_plain_answer(key)]
 
 
@@ -105,14 +109,13 @@ def unknown_others(texts: Collection[str]) -> list[str]:
     """Of the values that a map's `*` would stand for, those that it must not take unseen. It is
     meant for values too many to name: amounts, and codes such as V600E. A word has to be named."""
     numeric = [text for text in texts if number(text) is not None]
-    codes = [text for text in texts if text not in numeric and re.search(r"\d", text)]
-    words = [text for text in texts if text not in numeric and text not in codes]
+    words = [text for text in texts if not re.search(r"\d", text)]
     is_only = len(set(map(meaning, texts))) == 1
     found = [w for w in words if not is_plain_answer(meaning(w)) and not is_only]
     found += [word for word in words if is_only and _SUSPECT.fullmatch(meaning(word))]
-    if len(codes) > len(numeric):
+    if len(texts) - len(words) > 2 * len(numeric):  # A number is out of place among codes.
         return sorted(found + numeric)
     if len(numeric) == 1:
         return sorted(found + [text for text in numeric if _is_code(meaning(text))])
     beside_zero = doubtful_numbers(dict.fromkeys(["0", *numeric], 1), len(numeric) < _LEAST_AMOUNTS)
-    return sorted(found + [text for text in numeric if text in beside_zero])
+    return sorted(found + list(set(numeric) & set(beside_zero)))

@@ -183,7 +183,7 @@ def _derived(table: Table, written: str) -> tuple[dict[str, str], str]:
     ids, misfit = {"slide": written}, ""
     for role, pattern in table.patterns if written else ():
         if pattern and (found := pattern.apply(written)):
-            ids[role] = found
+            ids[role] = patient_in(found) if role == "patient" else found
         elif pattern:
             misfit = f"'{written}' does not fit the {role} pattern {pattern.match}."
     return ids, misfit

@@ -1,8 +1,8 @@
 """TCGA's barcodes and study codes."""
 
 import re
+from functools import lru_cache
 
-PATIENT_BARCODE_LENGTH = 12
 # R turns the dashes into dots, and some pipelines into underscores.
 _BARCODE = re.compile(
     r"(?<![A-Z0-9])TCGA(?P<mark>[-._])(?P<site>[A-Z0-9]{2})(?P=mark)(?P<patient>[A-Z0-9]{4})"
@@ -58,6 +58,7 @@ def _find(text: str) -> re.Match[str] | None:
     return None
 
 
+@lru_cache(maxsize=2**16)
 def patient_barcode(text: str) -> str | None:
     """The patient's part of a barcode anywhere in an ID or path, as TCGA spells it."""
     found = _find(text)

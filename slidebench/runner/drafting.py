@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slidebench.cohort.identity import Signs, ids_of, patient_in, same_id
+from slidebench.cohort.identity import Signs, ids_of, patient_in
 from slidebench.cohort.survey.roles import find_roles, find_split
 from slidebench.cohort.survey.sheet import Sheet
 from slidebench.cohort.survey.targets import Candidate, candidate, likeliest
@@ -89,7 +89,7 @@ def _patients(
             "several, scores will be too high: add `patient` under `columns`."
         )
     column = columns.get("patient", slides)
-    found = [same_id(patient_in(row.cells[column]) or row.cells[slides]) for row in sheet.rows]
+    found = [patient_in(row.cells[column]) or row.cells[slides] for row in sheet.rows]
     return found, signs.strong
 
 
