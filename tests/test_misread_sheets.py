@@ -181,6 +181,12 @@ def test_a_code_is_no_amount(cell, keys):
     assert set(labels()) == set(SLIDES if "clinical" in keys else SLIDES[2:])
 
 
+def test_init_writes_the_task_and_asks_about_a_word_among_amounts():
+    sheet(x=["ND", "ND", *DAYS[2:]])
+    add_line(init(target="x").problems[0], "recode")
+    assert labels() == dict(zip(SLIDES[2:], DAYS[2:], strict=True))
+
+
 def test_skewed_and_signed_amounts_raise_no_doubt():
     for values in ([0, 1, 2, 3, 5, 8, 400], [-2.5, -1, 0, 3], [0, 50, 90, 95, 99], [12, 999, 3000]):
         assert doubtful_numbers(dict.fromkeys(map(str, values), 1)) == []

@@ -9,6 +9,7 @@ from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some, suggest
 from slidebench.grouping import grouped
 from slidebench.specs.targets import Target
+from slidebench.specs.yaml_file import as_yaml
 
 _MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "missing", "unknown"}
@@ -63,9 +64,9 @@ def numbers(column: str, places: Mapping[str, str]) -> dict[str, float]:
     values = {}
     for text in (text for text in places if not is_missing(text) and text != "-"):
         if (value := number(text)) is None:
-            raise UserError(
+            raise Ambiguous(
                 f"{places[text]}: '{text}' in '{column}' is not a plain number, such as 1234.5. "
-                "Correct it, empty it, or give it a value under `recode`."
+                f"Correct it, or leave it out with `recode: {as_yaml({column: {text: None}})}`."
             )
         values[text] = value
     commas, dots = ([text for text in values if mark in text] for mark in ",.")
