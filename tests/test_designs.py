@@ -104,11 +104,11 @@ def test_labels_are_derived_by_threshold_or_map(target, cells, expected):
 
 @pytest.mark.parametrize("status", ["event", "censored"])
 def test_durable_response_is_unknown_when_censored_early(status):
-    rows = cohort(targets=[{"time": "months", status: "dead", "threshold": 6}])
+    rows = cohort(targets=[{"time": "months", status: "status", "threshold": 6}])
     cases = [(5.9, 1), (5.9, 0), (6, 1), (6, 0)]
     for i, row in enumerate(rows):
         months, event = cases[i % 4]
-        row |= {"months": months, "dead": event if status == "event" else 1 - event}
+        row |= {"months": months, "status": event if status == "event" else 1 - event}
     write_table(rows)
     assert design().questions[0].labels[:4].tolist() == [0, -1, 1, 1]
 

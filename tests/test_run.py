@@ -310,3 +310,10 @@ def test_the_cache_stands_in_for_the_same_folder_only(tiny):
     write_task(slides="normalised", split={"folds": 2})
     with pytest.raises(slidebench.UserError, match="normalised does not exist"):
         run(f"mean:{tiny}")
+
+
+def test_files_of_rows_that_where_drops_are_not_reported(cli):
+    rows = feature_cohort(where={"split": "train"})
+    write_table(rows[2:])
+    outcome = cli("run --encoder mean:f --task task.yaml --dry-run")
+    assert "2 in feats.npz have no row: slide-000a, slide-000b." in outcome.err

@@ -198,7 +198,9 @@ class Plan:
     def _join(self, entries: Sequence[str], where: Path, reason: str) -> dict[str, str]:
         matched = match(self._listed, entries, str(where))
         self.cohort.exclude([Exclusion(s, reason) for s in self._listed if s not in matched])
-        if unlisted := sorted(set(entries) - set(matched.values())):
+        index = Names(entries if self.cohort.filtered else [])
+        filtered = {entry for slide in self.cohort.filtered for entry in index.find(slide)}
+        if unlisted := sorted(set(entries) - set(matched.values()) - filtered):
             log.warning("%d in %s have no row: %s.", len(unlisted), where, some(unlisted, 3))
         self.unlisted = max(self.unlisted, len(unlisted))
         return matched
