@@ -237,3 +237,30 @@ def test_two_tasks_on_the_same_patients_are_one_cohort_whatever_their_labels():
     )
     (suite,) = build_board(slidebench.run("mean:f", ["task.yaml", "other.yaml"]).records).suites
     assert "tested as one cohort" in suite.notes[0]
+
+
+def test_every_table_says_when_slides_were_taken_as_patients():
+    rows = feature_cohort(columns={"slide": "slide"})
+    write_table([{"slide": row["slide"], "label": row["label"]} for row in rows])
+    results = slidebench.run("mean:f", "task.yaml")
+    ranking, scores = repr(slidebench.leaderboard(results)).split("\n\n")[:2]
+    assert all("each taken as a patient" in text for text in (repr(results), ranking, scores))
+
+
+@pytest.mark.parametrize(
+    ("split", "test"),
+    [
+        ("kfold", "corrected resampled t-test"),
+        ("fixed", "unpaired bootstrap over patients, with the training set as given"),
+    ],
+)
+def test_an_older_record_is_ranked_with_newer_ones_on_what_both_have(split, test):
+    new, old = pair(split=split)
+    lacking = dict.fromkeys(("half_samples", "training_share", "patients")) | {"resamples": "old"}
+    if split == "kfold":
+        lacking |= {"interval": "corrected resampled t", "replicates": None}
+    scores = [score.model_copy(update=lacking) for score in old.scores]
+    board = build_board([new, old.model_copy(update={"schema_version": 2, "scores": scores})])
+    (suite,) = board.suites
+    assert (suite.test, [s.rank for s in suite.standings]) == (test, [1, 2])
+    assert "gives away the test patients' labels" in board.notes[0]

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from slidebench.cache.keys import key_of
+from slidebench.cohort.identity import NO_SIGN
 from slidebench.cohort.questions import Design, Question
 from slidebench.errors import some
 from slidebench.features.extracted import Extracted
@@ -61,6 +62,8 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
     extracted = [source for source in sources if isinstance(source, Extracted)]
     features, arithmetic_notes = report_arithmetic(extracted, plan.slide_ids)
     design_notes = _without_rare_classes(design.notes, design)
+    # A caveat stands beside the scores in every table and figure, where a note would not.
+    caveats = [task.stated_caveat, NO_SIGN if plan.cohort.slides_are_patients else ""]
     return ResultRecord(
         **about,
         seed=done.seed,
@@ -68,7 +71,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
         fast=plan.mode == Mode.FAST and bool(extracted),
         features=features,
         embedding_precision=done.embedding_precision,
-        caveat=task.stated_caveat,
+        caveat=" ".join(filter(None, caveats)),
         suites=list(task.suites),
         command=command,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
