@@ -4,15 +4,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from lifelines import CoxPHFitter
+from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.statistics import logrank_test
+from lifelines.utils import concordance_index
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 from statsmodels.discrete.discrete_model import Logit
 
 import slidebench
 from made_up import feature_cohort, write_table, write_task
+from slidebench.report.analyses import Analysis
+from slidebench.report.analysis_tables import analysis_tables
 from slidebench.runner.clinical_columns import Covariate
-from slidebench.runner.clinical_findings import adjustment, median_split
+from slidebench.runner.clinical_findings import adjustment, median_split, with_marker
+from slidebench.stats.markers import influences
+from slidebench.stats.survival import correlation_with_hazard, patient_scores
 
 FOLLOW_UP = {"time": "months", "event": "died"}
 CLINICAL = {"survival": FOLLOW_UP, "markers": ["cd8"], "covariates": ["age", "ward"]}
@@ -53,9 +59,16 @@ def test_repeats_and_slides_count_each_patient_once_and_agree_with_the_libraries
     test = logrank_test(
         table.months[high], table.months[~high], table.died[high], table.died[~high]
     )
-    ratio = np.exp([cox.params_.iloc[0], *cox.confidence_intervals_.iloc[0]])
-    assert [*split["hazard_ratio"].values()] == pytest.approx(ratio, rel=1e-3)
-    assert split["log_rank_p"] == pytest.approx(test.p_value)
+    null = CoxPHFitter().fit(table[["months", "died"]], "months", "died")
+    hazards = null.baseline_cumulative_hazard_.iloc[:, 0]
+    overlap = np.corrcoef(table.label, table.died - hazards[table.months].to_numpy())[0, 1]
+    widening = np.sqrt(1 + 2 / np.pi * overlap**2)
+    margin = stats.t.ppf(0.975, 79) * widening * cox.standard_errors_.iloc[0]
+    ratio = np.exp(cox.params_.iloc[0] + np.array([0, -margin, margin]))
+    assert found["errors"] == "cross-validated" and overlap < -0.2 and ratio[0] < 1
+    assert [*split["hazard_ratio"].values()] == pytest.approx(ratio, rel=1e-2)
+    p = 2 * stats.t.sf(np.sqrt(test.test_statistic) / widening, 79)
+    assert split["log_rank_p"] == pytest.approx(p, rel=2e-2)
 
     (marker,), own = found["markers"], table.dropna(subset="cd8")
     assert (marker["n"], marker["direction"]) == (len(own), "lower")
@@ -65,7 +78,7 @@ def test_repeats_and_slides_count_each_patient_once_and_agree_with_the_libraries
         "marker_alone": -own.cd8,
         "combined": combined,
     }.items():
-        assert marker[key]["value"] == pytest.approx(roc_auc_score(own.label, values))
+        assert marker[key]["value"] == pytest.approx(roc_auc_score(own.label, values), abs=5e-4)
         assert marker[key]["ci_low"] < marker[key]["value"] < marker[key]["ci_high"]
 
     adjusted, own = found["adjustment"], table.dropna(subset="age")
@@ -74,8 +87,11 @@ def test_repeats_and_slides_count_each_patient_once_and_agree_with_the_libraries
     oracle, terms = Logit(own.label, np.column_stack(columns)).fit(disp=0), adjusted["terms"]
     assert adjusted["n"] == len(own)
     assert [t["contrast"] for t in terms[2:]] == ["west to east", "rare categories to east"]
-    assert [t["ratio"]["value"] for t in terms] == pytest.approx(np.exp(oracle.params[:4]), 1e-4)
-    assert [t["p"] for t in terms] == pytest.approx(oracle.pvalues[:4], 1e-3)
+    assert [t["ratio"]["value"] for t in terms] == pytest.approx(np.exp(oracle.params[:4]), 5e-3)
+    covariance, dof = oracle.cov_params().to_numpy(), len(own) - 4
+    variances = (covariance.diagonal() + covariance[0] ** 2 / covariance[0, 0]) * (1 + 3 / dof)
+    p = 2 * stats.t.sf(np.abs(oracle.params) / np.sqrt(variances), dof)
+    assert [t["p"] for t in terms] == pytest.approx(p[:4], 5e-3)
 
 
 @pytest.mark.parametrize(("lacks", "direction"), [([], "lower"), (["cd8"], "higher (assumed)")])
@@ -89,6 +105,7 @@ def test_a_markers_direction_never_comes_from_the_patients_tested(lacks, directi
     write_task(table=table, clinical={"markers": "cd8"}, split={"folds": 2}, **FEATURES)
     home, away = analyses()[0]
     assert (home["cohort"], away["cohort"], away["n"]) == ("development", "away", 30)
+    assert (home["errors"], away["errors"]) == ("cross-validated", "held out")
     assert bool(home["markers"][0]["reason"]) == bool(lacks)
     assert away["markers"][0]["direction"] == direction
     assert away["markers"][0]["marker_alone"]["value"] == bool(lacks)
@@ -115,16 +132,120 @@ def test_bad_cells_are_all_named_in_a_dry_run(cli):
 def test_what_cannot_be_estimated_says_why():
     scores, labels = np.random.default_rng(0).normal(size=40), np.arange(40.0) % 2
     smoker = Covariate("smoker", labels * (np.arange(40) < 20), ("no", "yes"))
-    assert "'smoker' separates" in adjustment(scores, [smoker], labels).reason
+    assert "'smoker' separates" in adjustment(scores, [smoker], labels, 0).reason
     few = Covariate("age", np.where(np.arange(40) < 6, scores, np.nan))
-    assert "too few" in adjustment(scores, [few], labels).reason
-    assert "no covariate" in adjustment(scores, [Covariate("a", np.ones(40))], labels).reason
+    assert "too few" in adjustment(scores, [few], labels, 0).reason
+    assert "no covariate" in adjustment(scores, [Covariate("a", np.ones(40))], labels, 0).reason
     follow_up = np.column_stack([np.arange(40.0), scores > np.median(scores)])
-    split = median_split(scores, follow_up)
-    assert split.hazard_ratio is None and split.low.median_survival is None
-    assert "no event" in split.reason and split.log_rank_p < 0.01
-    assert "equal" in median_split(np.zeros(40), follow_up).reason
-    assert median_split(scores[:9], follow_up[:9]).low is None
+    split = median_split(scores, follow_up, 0)
+    assert split.hazard_ratio is None and not split.low.median_reached
+    assert "fewer than 5 events" in split.reason and split.log_rank_p < 0.01
+    assert "equal" in median_split(np.zeros(40), follow_up, 0).reason
+    assert median_split(scores[:9], follow_up[:9], 0).low is None
+
+
+@pytest.mark.parametrize(("width", "folds", "repeats"), [(32, 5, 1), (1, 20, 3)])
+def test_cross_validated_noise_is_seldom_significant(width, folds, repeats):
+    """The model is the first step of a Cox fit. One feature gives the most contrary scores."""
+    random, calibrated, usual = np.random.default_rng(0), [], []
+    for _ in range(200):
+        times, ends = random.exponential(size=(2, 100))
+        follow_up = np.column_stack([np.minimum(times, ends), times < ends])
+        residuals, noise = follow_up[:, 1] - follow_up[:, 0], random.normal(size=(100, width))
+        tests = [rows for _ in range(repeats) for rows in np.split(random.permutation(100), folds)]
+        weights = [residuals @ noise - residuals[rows] @ noise[rows] for rows in tests]
+        outputs = [noise[rows] @ own for rows, own in zip(tests, weights, strict=True)]
+        numbers = np.arange(100 * repeats) // (100 // folds)
+        _, scores = patient_scores(np.concatenate(tests), numbers, np.concatenate(outputs))
+        split = median_split(scores, follow_up, 1)
+        (term, _) = adjustment(scores, [Covariate("age", random.random(100))], follow_up, 1).terms
+        marker = with_marker("m", scores, random.random(100), np.ones(100), follow_up, 1)
+        missed = [not each.ci_low <= 1 <= each.ci_high for each in (split.hazard_ratio, term.ratio)]
+        missed += [not marker.score_alone.ci_low <= 0.5 <= marker.score_alone.ci_high]
+        calibrated.append([split.log_rank_p < 0.05, term.p < 0.05, *missed])
+        usual.append(median_split(scores, follow_up, 0).log_rank_p < 0.05)
+    assert np.mean(calibrated, axis=0).max() <= 0.07 and np.mean(usual) > 0.09
+
+
+def test_a_label_is_as_like_the_follow_up_as_it_is_correlated_with_it():
+    follow_up = np.column_stack([np.arange(1.0, 41), np.ones(40)])
+    assert correlation_with_hazard(np.arange(40.0), follow_up) < -0.8
+    assert correlation_with_hazard(np.ones(40), follow_up) == 0
+    assert correlation_with_hazard(np.arange(40.0), follow_up * [1, 0]) == 0
+
+
+@pytest.mark.parametrize("is_survival", [False, True])
+def test_the_error_of_a_concordance_is_the_jackknifes(is_survival):
+    random = np.random.default_rng(0)
+    values, events = random.integers(0, 12, 120), random.integers(0, 2, 120)
+    times = random.integers(1, 9, 120) - values // 4 if is_survival else 1 - events
+    outcomes = np.column_stack([times, events]) if is_survival else events
+    rest = ~np.eye(120, dtype=bool)
+    without = np.array([concordance_index(times[r], -values[r], events[r]) for r in rest])
+    moves = concordance_index(times, -values, events) - without
+    assert influences(outcomes.astype(float), values) == pytest.approx(moves, rel=0.04, abs=1e-9)
+
+
+def test_a_published_median_is_nobodys_time_and_counts_are_coarse():
+    random = np.random.default_rng(0)
+    scores, times, events = np.arange(200.0), random.exponential(400, 200), random.random(200) < 0.8
+    low = median_split(scores, np.column_stack([times, events]), 0).low
+    exact = KaplanMeierFitter().fit(times[:100], events[:100]).median_survival_time_
+    failures = sorted(times[:100][events[:100]])
+    around = failures[failures.index(exact) - 2 :][:5]
+    assert low.smoothed_median == round(np.mean(around)) != round(exact)
+    assert (low.events, low.median_survival) == (None, None)
+    assert low.events_at_least % 5 == 0 and 0 <= len(failures) - low.events_at_least < 5
+    # The curve reaches one half at its last event, which has none after it to be averaged with.
+    late = median_split(scores[:20], np.column_stack([scores[:20], scores[:20] % 10 < 5]), 0).low
+    assert late.median_reached and late.smoothed_median is None
+    few = median_split(scores, np.column_stack([times, scores < 4]), 0)
+    assert (few.low, few.log_rank_p) == (None, None)
+
+
+def test_values_that_a_few_patients_have_get_no_figure():
+    random = np.random.default_rng(0)
+    (scores, age), labels = random.normal(size=(2, 60)), np.arange(60.0) % 2
+    rare = np.pad([1.0, 2, 3, 4], (0, 56))
+    marker = with_marker("fusion", scores, rare, np.ones(60), labels, 0)
+    assert marker.marker_alone is marker.combined is marker.direction is None
+    covariates = [Covariate("age", age), Covariate("lines", rare)]
+    covariates += [Covariate("outlier", np.where(rare == 1, 999, age))]
+    covariates += [Covariate("male", np.sign(rare), ("no", "yes"))]
+    adjusted = adjustment(scores, covariates, labels, 0)
+    assert [term.column for term in adjusted.terms] == [None, "age"]
+    assert all(f"'{name}' is left out" in adjusted.reason for name in ("lines", "outlier", "male"))
+
+
+def test_one_patient_who_lacks_a_value_cannot_be_told_by_subtraction():
+    rows = clinical_cohort(split={"folds": 2})
+    for i, row in enumerate(rows):
+        row |= (
+            dict.fromkeys(("cd8", "age", "months"), "") if i < 2 else {"cd8": i // 2, "age": i // 4}
+        )
+    write_table(rows)
+    (found,), _ = analyses()
+    split, (marker,) = found["median_split"], found["markers"]
+    assert {split["n"], marker["n"], found["adjustment"]["n"]} == {"all but a few"}
+    assert split["low"]["n"] is marker["score_alone"] is None and marker["combined"]
+    tables = "\n".join(analysis_tables({"mean:f": [Analysis(**found)]}))
+    assert tables.count("all but a few of 80") >= 3 and "the score alone is withheld" in tables
+
+
+def test_an_analysis_of_an_earlier_release_opens_whole_and_is_not_shown():
+    stored = json.loads((Path(__file__).parent / "stored" / "v2" / "analysis.json").read_text())
+    analysis = Analysis(**stored)
+    assert analysis.model_dump(exclude_unset=True) == stored
+    (text,) = analysis_tables({"mean:f": [analysis]})
+    assert "Run the task again" in text and not any(character.isdigit() for character in text)
+
+
+def test_the_stored_analysis_of_version_3_opens_whole_and_is_shown():
+    stored = json.loads((Path(__file__).parent / "stored" / "v3" / "analysis.json").read_text())
+    analysis = Analysis(**stored)
+    assert analysis.model_dump(exclude_unset=True) == stored
+    tables = "\n".join(analysis_tables({"mean:f": [analysis]}))
+    assert f"about {stored['median_split']['low']['smoothed_median']:g}" in tables
 
 
 def test_lung_survival(shared):
@@ -138,5 +259,6 @@ def test_lung_survival(shared):
     )
     (found,), _ = analyses()
     split, adjusted = found["median_split"], found["adjustment"]
-    assert (split["low"]["events"] + split["high"]["events"], adjusted["n"]) == (337, 839)
+    events = split["low"]["events_at_least"] + split["high"]["events_at_least"]
+    assert 337 - 8 <= events <= 337 and adjusted["n"] == 839
     assert split["hazard_ratio"]["ci_low"] > 1 and adjusted["terms"][0]["ratio"]["ci_low"] > 1

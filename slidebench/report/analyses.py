@@ -17,17 +17,23 @@ class Estimate(Spec):
 
 
 class Finding(Spec):
-    n: int
-    """The patients who have all that it needs."""
+    n: int | Literal["a few", "all but a few"]
+    """The patients who have all that it needs. A few are one to four."""
     reason: str | None = None
     """Why figures are missing."""
 
 
 class ScoreGroup(Spec):
-    n: int
-    events: int
-    median_survival: float | None
-    """None if it is not reached."""
+    n: int | None
+    """None where the split's own `n` is not a number."""
+    events_at_least: int | None = None
+    """The events, rounded down to a multiple of five."""
+    median_reached: bool | None = None
+    smoothed_median: float | None = None
+    """The mean of the five event times around the median. None if there are not five."""
+    events: int | None = None
+    median_survival: float | None = None
+    """Only records of versions 1 and 2 have these two. They are exact, and are never shown."""
 
 
 class MedianSplit(Finding):
@@ -71,6 +77,9 @@ class Analysis(Spec):
     cohort: str | None = None
     n: int
     """The patients tested."""
+    errors: Literal["cross-validated", "held out"] | None = None
+    """Which standard errors its p-values and intervals use. It is None in records of versions 1
+    and 2, whose figures are not calibrated and may describe one patient, and are never shown."""
     median_split: MedianSplit | None = None
     markers: list[MarkerCombination] = Field(default_factory=list)
     adjustment: Adjustment | None = None

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, log_expit, ndtr, ndtri
+from scipy.special import expit, log_expit, stdtr, stdtrit
 
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats
+from slidebench.stats.overlap import widened_error
 
 _STEPS, _HALVINGS = 25, 20
 _TOLERANCE = 1e-6
@@ -36,8 +37,14 @@ class Effect:
     p: float
 
 
-def effects(columns: Floats, outcomes: Floats) -> list[Effect]:
-    """Logistic for [patients] of 0 and 1. Cox for [patients, 2] of times and events."""
+def effects(
+    columns: Floats, outcomes: Floats, overlap: float = 0, share: float = 1, dof: float = np.inf
+) -> list[Effect]:
+    """Logistic for [patients] of 0 and 1. Cox for [patients, 2] of times and events.
+
+    `overlap` and `share` describe the first column, as in `widened_error`. With few patients
+    Wald's errors are too small, the more so the more terms there are, which `dof` allows for.
+    """
     count, columns = columns.shape[1], columns - columns.mean(axis=0)
     if np.linalg.matrix_rank(columns, rtol=1e-6) < count:
         raise NotEstimable("a term is constant, or follows from the others")
@@ -64,7 +71,12 @@ def effects(columns: Floats, outcomes: Floats) -> list[Effect]:
         if errors.max() > _WIDEST_ERROR:
             break
         if np.abs(step).max() < _TOLERANCE:
-            return [_effect(*each) for each in zip((point + step)[:count], errors, strict=True)]
+            logarithms = (point + step)[:count]
+            added = widened_error(logarithms[0], errors[0], overlap, share) ** 2 - errors[0] ** 2
+            # A term that is correlated with the first takes on part of its error.
+            slopes = covariance[0, :count] / covariance[0, 0]
+            errors = np.sqrt((errors**2 + added * slopes**2) * (1 + (count - 1) / dof))
+            return [_effect(*pair, dof) for pair in zip(logarithms, errors, strict=True)]
         for share in 0.5 ** np.arange(_HALVINGS):
             trial = at(point + share * step)
             if trial[0] >= value - 1e-9:
@@ -73,6 +85,7 @@ def effects(columns: Floats, outcomes: Floats) -> list[Effect]:
     raise Separated(int(errors.argmax()))
 
 
-def _effect(logarithm: float, error: float) -> Effect:
-    ratio, low, high = np.exp(logarithm + ndtri(0.975) * error * np.array([0, -1, 1])).tolist()
-    return Effect(ratio, low, high, float(2 * ndtr(-abs(logarithm) / error)))
+def _effect(logarithm: float, error: float, dof: float) -> Effect:
+    margin = stdtrit(dof, 0.975) * error
+    ratio, low, high = np.exp(logarithm + margin * np.array([0, -1, 1])).tolist()
+    return Effect(ratio, low, high, float(2 * stdtr(dof, -abs(logarithm) / error)))

@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import chdtrc
+from scipy.special import stdtr
 
+from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats
+from slidebench.stats.outcomes import pearson
+from slidebench.stats.overlap import MEDIAN_SPLIT_SHARE, widened_error
 
 Mask = NDArray[np.bool_]
 
@@ -52,8 +55,23 @@ def median_survival(times: Floats, events: Floats) -> float | None:
     return float(reached[0]) if len(reached) else None
 
 
-def log_rank(times: Floats, events: Floats, is_high: Mask) -> float | None:
-    """The two-sided p. None if no event happens while both groups are at risk."""
+def smoothed_median(times: Floats, events: Floats, count: int) -> float | None:
+    """Returns the mean of the `count` event times around the median, which is itself one patient's
+    time. It is None if the median is not reached, or has too few events on either side."""
+    if (median := median_survival(times, events)) is None:
+        return None
+    failures = np.sort(times[events == 1])
+    start = int(np.median(np.flatnonzero(failures == median))) - count // 2
+    if start < 0 or start + count > len(failures):
+        return None
+    return float(failures[start : start + count].mean())
+
+
+def log_rank(
+    times: Floats, events: Floats, is_high: Mask, overlap: float = 0, dof: float = np.inf
+) -> float | None:
+    """The two-sided p, or None if no event happens while both groups are at risk. `overlap` is as
+    in `widened_error`, and the statistic is read against t on `dof` degrees of freedom."""
     is_event = events == 1
     steps = np.unique(times[is_event])
     at_risk, failed = _life_table(times, is_event, steps)
@@ -61,7 +79,19 @@ def log_rank(times: Floats, events: Floats, is_high: Mask) -> float | None:
     share = high_at_risk / at_risk
     variance = (failed * share * (1 - share) * (at_risk - failed) / (at_risk - 1).clip(1)).sum()
     excess = (high_failed - failed * share).sum()
-    return float(chdtrc(1, excess**2 / variance)) if variance else None
+    if not variance:
+        return None
+    error = widened_error(excess, np.sqrt(variance), overlap, MEDIAN_SPLIT_SHARE)
+    return float(2 * stdtr(dof, -abs(excess) / error))
+
+
+def correlation_with_hazard(values: Floats, follow_up: Floats) -> float:
+    """Returns the correlation of `values` with each patient's events less those expected by then
+    (the martingale residual), or 0 where either does not vary."""
+    if not len(values) or not follow_up[:, 1].any():
+        return 0
+    residuals = PartialLikelihood(RiskSets(follow_up), np.zeros(len(values))).gradient
+    return float(np.nan_to_num(pearson(values, residuals[:, None], np.ones((1, len(values))))[0]))
 
 
 def _life_table(

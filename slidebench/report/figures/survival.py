@@ -5,12 +5,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from slidebench.report.analyses import MedianSplit
+from slidebench.report.analyses import Analysis, MedianSplit
 from slidebench.report.figures.lots import Lot
 from slidebench.report.figures.palette import COLOURS
 from slidebench.report.figures.sheet import MUTED, Sheet
 from slidebench.stats.metrics import Floats
-from slidebench.stats.survival import above_median, kaplan_meier, patient_scores
+from slidebench.stats.survival import above_median, kaplan_meier, median_survival, patient_scores
 
 _LOOKS = {"Low": (COLOURS[0], "-"), "High": (COLOURS[1], (0, (4, 1)))}
 
@@ -18,11 +18,18 @@ _LOOKS = {"Low": (COLOURS[0], "-"), "High": (COLOURS[1], (0, (4, 1)))}
 def splits_of(lot: Lot) -> dict[str, MedianSplit]:
     """By row, as recorded. A split that could not be made is left out."""
     return {
-        row: each.median_split
+        row: analysis.median_split
+        for row, analysis in _analyses_of(lot).items()
+        if analysis.median_split and analysis.median_split.low
+    }
+
+
+def _analyses_of(lot: Lot) -> dict[str, Analysis]:
+    return {
+        row: analysis
         for row in lot.frames
-        for each in lot.result(row).record.analyses
-        if (each.target, each.group, each.cohort) == (lot.target, lot.group, lot.cohort)
-        if each.median_split and each.median_split.low
+        for analysis in lot.result(row).record.analyses
+        if (analysis.target, analysis.group, analysis.cohort) == (lot.target, lot.group, lot.cohort)
     }
 
 
@@ -37,13 +44,16 @@ def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def draw_survival(lot: Lot) -> Sheet:
-    splits = splits_of(lot)
+    splits, analyses = splits_of(lot), _analyses_of(lot)
     score = f"chance of {lot.classes[1]}" if lot.kind == "binary" else "score"
     sheet = lot.sheet(
         f"Patients are split at the median held-out {score}. Ticks mark censoring. HR is the "
         "hazard ratio of high to low, with its 95% interval."
     )
-    titles = [f"{row}\n{_findings(split)}" for row, split in splits.items()]
+    titles = [
+        f"{row}\n{_findings(split) if analyses[row].errors else 'Run again for HR and p'}"
+        for row, split in splits.items()
+    ]
     for row, axes in zip(splits, sheet.panels(titles, 2.4, (0.75, 1.15)), strict=True):
         halves = halves_of(lot.frames[row])
         end = max(half["time"].max() for half in halves.values())
@@ -65,11 +75,14 @@ def draw_survival(lot: Lot) -> Sheet:
 
 def _curve(axes: Axes, name: str, times: Floats, events: Floats) -> None:
     (colour, dashes), (steps, surviving) = _LOOKS[name], kaplan_meier(times, events)
-    axes.step([0, *steps], [1, *surviving], where="post", color=colour, ls=dashes, label=name)
+    median = median_survival(times, events)
+    label = f"{name}: {events.sum():.0f} events, median "
+    label += "not reached" if median is None else f"{median:.4g}"
+    axes.step([0, *steps], [1, *surviving], where="post", color=colour, ls=dashes, label=label)
     is_censored = np.isin(steps, times[events == 0])
     axes.plot(steps[is_censored], surviving[is_censored], "|", color=colour, mew=0.4, ms=3.5)
 
 
 def _findings(split: MedianSplit) -> str:
     p = "" if split.log_rank_p is None else f"\nLog-rank p = {split.log_rank_p:.2g}"
-    return f"HR {split.hazard_ratio or 'not estimable'}{p}"
+    return f"HR {split.hazard_ratio or 'not given'}{p}"
