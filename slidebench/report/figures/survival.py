@@ -69,7 +69,7 @@ def draw_survival(lot: Lot) -> Sheet:
             for tick in ticks:
                 at_risk, across = str((times >= tick).sum()), axes.get_xaxis_transform()
                 axes.text(tick, y, at_risk, size=7, ha="center", transform=across)
-        axes.legend(loc="lower left", fontsize=7)
+        axes.legend(loc="best", fontsize=7)
     return sheet
 
 
