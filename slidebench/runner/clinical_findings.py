@@ -107,8 +107,11 @@ def with_marker(
             marker_alone, widened_error(marker_alone - 0.5, errors[1], overlap, share=0)
         ),
         combined=estimate(combined, widened_error(combined - 0.5, errors[2], overlap)),
-        # A weak score truly lowers a good marker, so a loss is not contrary to the training.
-        gain=estimate(combined - marker_alone, widened_error(0, errors[3], overlap), least=-1),
+        # A loss may be true, as a weak score lowers a good marker. A gain over a contrary marker
+        # is as doubtful as the marker's own figure.
+        gain=estimate(
+            combined - marker_alone, widened_error(marker_alone - 0.5, errors[3], overlap), least=-1
+        ),
     )
 
 
