@@ -167,6 +167,18 @@ def test_cross_validated_noise_is_seldom_significant(width, folds, repeats):
     assert np.mean(calibrated, axis=0).max() <= 0.07 and np.mean(usual) > 0.09
 
 
+def test_the_interval_of_a_large_ratio_per_sd_allows_for_the_error_of_the_sd():
+    """Two patients in a hundred have a wide spread, so the SD is uncertain."""
+    random, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        scores = random.normal(size=500) * np.where(random.random(500) < 0.02, 3, 1)
+        follow_up = np.column_stack([random.exponential(np.exp(-2 * scores)), np.ones(500)])
+        age = Covariate("age", random.random(500))
+        ratio = adjustment(scores, [age], follow_up, 0).terms[0].ratio
+        covered.append(ratio.ci_low <= np.exp(2 * np.sqrt(0.98 + 0.02 * 9)) <= ratio.ci_high)
+    assert np.mean(covered) >= 0.92
+
+
 def test_a_label_is_as_like_the_follow_up_as_it_is_correlated_with_it():
     follow_up = np.column_stack([np.arange(1.0, 41), np.ones(40)])
     assert correlation_with_hazard(np.arange(40.0), follow_up) < -0.8

@@ -20,7 +20,7 @@ from slidebench.report.analyses import (
 )
 from slidebench.runner.clinical_columns import Covariate
 from slidebench.stats import survival
-from slidebench.stats.adjustment import Effect, NotEstimable, Separated, effects
+from slidebench.stats.adjustment import Effect, NotEstimable, Separated, effects, with_error_of_sd
 from slidebench.stats.intervals import least_margin
 from slidebench.stats.markers import concordance, influences, percentile_ranks
 from slidebench.stats.metrics import Floats
@@ -141,10 +141,10 @@ def adjustment(
         return Adjustment(**about, reason=f"'{name}' separates the outcomes: no ratio is finite")
     except NotEstimable as error:
         return Adjustment(**about, reason=str(error))
-    estimated = [
-        Term(column=column, contrast=contrast, ratio=_ratio(effect), p=_rounded(effect.p))
-        for (column, contrast, _), effect in zip(terms, found, strict=True)
-    ]
+    estimated = []
+    for (column, contrast, values), effect in zip(terms, found, strict=True):
+        ratio = _ratio(with_error_of_sd(effect, values) if contrast == "per SD" else effect)
+        estimated.append(Term(column=column, contrast=contrast, ratio=ratio, p=_rounded(effect.p)))
     used = {term.column for term in estimated}
     left_out = [
         f"'{c.name}' is left out, as it {_HARDLY_VARIES}" for c in covariates if c.name not in used

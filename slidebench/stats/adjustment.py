@@ -1,9 +1,9 @@
 """Unpenalised logistic and Cox regression on a few terms, with Wald intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import expit, log_expit, stdtr, stdtrit
+from scipy.special import expit, log_expit, ndtri, stdtr, stdtrit
 
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats
@@ -83,6 +83,16 @@ def effects(
                 break
         point, (value, gradient, information) = point + share * step, trial
     raise Separated(int(errors.argmax()))
+
+
+def with_error_of_sd(effect: Effect, values: Floats) -> Effect:
+    """Widens the interval of a ratio per SD, since the SD of `values` is an estimate too. That
+    error is in proportion to each end, so it moves neither across 1, and p stays."""
+    squares = (values - values.mean()) ** 2
+    share = ndtri(0.975) * squares.std() / squares.mean() / (2 * np.sqrt(len(values)))
+    middle, ends = np.log(effect.ratio), np.log([effect.ci_low, effect.ci_high])
+    low, high = np.exp(middle + [-1, 1] * np.hypot(ends - middle, share * ends)).tolist()
+    return replace(effect, ci_low=low, ci_high=high)
 
 
 def _effect(logarithm: float, error: float, dof: float) -> Effect:
