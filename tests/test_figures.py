@@ -113,13 +113,15 @@ def test_repeats_count_each_patient_once(lots):
 def test_kaplan_meier_shows_the_recorded_split(lots, target):
     lot = replace(lots[target], frames={"mean:f": lots[target].frames["mean:f"]})
     split, (low, high) = splits_of(lot)["mean:f"], halves_of(lot.frames["mean:f"]).values()
-    assert (len(low), high["event"].sum()) == (split.low.n, split.high.events)
-    p = logrank_test(low["time"], high["time"], low["event"], high["event"]).p_value
-    assert p == pytest.approx(split.log_rank_p)
+    assert (len(low), high["event"].sum() // 5 * 5) == (split.low.n, split.high.events_at_least)
+    p = split.log_rank_p
+    assert p > logrank_test(low["time"], high["time"], low["event"], high["event"]).p_value - 1e-3
     (axes,) = draw_survival(lot).figure.axes
     assert f"{split.hazard_ratio}" in axes.get_title() and f"{p:.2g}" in axes.get_title()
     fitted = KaplanMeierFitter().fit(low["time"], low["event"])
     assert axes.lines[0].get_ydata() == pytest.approx(fitted.survival_function_.iloc[:, 0].tolist())
+    legend = f"Low: {low['event'].sum():.0f} events, median {fitted.median_survival_time_:g}"
+    assert axes.get_legend().get_texts()[0].get_text() == legend
     at_risk = [str((low["time"] >= tick).sum()) for tick in axes.get_xticks()]
     assert [text.get_text() for text in axes.texts][2 : 2 + len(at_risk)] == at_risk
 
