@@ -130,7 +130,7 @@ def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:
                 models.append(PROTOCOLS[question.kind](TrainingData(*given, fold.tuning, seed)))
                 tested = question.tested(fold)
                 fits.append(Fit(tested, models[-1](embedding[tested]), len(fold.train)))
-            first, *external = answers_of(question, fits)
+            first, *external = answers_of(replace(question, half_samples=[]), fits)
             answers = {"fixed": first}
             if not is_fixed:
                 once = Answer(replace(question, folds=question.folds[:FOLDS]), first.fits[:FOLDS])

@@ -20,7 +20,7 @@ from slidebench_plugins.protocols import probe
 
 BETTER = 1.4
 """C's signal, as a multiple of A's."""
-CLASS_SHARES = {"binary": [0.6, 0.4], "multiclass": [0.4, 0.3, 0.2, 0.1]}
+CLASS_SHARES = [0.4, 0.3, 0.2, 0.1]
 PREVALENCES = np.geomspace(0.05, 0.4, 12)
 SKEW = 1.5
 """The standard deviation of a skewed target's logarithm."""
@@ -41,6 +41,10 @@ class Study:
     slides: int = 1
     targets: int = 1
     sites: int = 0
+    prevalence: float = 0.4
+    hidden: float = 0
+    """The share of positives that look like negatives. C shows half of those too."""
+    npv: float | None = None
     is_fine_tuned: bool = False
     effort: float = 1
     """Its replicates, as a multiple of the usual number."""
@@ -59,6 +63,8 @@ class Simulation:
         spec = {"name": "t", "table": "t", "columns": columns, "slides": "s", "split": study.split}
         if study.kind == "multiclass":
             spec["metric"] = "weighted_kappa"  # The usual metrics are scored too.
+        if study.npv:
+            spec["clinical"] = {"npv": study.npv}
         self.task = TaskSpec.model_validate(spec)
         self.design = Design([self._unit(*each) for each in enumerate(self.owners)])
         # Targets correlate at 0.8 on the latent scale.
@@ -101,9 +107,12 @@ class Simulation:
     def _labels(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each patient's label, and the [patients, directions] in which it moves an embedding."""
         kind = self.study.kind
-        if kind in CLASS_SHARES:
-            cuts = np.quantile(latent, np.cumsum(CLASS_SHARES[kind])[:-1])
-            labels = np.searchsorted(cuts, latent)
+        if kind in ("binary", "multiclass"):
+            cuts = [1 - self.study.prevalence] if kind == "binary" else np.cumsum(CLASS_SHARES)[:-1]
+            sides = np.split(latent, [self.study.patients])
+            labels = np.concatenate(
+                [np.searchsorted(np.quantile(s, cuts), s) for s in sides if len(s)]
+            )
             return labels, np.eye(len(cuts) + 1)[labels][:, 1:] - 0.5
         if kind == "biomarkers":
             own = latent[:, None] + self._normal(self.count, len(PREVALENCES))
@@ -121,8 +130,8 @@ class Simulation:
     def _question(self, name: str, labels: np.ndarray, seed: int) -> Question:
         kind, splitter = self.study.kind, Splitter(self.task, self.design, seed)
         strata, outputs = np.zeros(len(labels), np.intp), ("value",)
-        if kind in CLASS_SHARES:
-            strata, outputs = labels, tuple("abcd"[: len(CLASS_SHARES[kind])])
+        if kind in ("binary", "multiclass"):
+            strata, outputs = labels, tuple("abcd"[: labels.max() + 1])
         elif kind == "survival":
             strata = labels[:, 1].astype(np.intp)
         folds = splitter.folds(strata, tuple("abcd"[: strata.max() + 1]), name)
@@ -157,7 +166,9 @@ class Simulation:
         if study.sites:  # Each encoder sees the label more plainly at some sites than at others.
             strengths = strengths * (1 + self._normal(3, study.sites) / 3)
             strengths = strengths[:, self.owners % study.sites]
-        found[..., : signal.shape[1]] += strengths[..., None] * signal
+        is_hidden = self.random.random(self.count) < study.hidden * np.array([[1], [1], [0.5]])
+        signal = np.where(is_hidden[:, self.owners, None], -0.5, signal)
+        found[..., : signal.shape[2]] += strengths[..., None] * signal
         return found.astype(np.float32)
 
     def _answers(self, question: Question, embeddings: np.ndarray) -> list[Answer]:

@@ -65,10 +65,10 @@ def test_records_made_apart_are_still_paired(monkeypatch, tmp_path):
 
 
 def test_labels_few_enough_to_try_need_the_users_own_key(monkeypatch, tmp_path):
-    feature_cohort(20)
+    feature_cohort(18)
     monkeypatch.delenv("SLIDEBENCH_KEY")
     monkeypatch.setattr(
-        "slidebench.runner.resamples.user_config_path", lambda name: tmp_path / "config"
+        "slidebench.runner.secret.user_config_path", lambda name: tmp_path / "config"
     )
     first, again = run().records[0], run().records[0]
     key = tmp_path / "config" / "key"
@@ -76,7 +76,7 @@ def test_labels_few_enough_to_try_need_the_users_own_key(monkeypatch, tmp_path):
 
     monkeypatch.setenv("SLIDEBENCH_KEY", "a guess")
     guessed = run().records[0]
-    for name in ("design", "resamples"):
+    for name in ("design", "resamples", "patients"):
         assert getattr(guessed.scores[0], name) != getattr(first.scores[0], name)
     assert guessed.digests["design"] != first.digests["design"]
     assert guessed.scores[0].value == first.scores[0].value
@@ -85,7 +85,7 @@ def test_labels_few_enough_to_try_need_the_users_own_key(monkeypatch, tmp_path):
     assert run().records[0].scores == first.scores
 
 
-def test_a_rare_target_beside_common_ones_has_no_digest_of_its_own():
+def test_a_rare_target_beside_common_ones_has_no_digest_of_its_own(monkeypatch):
     targets = [{"column": name, "kind": "binary"} for name in ("label", "rare")]
     rows = feature_cohort(100, targets=targets, site_effects=False)
     write_table([row | {"rare": int(i < 10)} for i, row in enumerate(rows)])
@@ -93,6 +93,9 @@ def test_a_rare_target_beside_common_ones_has_no_digest_of_its_own():
     plain = json.loads((results.folders[0] / "request.json").read_text())["designs"]
     text = (results.folders[0] / "result.json").read_text()
     assert [digest in text for digest in plain] == [True, False]
+    # Nor does the common target make the rare one's resamples safe without a key.
+    monkeypatch.setenv("SLIDEBENCH_KEY", "a guess")
+    assert run().records[0].scores[1].resamples != results.records[0].scores[1].resamples
 
 
 @pytest.mark.parametrize("classes", [["common", "Erdheim-Chester"], ["a", "Erdheim-Chester", "z"]])

@@ -114,8 +114,10 @@ def test_the_mean_squared_error_of_skewed_labels_is_covered():
     assert np.mean(means + 2 * stats.sem(errors**2, axis=1) > truth) < 0.6
     assert np.mean(means + margins > truth) > 0.92
     assert np.median([tail_margin(row) or 0 for row in normal(5, 100, 200)]) == 0
-    assert error_dof("mse", normal(6, 3000)) == pytest.approx(1000, rel=0.1)
-    assert error_dof("mse", np.r_[100, normal(7, 50)]) == 1
+    assert error_dof(normal(6, 3000), False) == pytest.approx(1000, rel=0.1)
+    assert error_dof(np.r_[100, normal(7, 50)], False) == 1
+    mostly_zero = np.r_[np.zeros(90), 0.1, 2, 5, 10, 15, 20, 30, 40, 60, 80]
+    assert tail_margin(mostly_zero) <= 80**2
 
 
 def test_the_t_test_over_folds_stands_beside_the_ranking_test():
@@ -143,3 +145,12 @@ def test_a_protocol_that_cannot_fit_a_half_keeps_its_score_and_says_so():
     assert "leave out the luck of the training set" in results.records[0].notes[-1]
     test = slidebench.leaderboard(results, check=True).board.suites[0].test
     assert test.endswith("with the training set as given")
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_a_single_draw_of_very_few_shots_still_shows_its_luck(studies, k):
+    split = {"kind": "few_shot", "column": "side", "k": [k], "draws": 1}
+    (question,) = studies.Simulation(studies.Study("binary", 60, 20, split), [2]).design.questions
+    assert len({half.train.tobytes() for half in question.half_samples}) > 2
+    for half in question.half_samples:
+        assert set(question.labels[half.train]) == {0, 1} and half.train.max() < 60

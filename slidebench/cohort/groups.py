@@ -12,7 +12,7 @@ from slidebench.specs.targets import Target
 
 Mask = NDArray[np.bool_]
 
-MIN_GROUP = 4
+MIN_GROUP = 5
 """Patients. Fewer give no score, and so rare a value may be a stray cell's text."""
 
 

@@ -79,6 +79,13 @@ class Question:
         return {"classes": len(self.outputs), "biomarkers": 2}.get(self.label_kind, 0)
 
     @property
+    def portable_labels(self) -> NDArray[Any]:
+        """In bytes that are the same on every machine."""
+        if self.labels.dtype.kind == "f":
+            return np.where(np.isnan(self.labels), np.nan, self.labels).astype("<f8")
+        return self.labels.astype("<i2")
+
+    @property
     def counted(self) -> Indices:
         """The outputs that are scored."""
         return np.unique(np.concatenate([*self.groups.values()] or [np.arange(len(self.outputs))]))

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cohort.questions import Question, Unit
-from slidebench.cohort.splits import Fold, Indices, stratified_folds, tuning_folds
+from slidebench.cohort.splits import Fold, Indices, shuffled, stratified_folds, tuning_folds
 from slidebench.grouping import grouped
 
 HALF_SAMPLES = 8
-_FEWEST_TO_HALVE = 4
 _MOST_CROSS_CHECKED = 200
 _MOST_DRAW_OVERLAP = 0.5
 """Draws that share more of their patients cannot show how much other patients would differ."""
@@ -70,22 +69,30 @@ def _strata(question: Question) -> Indices:
 def _half_of(fold: Fold, number: int, patients: NDArray[np.object_], strata: Indices) -> Fold:
     seed = f"half-sample {number}"
 
-    def half(rows: Indices) -> Indices:
-        """A class that is too small to fit on in halves is kept whole."""
+    def half(rows: Indices, pool: Indices) -> Indices:
+        """A class of one patient cannot be halved. Another from the `pool` takes its place."""
         classes = np.unique(strata[rows], return_inverse=True)[1]
-        is_kept = stratified_folds(classes, patients[rows].tolist(), 2, seed) == 0
-        for each in range(classes.max() + 1):
-            members = classes == each
-            if len(set(patients[rows[members]])) < _FEWEST_TO_HALVE or not is_kept[members].any():
-                is_kept |= members
-        return np.asarray(rows[is_kept])
+        kept = [rows[stratified_folds(classes, patients[rows].tolist(), 2, seed) == 0]]
+        for stratum in np.unique(strata[rows]):
+            members, others = rows[strata[rows] == stratum], pool[strata[pool] == stratum]
+            if len(members) == 1 and len(others):
+                kept[0] = np.setdiff1d(kept[0], members)
+                kept.append(others[shuffled(patients[others].tolist(), seed)[:1]])
+            elif not np.isin(members, kept[0]).any():
+                kept.append(members)
+        return np.sort(np.concatenate(kept))
 
+    # A few-shot draw comes from the units that its split offers for pretraining.
+    pool = fold.pretrain if fold.k else fold.train[:0]
     if fold.given_validation or not fold.refit:
-        fitted, validation = (half(fold.train[side]) for side in fold.tuning[0])
+        fitted, validation = (
+            half(fold.train[fold.tuning[0][0]], pool),
+            half(fold.validation, pool[:0]),
+        )
         train = np.concatenate([fitted, validation])
         tuning = [(np.arange(len(fitted)), np.arange(len(fitted), len(train)))]
     else:
-        train = half(fold.train)
+        train = half(fold.train, pool)
         classes = np.unique(strata[train], return_inverse=True)[1]
         tuning = tuning_folds(classes, [patients[train].tolist()], seed)
     return replace(fold, train=train, tuning=tuning, half_sample=number)

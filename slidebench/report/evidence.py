@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from slidebench.report.record import EvidencedScore
-from slidebench.stats.intervals import score_interval
+from slidebench.stats.intervals import interval_around, score_interval
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import Evidence
 
@@ -26,7 +26,7 @@ def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
         margins=np.array([max(s.value - s.ci_low, s.ci_high - s.value) for s in scores]),
         # It follows from the labels, so what one record states holds for all.
         least_margin=max(score.least_margin or 0 for score in scores),
-        half_samples=_table([score.half_samples for score in scores]),
+        half_samples=_half_samples(scores),
         draw_overlap=max(overlaps, default=None),
         training_shares=np.array(shares) if is_paired and None not in shares else None,
         dof=min(dofs, default=None),
@@ -35,18 +35,23 @@ def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
 
 
 def interval_of(score: EvidencedScore) -> tuple[float, float]:
-    evidence, error = evidence_of([score]), None
-    if evidence.has_training_luck and (score.training_share is not None or not score.test_to_train):
-        found = evidence.spread(np.ones((1, 1)))
-        error = float(found.errors[0]), float(found.freedom[0])
-    replicates = None if evidence.replicates is None else evidence.replicates[0]
-    values = score.folds or [score.value]
-    low, high = score_interval(
-        score.metric, values, score.test_to_train, replicates, score.n, score.least_margin, error
-    )
-    if score.tail_margin:
-        high = max(high, score.value + score.tail_margin)
-    return low, high
+    evidence, margin = evidence_of([score]), score.least_margin
+    if score.patients is None:  # Versions 1 and 2.
+        replicates = None if evidence.replicates is None else evidence.replicates[0]
+        values = score.folds or [score.value]
+        return score_interval(
+            score.metric, values, score.test_to_train, replicates, score.n, margin
+        )
+    found = evidence.spread(np.ones((1, 1)))
+    error, dof = float(found.errors[0]), float(found.freedom[0])
+    low, high = interval_around(score.metric, score.value, error, dof, score.n, margin)
+    return low, max(high, score.value + (score.tail_margin or 0))
+
+
+def _half_samples(scores: Sequence[EvidencedScore]) -> Floats | None:
+    """A score that has none gets a row of NaN, so that the others keep theirs."""
+    width = max(len(score.half_samples or ()) for score in scores)
+    return _table([score.half_samples or [None] * width for score in scores])
 
 
 def _table(rows: Sequence[Sequence[float | None] | None]) -> Floats | None:

@@ -18,7 +18,7 @@ REQUEST_FILE = "request.json"
 
 LOWER_IS_BETTER = frozenset({"mse"})
 FEWEST_DESCRIBED = 5
-"""Nothing that is published describes a group of fewer patients."""
+"""A class, a biomarker or a clinical group with fewer patients is not described on its own."""
 
 
 class Score(Spec):
@@ -58,7 +58,7 @@ class EvidencedScore(Score):
     test_to_train: float | None = None
     replicates: list[float | None] | None = None
     """`value` under resamples of the tested patients, the models held fixed."""
-    least_margin: float | None = Field(None, ge=0, le=0.5)
+    least_margin: float | None = Field(None, ge=0, le=1)
     """The shortest arm of an interval, from the number of patients in the rarest class."""
     tail_margin: float | None = Field(None, ge=0)
     """The shortest upper arm of a mean squared error, from how long the labels' tail is."""

@@ -18,6 +18,7 @@ from slidebench.report.analyses import (
     ScoreGroup,
     Term,
 )
+from slidebench.report.record import FEWEST_DESCRIBED
 from slidebench.runner.clinical_columns import Covariate
 from slidebench.stats import survival
 from slidebench.stats.adjustment import Effect, NotEstimable, Separated, effects, with_error_of_sd
@@ -26,7 +27,7 @@ from slidebench.stats.markers import concordance, influences, percentile_ranks
 from slidebench.stats.metrics import Floats
 from slidebench.stats.overlap import MEDIAN_SPLIT_SHARE, widened_error
 
-FEWEST = 5
+FEWEST = FEWEST_DESCRIBED
 """Patients in anything that is described, so that no figure or category is one patient's."""
 _EVENTS_PER_TERM = 2
 _HARDLY_VARIES = f"varies in fewer than {FEWEST} patients"

@@ -272,11 +272,9 @@ def _of_long_tails(answer: Answer, metric: str) -> dict[str, float | None]:
     if metric == "mse":
         trained = answer.question.folds[0].train
         margin = tail_margin(labels[np.union1d(trained, answer.tested)])
-    # Two digits are enough, and give no patient's value away.
-    return {
-        "dof": float(f"{error_dof(metric, errors):.2g}"),
-        "tail_margin": margin and float(f"{margin:.2g}"),
-    }
+    dof = error_dof(errors, is_r2_of_folds=metric == "r2" and not answer.is_one_test)
+    # More digits could give away the value of the most extreme patient.
+    return {"dof": float(f"{dof:.2g}"), "tail_margin": margin and float(f"{margin:.1g}")}
 
 
 def _defined(values: Floats, digits: int) -> list[float] | None:

@@ -12,6 +12,7 @@ REPLICATES = 1000
 FOLD_REPLICATES = 400
 """Cross-validation needs only their variance, and a task may have hundreds of targets."""
 _AT_ONCE = 100
+_MOST_LOG_STRETCH = 5
 _RANGES = {"pearson": (-1, 1), "weighted_kappa": (-1, 1), "mse": (0, np.inf), "r2": (-np.inf, 1)}
 _CLASSES_COUNT_ALIKE = {"auroc", WITHIN_STRATUM, "balanced_accuracy", "c_index"}
 
@@ -31,7 +32,11 @@ def least_margin(metric: str, class_sizes: Sequence[int]) -> float | None:
     if metric not in _CLASSES_COUNT_ALIKE or not sizes:
         return None
     z = float(ndtri(0.975))
-    return z**2 / (min(sizes) + z**2) / max(len(sizes), 2)
+    # One or two patients hardly vary under resampling, yet two encoders may differ on all of them.
+    # Three and four count alike, so that the margin does not publish their number.
+    fewest = min(sizes) if min(sizes) >= 5 else 3
+    share = z**2 / (fewest + z**2) if min(sizes) > 2 else 1.5
+    return share / max(len(sizes), 2)
 
 
 def tail_margin(labels: Floats) -> float | None:
@@ -42,16 +47,16 @@ def tail_margin(labels: Floats) -> float | None:
     """
     squares, count = np.sort((labels - np.median(labels)) ** 2)[::-1], len(labels)
     # A target that is mostly one value has nothing but zeros so far down.
-    step = squares[0] / squares[min(int(np.sqrt(count)), int(np.count_nonzero(squares)) - 1)]
-    return float(60 * squares[0] * (step - 3) / count**1.5) if step > 3 else None
+    step = squares[0] / squares[min(int(np.sqrt(count)), int(np.count_nonzero(squares)) // 2)]
+    return float(squares[0] * min(60 * (step - 3) / count**1.5, 1)) if step > 3 else None
 
 
-def error_dof(metric: str, errors: Floats) -> float:
+def error_dof(errors: Floats, is_r2_of_folds: bool) -> float:
     """The number of patients who in effect carry a regression's error, less a few that were
-    chosen by simulation. R² loses more, since its denominator has the same long tail."""
+    chosen by simulation. The R² of a small fold loses more, since it divides by a long tail too."""
     squares = (errors / (np.abs(errors).max() or 1)) ** 2
     carriers = squares.sum() ** 2 / (squares @ squares) if squares.any() else len(errors)
-    return max(float(carriers) - (8 if metric == "r2" else 2), 1)
+    return max(float(carriers) - (8 if is_r2_of_folds else 2), 1)
 
 
 def patient_resamples(patients: int, seed: int | NDArray[np.uint32]) -> Iterator[Floats]:
@@ -63,6 +68,30 @@ def patient_resamples(patients: int, seed: int | NDArray[np.uint32]) -> Iterator
         yield np.array([np.bincount(row, minlength=patients) for row in draws], np.float64)
 
 
+def interval_around(
+    metric: str, value: float, error: float, dof: float, units: int, margin: float | None
+) -> tuple[float, float]:
+    """From a score's whole standard error. Neither arm is shorter than `margin`."""
+    least, most = range_of(metric)
+    if np.isinf(most - least):
+        gap = abs(value - (least if np.isinf(most) else most))
+        error = min(error, _MOST_LOG_STRETCH * gap / stdtrit(dof, 0.975))
+    if error < 1e-12 and np.isfinite(most - least):
+        ends = _of_equal_folds(value, least, most, units)
+    else:
+        ends = _bounded(value, error, least, most, units, dof)
+    return _with_margin(metric, value, float(min(*ends, value)), float(max(*ends, value)), margin)
+
+
+def _with_margin(
+    metric: str, value: float, low: float, high: float, margin: float | None
+) -> tuple[float, float]:
+    if margin and high - low > 1e-9:  # A constant prediction scores the same on any patients.
+        low, high = min(low, value - margin), max(high, value + margin)
+    least, most = range_of(metric)
+    return max(low, least), min(high, most)
+
+
 def score_interval(
     metric: str,
     values: Sequence[float],
@@ -70,28 +99,19 @@ def score_interval(
     replicates: Floats | None,
     units: int,
     margin: float | None = None,
-    error: tuple[float, float] | None = None,
 ) -> tuple[float, float]:
-    """Of the mean of `values`: the folds', the draws', or the one of a fixed test set. Neither
-    arm is shorter than `margin`. `error` is the whole standard error and its degrees of freedom.
-    Without it, they come from the folds or else from the replicates."""
+    """The interval in a record of version 1 or 2, of the mean of its folds' or draws' `values`."""
     mean, (least, most) = float(np.mean(values)), range_of(metric)
-    is_flat = error[0] < 1e-12 if error else np.ptp(values) < 1e-12
-    if test_to_train and is_flat and np.isfinite(most - least):
-        low, high = _of_equal_folds(values[0], least, most, units)
-    elif error:
-        ends = _bounded(mean, error[0], least, most, units, error[1])
-        low, high = float(min(*ends, mean)), float(max(*ends, mean))
-    elif test_to_train:
+    if test_to_train:
         low, high = corrected_interval(values, test_to_train)
+        if np.ptp(values) < 1e-12 and np.isfinite(most - least):
+            low, high = _of_equal_folds(values[0], least, most, units)
     else:
         assert replicates is not None
         # Near a bound, as with an AUROC of 0.95, percentiles alone are too narrow on the far side.
         ends = _bounded(mean, float(np.nanstd(replicates)), least, most, units)
         low, high = bootstrap_interval(values, replicates, ends)
-    if margin and high - low > 1e-9:  # A constant prediction scores the same on any patients.
-        low, high = min(low, mean - margin), max(high, mean + margin)
-    return max(low, least), min(high, most)
+    return _with_margin(metric, mean, low, high, margin)
 
 
 def bootstrap_interval(

@@ -68,8 +68,9 @@ class Evidence:
 
     @property
     def has_training_luck(self) -> bool:
-        measures = self.test_to_train, self.half_samples, self.draw_overlap
-        return any(measure is not None for measure in measures)
+        if self.half_samples is not None:
+            return bool(np.isfinite(self.half_samples).all())
+        return self.test_to_train is not None or self.draw_overlap is not None
 
     @property
     def test(self) -> str:
@@ -116,7 +117,7 @@ class Evidence:
     def _of_one_test(self, contrasts: Floats) -> list[_Variance]:
         parts = [self._over_patients(contrasts)]
         if self.half_samples is not None:
-            parts.append(_variance(contrasts @ self.half_samples))
+            parts.append(_variance(contrasts @ np.nan_to_num(self.half_samples)))
         if self.folds is not None:
             variance, dof = _variance(contrasts @ self.folds)
             # The draws come from one pool, whose own luck no number of draws averages out.

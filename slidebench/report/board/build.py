@@ -135,7 +135,8 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
             yield (
                 f"'{name}' has results under {len(own)} designs, which differ in seed, labels, "
                 f"splits or patients and are never pooled or ranked together: "
-                f"{some(task.title for task in own)}."
+                f"{some(task.title for task in own)}. On a small cohort, or with a rare class, "
+                "results must also come from one release and one SLIDEBENCH_KEY."
             )
     for synthetic in (False, True):
         if len(seeds := sorted({t.seed for t in tasks if t.synthetic == synthetic})) > 1:
