@@ -47,7 +47,7 @@ STUDIES = {
     "k-fold, weak, 1000": Study(patients=1000, signal=0.2),
     "k-fold, easy, 120": Study(patients=120, signal=2.5, npv=0.9),
     "k-fold, 5 positives, some hidden": Study(prevalence=0.025, signal=4, hidden=0.3, effort=0.6),
-    "k-fold, 20 positives, some hidden": Study(prevalence=0.1, signal=4, hidden=0.3, effort=0.6),
+    "k-fold, 15 positives, some hidden": Study(prevalence=0.075, signal=4, hidden=0.3, effort=0.6),
     "k-fold, 256 wide": Study(width=256, signal=1.8),
     "k-fold, 10 sites held out": Study(split={"group": "site"}, sites=10),
     "fixed, 60 + 400, 64 wide": Study(patients=60, tested=400, split=FIXED, width=64),

@@ -163,11 +163,13 @@ def test_equal_folds_are_as_uncertain_as_their_patients(right):
     assert score_interval("auroc", [0.5] * 5, 0.25, None, 20) == (0.5, 0.5)
 
 
-def test_the_least_margin_is_the_rarest_classs_share_of_wilsons_bound():
-    unseen = proportion_confint(0, 5, method="wilson")[1]
+def test_the_least_margin_is_the_rarest_classs_share_of_the_exact_bound():
+    unseen = proportion_confint(0, 5, method="beta")[1]
     assert least_margin("auroc", [195, 5]) == pytest.approx(unseen / 2)
     assert least_margin("c_index", [5]) == pytest.approx(unseen / 2)
     assert least_margin("balanced_accuracy", [50, 5, 0, 9]) == pytest.approx(unseen / 3)
+    assert least_margin("auroc", [195, 3]) == least_margin("auroc", [195, 4]) > unseen / 2
+    assert least_margin("balanced_accuracy", [195, 1]) > 0.5
     assert least_margin("mse", []) is None
     assert score_interval("auroc", [0.5] * 5, 0.25, None, 200, 0.2) == (0.5, 0.5)
 

@@ -16,6 +16,7 @@ from slidebench.cohort.splits import Fold, Indices, shuffled, stratified_folds, 
 from slidebench.grouping import grouped
 
 HALF_SAMPLES = 8
+_FEWEST_TO_HALVE = 8
 _MOST_CROSS_CHECKED = 200
 _MOST_DRAW_OVERLAP = 0.5
 """Draws that share more of their patients cannot show how much other patients would differ."""
@@ -70,16 +71,16 @@ def _half_of(fold: Fold, number: int, patients: NDArray[np.object_], strata: Ind
     seed = f"half-sample {number}"
 
     def half(rows: Indices, pool: Indices) -> Indices:
-        """A class of one patient cannot be halved. Another from the `pool` takes its place."""
+        """A class with too few to halve is drawn anew from the `pool`, if that is large enough."""
         classes = np.unique(strata[rows], return_inverse=True)[1]
-        kept = [rows[stratified_folds(classes, patients[rows].tolist(), 2, seed) == 0]]
+        is_kept = stratified_folds(classes, patients[rows].tolist(), 2, seed) == 0
+        kept = []
         for stratum in np.unique(strata[rows]):
-            members, others = rows[strata[rows] == stratum], pool[strata[pool] == stratum]
-            if len(members) == 1 and len(others):
-                kept[0] = np.setdiff1d(kept[0], members)
-                kept.append(others[shuffled(patients[others].tolist(), seed)[:1]])
-            elif not np.isin(members, kept[0]).any():
-                kept.append(members)
+            is_member, others = strata[rows] == stratum, pool[strata[pool] == stratum]
+            if (count := is_member.sum()) < _FEWEST_TO_HALVE and len(others) >= 2 * count:
+                kept.append(others[shuffled(patients[others].tolist(), seed)[:count]])
+            else:
+                kept.append(rows[is_member & is_kept if is_kept[is_member].any() else is_member])
         return np.sort(np.concatenate(kept))
 
     # A few-shot draw comes from the units that its split offers for pretraining.

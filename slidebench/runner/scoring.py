@@ -49,6 +49,7 @@ METRICS: dict[str, dict[str, Metric]] = {
 }
 """By the kind of target. The first is ranked by, unless the task names another."""
 
+_FEWEST_IN_A_FOLD = 3
 _BIOMARKER_REPLICATES = 40
 """A panel has hundreds of biomarkers, and their tests need only a variance."""
 
@@ -128,8 +129,9 @@ class Scorer:
             return {"interval": "patient bootstrap", "draw_overlap": answer.draw_overlap}
         tests = sum(len(fit.units) for fit in answer.fits)
         ratio = {"test_to_train": tests / sum(fit.trained for fit in answer.fits)}
-        if self._task.split.group == "site":
-            # Sites differ by more than their patients show, so only the folds tell the error.
+        # Sites differ by more than their patients show, and a fold's one or two positives hardly
+        # vary under resampling. Only the folds then tell the error.
+        if self._task.split.group == "site" or _has_few_in_a_fold(answer):
             return ratio | {"interval": "corrected resampled t"}
         share = round(training_share(answer), 2)
         return ratio | {"interval": "corrected patient bootstrap", "training_share": share}
@@ -228,6 +230,14 @@ def _biomarker_evidence(
             half_samples=_defined(by_half[:, column], 3),
             least_margin=round(least_margin(metric, sizes[:, column].tolist()) or 0, 4),
         )
+
+
+def _has_few_in_a_fold(answer: Answer) -> bool:
+    question = answer.question
+    if question.kind not in ("binary", "survival"):
+        return False
+    sizes = [_members(question, fit.units).sum(axis=0).min() for fit in answer.fits]
+    return bool(np.mean(sizes) < _FEWEST_IN_A_FOLD)
 
 
 def _members(question: Question, rows: NDArray[np.intp]) -> NDArray[np.bool_]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from slidebench.stats.metrics import WITHIN_STRATUM, Floats
 
@@ -25,18 +25,17 @@ def least_margin(metric: str, class_sizes: Sequence[int]) -> float | None:
     """How far the patients whom a small class fails to show could move a score.
 
     Folds and resamples vary only as the tested patients do. With m of a class, a share of up to
-    z² / (m + z²) of it (Wilson's bound for none in m) may be of a kind that was not drawn, such
+    1 - 0.025^(1/m) of it (the exact bound for none in m) may be of a kind that was not drawn, such
     as a hard one. The class carries 1 / classes of the score.
     """
     sizes = [size for size in class_sizes if size]
     if metric not in _CLASSES_COUNT_ALIKE or not sizes:
         return None
-    z = float(ndtri(0.975))
     # One or two patients hardly vary under resampling, yet two encoders may differ on all of them.
     # Three and four count alike, so that the margin does not publish their number.
     fewest = min(sizes) if min(sizes) >= 5 else 3
-    share = z**2 / (fewest + z**2) if min(sizes) > 2 else 1.5
-    return share / max(len(sizes), 2)
+    share = 1 - 0.025 ** (1 / fewest) if min(sizes) > 2 else 1.5
+    return float(share) / max(len(sizes), 2)
 
 
 def tail_margin(labels: Floats) -> float | None:
