@@ -1,5 +1,6 @@
 """No patient is on both sides. Each simulated sheet has 30 patients with two slides each."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -96,7 +97,7 @@ def test_columns_that_are_no_ids_of_people_stop_nothing():
     columns = {name: each(text) for name, text in others.items()}
     columns["subject_id"] = [f"u{i // 2}" if i < 20 else ["NA", "-"][i % 2] for i in range(60)]
     columns |= {"batch_id": [i // 6 for i in range(60)], "tile number": [i // 4 for i in range(60)]}
-    ids = [["P1-{}", "P1{}", "1.1{}"][i // 2 % 3].format(i // 6) for i in range(60)]
+    ids = [["P1-{}", "P2{}", "1.1{}"][i // 2 % 3].format(i // 6) for i in range(60)]
     write_sheet(slide=each("s{i}"), case_id=ids, **columns, y=[0] * 60)
     write_task(columns=NAMED)
     assert {record.patient for record in cohort().records} == set(ids)
@@ -110,7 +111,12 @@ def respelt(first, second):
 
 @pytest.mark.parametrize(
     "spellings",
-    [("1{p}", "1{p}.0"), ("P{p}", "P\u200b{p}"), ("TCGA-AB-{p:04}", "tcga-ab-{p:04}")],
+    [
+        ("1{p}", "1{p}.0"),
+        ("1{p}", "1{p}.00"),
+        ("P{p}", "P\u200b{p}"),
+        ("TCGA-AB-{p:04}", "tcga-ab-{p:04}"),
+    ],
 )
 def test_an_id_that_is_surely_the_same_gives_the_clean_sheets_folds(spellings):
     def tested():
@@ -124,7 +130,20 @@ def test_an_id_that_is_surely_the_same_gives_the_clean_sheets_folds(spellings):
         assert tested() == clean
 
 
-@pytest.mark.parametrize("spellings", [("{p:03}", "{p}"), ("P-{p}", "P{p}"), ("p {p}", "P_0{p}")])
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ("{p:03}", "{p}"),
+        ("P-{p}", "P{p}"),
+        ("p {p}", "P_0{p}"),
+        ("1,1{p:02}", "11{p:02}"),
+        ("1{p:02}-456", "1{p:02}456"),
+        ("LU-AD-{p}", "LUAD-{p}"),
+        ("S21-0{p:03}", "S210{p:03}"),
+        ("1{p:02}.000", "1{p:02}"),
+        ("1.{p:02}E+02", "1{p:02}"),
+    ],
+)
 @pytest.mark.parametrize(("answer", "count"), [(0, 30), (1, 60)])
 def test_an_id_that_may_be_the_same_is_asked_about(spellings, answer, count):
     respelt(*spellings)
@@ -168,6 +187,147 @@ def test_a_study_may_tell_whose_the_slides_are(has_patients):
         sheet(MRN="{p}")
         with pytest.raises(UserError, match=r"are one patient, .* but two in study"):
             linked()
+
+
+def follow(message, key, which=0):
+    """Pastes the line that a message quotes, in place of the old one if it says so."""
+    task = Path("task.yaml")
+    if key == "patient":
+        line = re.findall(r"`(patient: .*?)`", str(message))[0]
+        task.write_text(re.sub(r"(?m)^(  )patient: .*$", rf"\1{line}", task.read_text()))
+        return
+    if "replace the task's `identity`" in str(message):
+        task.write_text(re.sub(r"(?m)^identity:.*\n(  .*\n)*", "", task.read_text()))
+    add_line(message, key, which)
+
+
+def stop():
+    with pytest.raises(UserError) as caught:
+        cohort()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name",
+    re.split(
+        r",\s+",
+        """patient_uid, patient_key, subject_key, mrn_hash, hashed_mrn, MRN_deid, deid_patient,
+        Patient (anonymised), Patient Ref, patientno, patient_index, site_patient_id, NHS number,
+        slide_patient_id, Patientennummer, patient_label, patient_local_id, hospital number""",
+    ),
+)
+@pytest.mark.parametrize("each_has", [2, 6])
+def test_an_accession_does_not_beat_a_patient_column(name, each_has):
+    owners = [i // each_has + 500 for i in range(120)]
+    slides, cases = [f"s{i}" for i in range(120)], [f"S21-{i}" for i in range(120)]
+    write_sheet(slide=slides, case_id=cases, **{name: owners}, y=[p % 2 for p in owners])
+    write_task(columns=NAMED)
+    follow(stop(), "patient")
+    assert len(patients(slides)) == len(set(owners))
+
+
+@pytest.mark.parametrize("first", ["", "C3L-0001", "17"])
+def test_barcodes_count_whatever_the_first_row_has(first):
+    slides = each("s{i}")
+    write_sheet(slide=slides, case_id=each("S{i}"), old=[first, *each(BARCODE)[1:]], y=[0] * 60)
+    write_task(columns=NAMED)
+    follow(stop(), "patient")
+    assert patients(slides) > PAIRS - {(0, 1)}
+
+
+def test_a_few_barcodes_among_remarks_are_not_the_patient_column():
+    write_sheet(slide=each("s{i}"), remark=[""] * 59 + ["like TCGA-AB-1234"], y=[0, 1] * 30)
+    assert (init(target="y").problems, len(cohort().records)) == ([], 60)
+
+
+CATEGORIES = ["hospital", "histology", "study", "pathology", "hospital_id", "study_id", "stain_id"]
+CATEGORIES += ["diagnosis_id", "physician_id", "patient_stage", "patient_hospital_id"]
+
+
+@pytest.mark.parametrize("patient", ["patient_id", "case_id"])
+@pytest.mark.parametrize(("each_has", "values"), [(1, 9), (1, 12), (3, 12)])
+def test_ordinary_columns_stop_no_task(patient, each_has, values):
+    owners = [i // each_has for i in range(40 * each_has)]
+    columns = {name: [f"H{p % values}" for p in owners] for name in CATEGORIES}
+    columns |= {"patient_age": [40 + p % 27 for p in owners], patient: owners}
+    columns |= {"patient_sex": ["FM"[p % 2] for p in owners]}
+    columns |= {"patient_psa": [p % 30 / 4 for p in owners]}
+    columns |= {"patient_town": ["x" * (1 + p % 25) for p in owners]}
+    slides = [f"s{i}" for i in range(len(owners))]
+    write_sheet(slide=slides, **columns, y=[p % 2 for p in owners])
+    write_task(columns={"slide": "slide", "patient": patient})
+    assert len(patients(slides)) == 40
+
+
+@pytest.mark.parametrize(("names", "values"), [(CATEGORIES, 12), (["stain_id", "histology"], 20)])
+def test_a_category_is_not_taken_for_the_patient(names, values):
+    columns = {name: [f"H{i % values}" for i in range(120)] for name in names}
+    write_sheet(slide=(slides := [f"s{i}" for i in range(120)]), **columns, y=[0, 1] * 60)
+    write_task()
+    assert (len(patients(slides)), cohort().notes) == (120, [NO_SIGN])
+    assert (init(target="y").problems, spec().columns.patient) == ([], None)
+
+
+@pytest.mark.parametrize("slide", ["scan{i}", "lung/scan{i}.svs"])
+@pytest.mark.parametrize("columns", [NAMED, {"slide": "slide"}])
+def test_a_copy_of_the_slides_id_is_no_sign(slide, columns):
+    sheet(slide=slide, case_id="scan{i}")
+    write_task(columns=columns)
+    assert cohort().slides_are_patients and NO_SIGN in cohort().notes
+
+
+def test_a_full_column_comes_before_a_half_empty_one():
+    slides, numbers = each("s{i}"), each("7{p}")[:30] + [""] * 30
+    write_sheet(slide=slides, MRN=numbers, case_id=[*each("c{p}")[:-1], "c99"], y=[0] * 60)
+    write_task()
+    assert (len(cohort().records), len(patients(slides))) == (60, 31)
+    write_sheet(slide=slides, MRN=numbers, case_id=each("c{i}"), y=[0, 0, 1, 1] * 15)
+    (problem,) = init(target="y").problems
+    assert re.search(r"`patient: MRN`.*leaves out the slides with no ID there: 30", problem)
+
+
+@pytest.mark.parametrize("text", ["ND", "n.d.", "removed", "no consent", "0", "-1", "9999"])
+@pytest.mark.parametrize("template", ["P{p}", "1{p:02}"])
+def test_a_placeholder_is_no_patient(text, template):
+    slides, ids = each("s{i}"), [text] * 4 + each(template)[4:]
+    write_sheet(slide=slides, patient=ids, y=[0, 0, 1, 1] * 15)
+    write_task()
+    assert patients(slides) == PAIRS - {(0, 1), (2, 3)}
+    assert (init(target="y").problems, spec().unit) == ([], "patient")
+    assert [each.reason for each in cohort().excluded] == ["no patient ID"] * 4
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [*map(str, range(120))],
+        ["ND", "AB", "JK", "LM", "RS", "TW"],
+        ["abcdef", "1b2c3d", "a1b2c3", "12ab34", "ab12cd", "123abc", "a12345"],
+    ],
+)
+def test_ids_that_are_like_the_rest_are_patients(ids):
+    write_sheet(slide=[f"s{i}" for i in range(2 * len(ids))], case_id=ids * 2, y=[0] * 2 * len(ids))
+    write_task(columns=NAMED)
+    assert {record.patient for record in cohort().records} == set(ids)
+
+
+@pytest.mark.parametrize("start", [{}, {"identity": {}}, {"identity": {"ignore": "old, no"}}])
+def test_each_suggested_identity_keeps_what_the_task_had(start):
+    ids = [f"{'0' * (i % 2)}{i // 2 + 1}" for i in range(60)]
+    others = {name: [i % 20 + 1 for i in range(60)] for name in ("Case #", "MRN")}
+    write_sheet(slide=each("s{i}"), patient=ids, **others, y=[0] * 60)
+    write_task(columns={"slide": "slide", "patient": "patient"}, **start)
+    for _ in range(3):
+        follow(stop(), "identity")
+    assert patients(each("s{i}")) == PAIRS
+    assert ("old, no" in spec().identity.ignore) == bool(start.get("identity"))
+
+
+def test_a_column_that_one_file_lacks_is_not_suggested():
+    write_sheet("a.csv", slide=each("a{i}"), case_id=each("A{i}"), MRN=each("{p}"), y=[0] * 60)
+    write_sheet("b.csv", slide=each("b{i}"), case_id=each("B{i}"), y=[0] * 60)
+    write_task(table={"train": "a.csv", "test": "b.csv"}, columns=NAMED)
+    assert "give them one ID" in stop() and "`patient:" not in stop()
 
 
 def test_barcodes_are_found_in_any_case_and_folder():

@@ -5,42 +5,33 @@ column of IDs is a weak sign, which counts only if it groups the rows as patient
 patients may share a sign.
 """
 
+import math
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from pathlib import PureWindowsPath
 from typing import Protocol
 
-from slidebench.cohort.labels import Ambiguous, is_missing
+from slidebench.cohort.id_cells import first_spellings, parted, patient_in, placeholders
+from slidebench.cohort.id_names import Named, named, names_patient, names_person
+from slidebench.cohort.labels import Ambiguous
 from slidebench.cohort.table import plain, words
+from slidebench.filenames import without_suffix
 from slidebench.genomics.tcga import patient_barcode
-from slidebench.grouping import grouped
-from slidebench.specs.task import Identity
+from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import as_yaml
 
 Ids = dict[str, str]
 """A row's IDs by column. An empty cell gives an empty ID."""
 
-ID_FILLERS = {"id", "no", "nr", "num", "number", "name", "code", "barcode", "bcr", "tcga"}
-_PATIENT_WORDS = {"patient", "pat", "pt", "case", "subject", "participant", "donor", "person"}
-_PATIENT_WORDS |= {"individual", "submitter", "pid", "mrn", "usubjid", "subjid"}
-_PATIENT_WORDS |= {f"{word}id" for word in _PATIENT_WORDS}
-_QUALIFIERS = {"study", "anon", "anonymous", "unique", "cases", "identifier", "uuid", "x", "y", "1"}
-_ID_WORDS = {"id", "identifier", "uuid", "guid", "accession", "barcode", "pseudonym", "pseudonyms"}
-_ID_WORDS |= {"studyid", "sampleid", "specimenid", "recordid", "empi", "uhid"}
-_NUMBERED = {"nhs", "hospital", "medical", "record", "chart", "study", "trial", "pathology", "path"}
-_NUMBERED |= {"histology", "sample", "specimen", "biopsy"}
-_NOT_PEOPLE = {"slide", "file", "image", "scan", "scanner", "batch", "run", "plate", "tma", "block"}
-_NOT_PEOPLE |= {"site", "center", "centre", "project", "pathologist", "class", "label", "fold"}
 _USUAL_NAMES = ["patient_id", "patient id", "patientid", "patient"]
 _USUAL_NAMES += [n.replace("patient", who) for who in ("case", "subject") for n in _USUAL_NAMES]
 _USUAL_NAMES += ["case_submitter_id", "submitter_id", "bcr_patient_barcode"]
 _LEAST_IDS = 6
-_MOST_SLIDES_AN_ID, _MOST_PATIENTS_AN_ID = 12, 5
-"""On average. A weak sign with larger groups is more likely a batch or a site."""
-_FLOAT = re.compile(r"(\d+)[.,]0")
+_MOST_CATEGORIES = 14
+"""So few values are more likely stains, hospitals or diagnoses than people."""
+_FRACTION = re.compile(r"-?\d*[.,]\d+")
 
 NO_SIGN = (
     "Slides with no sign of whose they are were each taken as a patient. If a patient has several, "
@@ -48,7 +39,28 @@ NO_SIGN = (
 )
 
 
+@dataclass(frozen=True)
+class _Sizes:
+    """The largest average group at which a weak sign still counts."""
+
+    to_choose: float
+    to_stop: float
+    to_overrule: float
+    """To stop although the table has a column that is surely of people."""
+
+
+_SIZES = {
+    Named.PATIENT_AND_MORE: _Sizes(math.inf, math.inf, math.inf),
+    Named.RECORD: _Sizes(12, 12, 5),
+    None: _Sizes(12, 12, 5),  # It starts each slide's ID.
+    Named.ABOUT_PATIENT: _Sizes(0, 12, 0),
+    Named.OTHER_ID: _Sizes(2, 5, 2),
+}
+
+
 class Identified(Protocol):
+    @property
+    def slide(self) -> str: ...
     @property
     def patient(self) -> str: ...
     @property
@@ -57,62 +69,48 @@ class Identified(Protocol):
     def place(self) -> str: ...
 
 
-@cache
-def names_patient(column: str) -> bool:
-    own = words(column)
-    is_telling = bool(own & _PATIENT_WORDS) and own not in ({"submitter"}, {"pt"})  # pT is a stage.
-    return is_telling and own <= _PATIENT_WORDS | _QUALIFIERS | ID_FILLERS
-
-
-@cache
-def _names_id(column: str) -> bool:
-    own = words(column)
-    is_numbered = bool(own & _NUMBERED) and own <= _NUMBERED | ID_FILLERS
-    return (is_numbered or bool(own & _ID_WORDS)) and not own & _NOT_PEOPLE
-
-
-def may_identify(column: str, cell: str, slide: str) -> bool:
-    """Whether a column is worth reading, to judge by one row."""
-    is_named = names_patient(column) or _names_id(column)
-    return is_named or bool(cell and (slide.startswith(cell) or patient_barcode(cell)))
-
-
-def patient_in(cell: str) -> str:
-    """The ID that a cell gives, or an empty one. Data frames write 101 as 101.0, and the barcode
-    of a TCGA sample or slide stands for its patient."""
-    if is_missing(cell) or cell == "-":
-        return ""
-    return whole[1] if (whole := _FLOAT.fullmatch(cell)) else patient_barcode(cell) or cell
-
-
 def ids_of(rows: Sequence[Mapping[str, str]], slides: str, taken: Collection[str]) -> list[Ids]:
     """The IDs in each row of one file. `taken` are the columns known to hold something else."""
     found: list[Ids] = [{} for _ in rows]
-    others = {plain(column) for column in taken}
-    for column, first in rows[0].items():
-        if plain(column) in others or not may_identify(column, first, rows[0][slides]):
-            continue
+    others, names = {plain(column) for column in taken}, [row[slides] for row in rows]
+    for column in (column for column in rows[0] if plain(column) not in others):
         cells = [row[column] for row in rows]
-        starts_slides = all(row[column] and row[slides].startswith(row[column]) for row in rows)
-        is_weak = (_names_id(column) or starts_slides) and not _counts_rows(cells)
-        holds_ids = column != slides and (names_patient(column) or is_weak)
-        for ids, cell in zip(found, cells, strict=True):
-            if holds_ids:
-                ids[column] = patient_in(cell)
-            elif barcode := patient_barcode(cell):
-                ids[column] = barcode
+        if column != slides and _holds_ids(column, cells, names):
+            own = list(map(patient_in, cells))
+            unreal = placeholders(own)
+            for ids, text in zip(found, own, strict=True):
+                ids[column] = "" if text in unreal else text
+        elif "tcga" in "".join(cells).lower():
+            for ids, cell in zip(found, cells, strict=True):
+                if barcode := patient_barcode(cell):
+                    ids[column] = barcode
+            if column != slides and is_filled(column, found):
+                for ids, cell in zip(found, cells, strict=True):
+                    ids |= {} if patient_in(cell) else {column: ""}
     return found
 
 
-def _counts_rows(cells: Sequence[str]) -> bool:
-    return any(all(c == str(i) for i, c in enumerate(cells, first)) for first in (0, 1))
+def _holds_ids(column: str, cells: Sequence[str], slides: Sequence[str]) -> bool:
+    if names_patient(column):
+        return True
+    if any(all(c == str(i) for i, c in enumerate(cells, first)) for first in (0, 1)):
+        return False  # It counts the rows.
+    if all(cell and slide.startswith(cell) for cell, slide in zip(cells, slides, strict=True)):
+        return True
+    if named(column) is Named.ABOUT_PATIENT:
+        values = set(map(patient_in, cells)) - {""}
+        coded = [text for text in values if re.search(r"\d", text)]
+        return 2 * len(coded) > len(values) and not any(map(_FRACTION.fullmatch, coded))
+    return named(column) is not None
 
 
 @dataclass(frozen=True)
 class Signs:
     strong: list[str]
-    """First the one that keeps most slides together, since that cannot leak."""
+    """First the one that leaves out fewest slides, then the one that keeps most together."""
     weak: list[str]
+    partial: Collection[str] = ()
+    """Those that some file lacks, so that the task cannot name them."""
 
     @classmethod
     def of(cls, rows: Sequence[Ids], slides: str) -> "Signs":
@@ -122,80 +120,129 @@ class Signs:
                 cells[column].append(ids[column])
         counts = {column: len(set(own)) for column, own in cells.items()}
 
-        def rank(column: str) -> tuple[int, int, bool]:
+        def rank(column: str) -> tuple[int, int, int, bool]:
+            # A row without the column takes the next, but one with an empty ID is left out.
+            gaps = sum(ids.get(column) == "" for ids in rows)
             usual = [*_USUAL_NAMES, plain(column)].index(plain(column))
-            return counts[column] - len(cells[column]), usual, column != slides
+            return gaps, counts[column] - len(cells[column]), usual, column != slides
 
         ranked = sorted(cells, key=rank)
-        named = [c for c in ranked if names_patient(c) or all(map(patient_barcode, cells[c]))]
+        telling = [c for c in ranked if names_patient(c) or all(map(patient_barcode, cells[c]))]
         # `case` may mean case or control, and `case_no` may count one patient's visits.
-        least = min(_LEAST_IDS, max((counts[column] for column in named), default=0))
+        least = min(_LEAST_IDS, max((counts[column] for column in telling), default=0))
         strong = [
             column
-            for column in named
+            for column in telling
             if counts[column] >= (least if len(words(column)) > 1 else max(3, least))
             or patient_barcode(cells[column][0])
         ]
-        return cls(strong, [column for column in ranked if column not in named])
+        return cls(strong, [column for column in ranked if column not in telling])
 
     def chosen(self, rows: Sequence[Ids]) -> list[str]:
         """Where the task names no patient, a row's is in the first of these that it has."""
         numbered = [str(number) for number in range(len(rows))]
-        filled = (c for c in self.weak if 2 * sum(bool(ids.get(c)) for ids in rows) > len(rows))
-        grouping = (c for c in filled if _groups_as_people(c, rows, numbered, _MOST_SLIDES_AN_ID))
+        grouping = (
+            column
+            for column in self.weak
+            if is_filled(column, rows)
+            and _groups_as_people(column, rows, numbered, _SIZES[named(column)].to_choose)
+        )
         return self.strong or list(grouping)[:1]
 
 
-def _groups_as_people(column: str, rows: Sequence[Ids], members: Sequence[str], most: int) -> bool:
+def is_filled(column: str, rows: Sequence[Ids]) -> bool:
+    return 2 * sum(bool(ids.get(column)) for ids in rows) > len(rows)
+
+
+def _groups_as_people(
+    column: str, rows: Sequence[Ids], members: Sequence[str], most: float
+) -> bool:
     """Whether a weak sign puts each member in one group, and the groups are many and small."""
     pairs = {
         (ids[column], member) for ids, member in zip(rows, members, strict=True) if ids.get(column)
     }
     groups = len({group for group, _ in pairs})
     is_nested = len(pairs) == len({member for _, member in pairs})
-    return is_nested and _LEAST_IDS <= groups < len(pairs) <= most * groups
+    are_many = groups > min(_MOST_CATEGORIES, len(pairs) / 2) or most == math.inf
+    return is_nested and are_many and _LEAST_IDS <= groups < len(pairs) <= most * groups
 
 
-def _similar_id(text: str) -> str:
-    """The form in which IDs that may be one compare equal: P-07 and p7, but not P1-1 and P11."""
-    if patient_barcode(text):
-        return text
-    runs = re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(run.lstrip("0") or "0" for run in runs) or text
+def copy_slides(rows: Sequence[Identified]) -> bool:
+    """Whether the patients' IDs only repeat the slides', and so say nothing."""
+
+    def stem(text: str) -> str:
+        return without_suffix(PureWindowsPath(text).name).casefold()
+
+    own = [row for row in rows if row.patient and not patient_barcode(row.patient)]
+    is_one_each = len({row.patient for row in own}) == len({row.slide for row in own})
+    return bool(own) and is_one_each and all(stem(r.patient) == stem(r.slide) for r in own)
 
 
-def one_spelling(rows: Sequence[Identified], identity: Identity) -> dict[str, str]:
+def _advice(task: TaskSpec, **settled: object) -> str:
+    """A task has one `identity`, so the line holds what the task has settled already."""
+    keys = task.identity.model_dump(mode="json", exclude_defaults=True) | settled
+    line = f"`identity: {as_yaml(keys)}`"
+    if "identity" in task.model_fields_set:
+        return f"replace the task's `identity` with {line}"
+    return f"add {line} to the task"
+
+
+def one_spelling(rows: Sequence[Identified], task: TaskSpec) -> dict[str, str]:
     """Each patient's ID by its spellings. An ID with only one keeps it, as folds follow from it."""
     first = {row.patient: row for row in reversed(rows) if row.patient}
-    spelt: dict[str, str] = {}
-    form = str if identity.spellings == "different" else _similar_id
-    for one, *others in grouped(sorted(first), form).values():
-        if others and not identity.spellings:
-            raise Ambiguous(
-                f"'{one}' ({first[one].place}) and '{others[0]}' ({first[others[0]].place}) may be "
-                "one patient. If all such IDs are, add `identity: {spellings: same}` to the task. "
-                "If none are, add `identity: {spellings: different}`."
-            )
-        spelt |= dict.fromkeys([one, *others], one)
+    spelt = _spellings(first, task)
+    if not task.identity.spellings and (others := sorted(t for t in spelt if spelt[t] != t)):
+        # The answer holds for all such pairs, so the most doubtful one is shown.
+        other = min(others, key=lambda text: parted(text) == parted(spelt[text]))
+        one = spelt[other]
+        raise Ambiguous(
+            f"'{one}' ({first[one].place}) and '{other}' ({first[other].place}) may be one "
+            f"patient. If all such IDs are, {_advice(task, spellings='same')}. "
+            f"If none are, {_advice(task, spellings='different')}."
+        )
     return spelt
 
 
-def refuse_split_patients(rows: Sequence[Identified], signs: Signs, identity: Identity) -> None:
+def _spellings(ids: Collection[str], task: TaskSpec) -> dict[str, str]:
+    return {t: t for t in ids} if task.identity.spellings == "different" else first_spellings(ids)
+
+
+def refuse_split_patients(rows: Sequence[Identified], signs: Signs, task: TaskSpec) -> None:
     """Stops if two patients share a sign."""
     ids, patients = [row.ids for row in rows], [row.patient for row in rows]
-    weak = [c for c in signs.weak if _groups_as_people(c, ids, patients, _MOST_PATIENTS_AN_ID)]
-    form = cache(str if identity.spellings == "different" else _similar_id)
+    people = (c for c in signs.strong if names_person(c) and is_filled(c, ids))
+    is_sure = (any(people) and not copy_slides(rows)) or all(map(patient_barcode, patients))
+
+    def counts(column: str) -> bool:
+        sizes = _SIZES[named(column)]
+        most = sizes.to_overrule if is_sure else sizes.to_stop
+        return _groups_as_people(column, ids, patients, most)
+
     holders: dict[tuple[str, str], Identified] = {}
-    for column in signs.strong + weak:
-        for row in (row for row in rows if row.ids.get(column)):
-            shared = form(row.ids[column])
+    for column in signs.strong + signs.weak:
+        values = {row.ids.get(column, "") for row in rows} - {""}
+        if column not in signs.strong and not counts(column):
+            values = set(filter(patient_barcode, values))
+        spelt = _spellings(values, task)
+        for row in (row for row in rows if row.ids.get(column) in spelt):
+            shared = spelt[row.ids[column]]
             # A barcode means the same in every column.
             first = holders.setdefault(("" if patient_barcode(shared) else column, shared), row)
             if first.patient != row.patient:
                 raise Ambiguous(
                     f"'{first.patient}' ({first.place}) and '{row.patient}' ({row.place}) count as "
                     f"two patients, but share '{row.ids[column]}' in '{column}'. If they are one, "
-                    f"write `patient: {as_yaml(column)}` under `columns`, in place of any other "
-                    f"patient column or pattern. If '{column}' says nothing of the patient, add "
-                    f"`identity: {{ignore: {as_yaml([*identity.ignore, column])}}}` to the task."
+                    f"{_naming(column, ids, signs)}. If '{column}' says nothing of the patient, "
+                    f"{_advice(task, ignore=[*task.identity.ignore, column])}."
                 )
+
+
+def _naming(column: str, rows: Sequence[Ids], signs: Signs) -> str:
+    if column in signs.partial:
+        return "give them one ID"
+    gaps = sum(ids.get(column) == "" for ids in rows)
+    cost = f" (this leaves out the slides with no ID there: {gaps})" if gaps else ""
+    return (
+        f"write `patient: {as_yaml(column)}` under `columns`, in place of any other patient "
+        f"column or pattern{cost}"
+    )

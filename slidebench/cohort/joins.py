@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from slidebench.cohort.identity import patient_in
+from slidebench.cohort.id_cells import patient_in
 from slidebench.cohort.labels import meaning
 from slidebench.cohort.table import Row, read_table
 from slidebench.errors import UserError

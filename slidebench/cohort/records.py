@@ -6,12 +6,21 @@ from enum import IntEnum
 from pathlib import Path
 
 from slidebench.cohort.doubts import refuse_doubtful_labels
-from slidebench.cohort.identity import NO_SIGN, Signs, one_spelling, refuse_split_patients
+from slidebench.cohort.id_cells import placeholders
+from slidebench.cohort.id_names import names_patient
+from slidebench.cohort.identity import (
+    NO_SIGN,
+    Signs,
+    copy_slides,
+    one_spelling,
+    refuse_split_patients,
+)
 from slidebench.cohort.labels import is_missing, meaning, number, recoded
 from slidebench.cohort.rows import TRAITS, LabelRow, RowReader
 from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some
 from slidebench.grouping import grouped
+from slidebench.progress import log
 from slidebench.specs.tables import Table
 from slidebench.specs.task import WHOLE_TABLE, TaskSpec
 
@@ -96,8 +105,11 @@ def read_cohort(
         else:
             tables[name] = table
     rows_of, signs = reader.read(tables)
+    for rows in rows_of.values():
+        _drop_placeholders([row for row in rows if not row.is_anonymous])
     _settle_patients(task, [row for rows in rows_of.values() for row in rows if row.slide], signs)
     wanted, is_by_patient = task.label_columns, task.unit == "patient" and task.names("patient")
+    split: list[LabelRow] = []
     for name, rows in rows_of.items():
         for row in rows:
             if not row.slide:
@@ -105,7 +117,11 @@ def read_cohort(
                 continue
             record = _record(task, row, name, wanted, is_by_patient)
             records[row.slide] = _one_of(records.get(row.slide, record), record, cohort)
-            cohort.slides_are_patients |= row.is_anonymous and not record.cohort
+            split += [] if record.cohort else [row]
+    # Where files are named after their patients, the task says so by naming one column for both.
+    is_declared = task.columns.patient == task.columns.slide and names_patient(task.columns.slide)
+    is_copied = not is_declared and copy_slides(split)
+    cohort.slides_are_patients = is_copied or any(row.is_anonymous for row in split)
     cohort.records = [records[slide] for slide in sorted(records)]
     cohort.filtered = reader.filtered
     if cohort.slides_are_patients:
@@ -208,14 +224,21 @@ def _one_of(earlier: Record, later: Record, cohort: Cohort) -> Record:
     return kept
 
 
+def _drop_placeholders(rows: list[LabelRow]) -> None:
+    if unreal := placeholders(row.patient for row in rows):
+        log.warning("Taken as no patient ID: %s.", some(f"'{text}'" for text in sorted(unreal)))
+    for row in (row for row in rows if row.patient in unreal):
+        row.patient = ""
+
+
 def _settle_patients(task: TaskSpec, rows: list[LabelRow], signs: Signs) -> None:
     """Gives each patient one spelling, and checks that no other sign makes two of them one."""
     # Slides' own IDs are file names, in which 007 and 7 differ.
     identified = [row for row in rows if not row.is_anonymous]
-    spelt = one_spelling(identified, task.identity)
+    spelt = one_spelling(identified, task)
     for row in identified:
         row.patient = spelt.get(row.patient, "")
-    refuse_split_patients([row for row in rows if row.patient], signs, task.identity)
+    refuse_split_patients([row for row in rows if row.patient], signs, task)
 
 
 def _off_side(records: list[Record]) -> list[Exclusion]:

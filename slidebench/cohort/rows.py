@@ -1,20 +1,25 @@
 """A task's label files as rows under the task's column names: joined, filtered and recoded."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from slidebench.cohort.doubts import refuse_unknown_others
-from slidebench.cohort.identity import Ids, Signs, ids_of, may_identify, names_patient, patient_in
+from slidebench.cohort.id_cells import patient_in
+from slidebench.cohort.id_names import named, names_patient
+from slidebench.cohort.identity import Ids, Signs, ids_of
 from slidebench.cohort.joins import Joined
 from slidebench.cohort.labels import is_missing, meaning, recoded
 from slidebench.cohort.table import Row, plain, read_table
 from slidebench.errors import UserError, some, suggest
+from slidebench.genomics.tcga import patient_barcode
 from slidebench.progress import log
 from slidebench.specs.tables import Table
 from slidebench.specs.task import TaskSpec
 
 TRAITS = ("stratum", "cancer", "organ")
+_WIDE = 300
+"""A table with more columns is a matrix of genes or features, too large to hold whole."""
 
 
 @dataclass
@@ -40,6 +45,8 @@ class _File:
     """Its name for each of the task's columns."""
     rows: list[Row]
     ids: list[Ids]
+    columns: set[str]
+    """All that were searched for IDs, in their plain form."""
 
 
 @dataclass
@@ -58,7 +65,9 @@ class RowReader:
         files = {name: [self._file(t, file) for file in t.file] for name, t in tables.items()}
         ids = [ids for own in files.values() for file in own for ids in file.ids]
         signs = Signs.of(ids, self._id_column(self.task.columns.slide))
-        chosen = signs.chosen(ids)
+        headers = [file.columns for own in files.values() for file in own]
+        partial = [c for c in signs.strong + signs.weak if any(plain(c) not in h for h in headers)]
+        signs, chosen = replace(signs, partial=partial), signs.chosen(ids)
         return {name: self._rows(t, files[name], chosen) for name, t in tables.items()}, signs
 
     def _id_column(self, name: str) -> str:
@@ -76,14 +85,19 @@ class RowReader:
             )
 
         def is_wanted(column: str, first: Row) -> bool:
-            return may_identify(column, first.cells[column], first.cells[slides])
+            cell = first.cells[column]
+            may_be_id = first.cells[slides].startswith(cell) or patient_barcode(cell)
+            return len(first.cells) <= _WIDE or bool(named(column) or may_be_id)
 
         rows = read_table(path, own, TRAITS[1:], table.sheet, self.named_at, is_wanted)
         roles = task.columns.model_dump(exclude={"slide", "patient", "sample"}, exclude_none=True)
         taken = [spelt[column] for column in (*roles.values(), *task.label_columns)]
         found = ids_of([row.cells for row in rows], slides, [*taken, *task.identity.ignore])
         names = {column: self._id_column(column) for column in rows[0].cells}
-        return _File(path, spelt, rows, [{names[c]: ids[c] for c in ids} for ids in found])
+        found = [{names[column]: ids[column] for column in ids} for ids in found]
+        used = [column for column in (*own, *TRAITS[1:]) if column in names]
+        rows = [Row(row.line, {column: row.cells[column] for column in used}) for row in rows]
+        return _File(path, spelt, rows, found, set(map(plain, names)))
 
     def _rows(self, table: Table, files: Sequence[_File], chosen: Sequence[str]) -> list[LabelRow]:
         joins = [Joined(join, self.path(join.file), self.named_at) for join in table.join]
@@ -146,16 +160,16 @@ class RowReader:
         task = self.task
         asked = [*task.columns.model_dump().values(), task.split.column, *task.split.columns]
         asked += task.label_columns
-        named: list[str] = [*filter(None, asked), *table.where, *table.recode]
+        used: list[str] = [*filter(None, asked), *table.where, *table.recode]
         changes = table.rename | dict.fromkeys(table.lacks, "")
-        for name in (name for name in changes if plain(name) not in map(plain, named)):
+        for name in (name for name in changes if plain(name) not in map(plain, used)):
             where = f"{self.named_at(name)}: " if self.named_at else ""
             raise UserError(
                 f"{where}`rename` and `lacks` start from the task's columns, and it uses no "
-                f"'{name}'. {suggest(name, named)}"
+                f"'{name}'. {suggest(name, used)}"
             )
         by_name = {plain(name): new for name, new in changes.items()}
-        return {name: by_name.get(plain(name), name) for name in named}
+        return {name: by_name.get(plain(name), name) for name in used}
 
     def _where(self, rows: list[LabelRow], column: str, values: Sequence[str]) -> list[LabelRow]:
         present = {meaning(text): text for text in {row.cells[column] for row in rows}}

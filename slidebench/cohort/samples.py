@@ -139,6 +139,11 @@ class Genomics:
                 )
         if not names_patient:
             self._check_studys_patients(before, cohort)
+        # A study with no clinical file has only its samples' IDs for patients.
+        tells = (self.study.patients[self.row(r)] != r.sample for r in cohort.records)
+        if cohort.slides_are_patients and any(tells):
+            cohort.slides_are_patients = False
+            cohort.notes.remove(NO_SIGN)
 
     def _check_studys_patients(self, listed: list[Record], cohort: Cohort) -> None:
         """The study's patients have taken the place of those that the table showed."""
@@ -150,10 +155,6 @@ class Genomics:
                     f"{first.place} and {record.place} are one patient, '{shown[record.slide]}', "
                     f"but two in {self.folder}. Name the table's `patient` under `columns`."
                 )
-        # A study with no clinical file has only its samples' IDs for patients.
-        if cohort.slides_are_patients and any(r.patient != r.sample for r in cohort.records):
-            cohort.slides_are_patients = False
-            cohort.notes.remove(NO_SIGN)
 
     def _with_simulated_panels(self, shares: dict[str, float], cohort: Cohort) -> Study:
         """Each exome is dealt a panel by its patient's ID, and loses what the panel lacks."""

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from slidebench.cohort.identity import Signs, ids_of, patient_in
+from slidebench.cohort.id_cells import patient_in, placeholders
+from slidebench.cohort.id_names import names_patient
+from slidebench.cohort.identity import Signs, ids_of, is_filled
 from slidebench.cohort.survey.roles import find_roles, find_split
 from slidebench.cohort.survey.sheet import Sheet
 from slidebench.cohort.survey.targets import Candidate, candidate, likeliest
@@ -77,7 +79,9 @@ def _patients(
     roles = [name for role, name in columns.items() if role not in ("slide", "patient", "sample")]
     ids = ids_of([row.cells for row in whole.rows], slides, [*targets, *roles])
     signs = Signs.of(ids, slides)
-    if "patient" not in columns and (chosen := signs.chosen(ids)):
+    # A column of remarks may quote a few barcodes.
+    chosen = [c for c in signs.chosen(ids) if c == slides or names_patient(c) or is_filled(c, ids)]
+    if "patient" not in columns and chosen:
         columns["patient"] = chosen[0]
         if others := [f"'{column}'" for column in chosen[1:] if column != slides]:
             draft.notes.append(f"The patient is read from '{chosen[0]}', not {some(others)}.")
@@ -89,7 +93,9 @@ def _patients(
             "several, scores will be too high: add `patient` under `columns`."
         )
     column = columns.get("patient", slides)
-    found = [patient_in(row.cells[column]) or row.cells[slides] for row in sheet.rows]
+    unreal = {"", *placeholders(patient_in(row.cells[column]) for row in whole.rows)}
+    own = [(patient_in(row.cells[column]), row.cells[slides]) for row in sheet.rows]
+    found = [slide if patient in unreal else patient for patient, slide in own]
     return found, signs.strong
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from slidebench.cohort.identity import ID_FILLERS
+from slidebench.cohort.id_names import ID_FILLERS
 from slidebench.cohort.labels import number
 from slidebench.cohort.records import SIDES, Side
 from slidebench.cohort.survey.sheet import Sheet
