@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import slidebench
-from made_up import feature_cohort
+from made_up import feature_cohort, tissue, write_svs
 from slidebench import Pretraining, ProtocolSpec, SlideEncoderSpec, TileEncoderSpec
 from slidebench.cache import keys
 from slidebench.cache.keys import files_digest, key_of, spec_key
+from slidebench.models.build import construct
+from slidebench.registry import tracking
 from slidebench.registry.catalog import Registry
 from slidebench.runner.cluster.parcel import Needs, Parcel
 
@@ -32,6 +34,7 @@ def restart(tmp_path, monkeypatch):
         sys.path[:] = [*(str(tmp_path / folder) for folder in folders), *path]
         sys.path_importer_cache.clear()
         keys._SOURCES.clear()
+        tracking.forget_keys()
 
     yield forget
     forget()
@@ -45,7 +48,7 @@ def write(files):
 
 def plugin(top="", inside="pass"):
     return f"""
-import importlib, runpy, sys, torch, slidebench
+import importlib, os, runpy, sys, torch, slidebench
 from pathlib import Path
 {top}
 class Pool(torch.nn.Module):
@@ -112,6 +115,170 @@ def test_an_edited_helper_gives_new_embeddings(layout, restart):
         before = spec_key(Registry.installed(["mine.py"]).get(SlideEncoderSpec, "mine"))
         assert (slidebench.embed("mine.py:f", "task.yaml").embeddings == factor * first).all()
         assert spec_key(Registry.installed(["mine.py"]).get(SlideEncoderSpec, "mine")) == before
+
+
+HERE = "D = os.path.dirname(__file__)"
+UNREAD = f"sys.path.insert(0, f'{{D}}/src'); {IMPORT}"
+BY_FILE = (
+    "import importlib.util as u; s = u.spec_from_file_location('net', f'{D}/src/net.py'); "
+    "m = u.module_from_spec(s); s.loader.exec_module(m); FACTOR = m.FACTOR"
+)
+BY_LOADER = (
+    "from importlib.machinery import SourceFileLoader; m = type(sys)('net'); "
+    "SourceFileLoader('net', D + '/src/net.py').exec_module(m); FACTOR = m.FACTOR"
+)
+UNREADABLE = {
+    "a sum": ("src/net.py", HERE, f"sys.path.insert(0, D + '/src'); {IMPORT}"),
+    "an f-string": ("src/net.py", HERE, UNREAD),
+    "two steps": (
+        "third/repo/net.py",
+        "ROOT = Path(__file__).parent / 'third'",
+        f"sys.path.insert(0, str(ROOT / 'repo')); {IMPORT}",
+    ),
+    "home": ("~/lib/net.py", "", f"sys.path.insert(0, os.path.expanduser('~/lib')); {IMPORT}"),
+    "a file's spec": ("src/net.py", f"{HERE}; {BY_FILE}", "pass"),
+    "a loader": ("src/net.py", f"{HERE}; {BY_LOADER}", "pass"),
+    "exec": ("src/net.py", f"{HERE}; exec(Path(f'{{D}}/src/net.py').read_text())", "pass"),
+}
+
+
+def follow_the_advice(run, file="mine.py"):
+    """Adds the line that the refusal names, and returns it."""
+    with pytest.raises(slidebench.UserError, match=f"Put this line in .*{file}") as refusal:
+        run()
+    line = str(refusal.value).splitlines()[-1]
+    write({file: f"{Path(file).read_text()}\n{line}\n"})
+    return line
+
+
+@pytest.mark.parametrize("form", UNREADABLE)
+def test_a_helper_that_the_source_hides_is_refused_until_it_is_listed(form, restart, monkeypatch):
+    helper, top, inside = UNREADABLE[form]
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    feature_cohort(4)
+    first = np.load("feats.npz")["embedding"][::2]
+    file = Path("lab", Path(helper).expanduser())
+    write({"lab/mine.py": plugin(top, inside), file: "FACTOR = 2"})
+
+    def embed():
+        restart()
+        return slidebench.embed("lab/mine.py:f", "task.yaml").embeddings
+
+    assert follow_the_advice(embed, "lab/mine.py") == f'SLIDEBENCH_HELPERS = ["{helper}"]'
+    assert not list(Path("cache").glob("*/embeddings/*/*.h5"))
+    assert (embed() == 2 * first).all()
+    write({file: "FACTOR = 16"})
+    assert (embed() == 16 * first).all()
+
+
+LATE = f"""
+import numpy as np, os, sys, torch, slidebench
+{HERE}
+def factor():
+    {UNREAD}
+    return FACTOR
+"""
+LATE_KINDS = {
+    "features": """
+class Net(torch.nn.Module):
+    def forward(self, x): return x.mean((2, 3)) * factor()
+SPEC = slidebench.TileEncoderSpec(name="mine", build=Net)
+""",
+    "embeddings": """
+class Net(torch.nn.Module):
+    def forward(self, bags): return bags[0].features[0] * factor()
+def build(widths): return Net()
+SPEC = slidebench.SlideEncoderSpec(name="mine", build=build)
+""",
+    "predictions": """
+def fit(data): return lambda x: np.tile([1 / factor(), 1 - 1 / factor()], (len(x), 1))
+SPEC = slidebench.ProtocolSpec(name="mine", build=fit, thread_safe=True)
+""",
+    "pretrained": """
+class Net(torch.nn.Linear):
+    def forward(self, bags): return super().forward(bags[0].features[0])
+class Objective(torch.nn.Module):
+    def __init__(self, encoder, data):
+        super().__init__()
+        self.encoder = encoder
+    def forward(self, rows, cases): return (self.encoder.bias - 1 / factor() + 0.25).sum() ** 2
+def build(widths): return Net(widths[0], 2)
+SPEC = slidebench.SlideEncoderSpec(
+    name="mine", build=build, from_scratch=True,
+    pretrain=slidebench.Pretraining(build=Objective, options={"epochs": 2}),
+)
+""",
+}
+
+
+@pytest.mark.parametrize("shelf", LATE_KINDS)
+def test_a_helper_that_is_first_loaded_during_the_work_is_noticed(shelf, restart):
+    feature_cohort(24, split={"folds": 2})
+    write_svs("a.svs", tissue(256, 256))
+    write({"mine.py": LATE + LATE_KINDS[shelf], "src/net.py": "FACTOR = 2"})
+
+    def run():
+        restart()
+        if shelf == "features":
+            slidebench.extract("a.svs", "mine.py", "out")
+        elif shelf == "embeddings":
+            slidebench.embed("mine.py:f", "task.yaml")
+        elif shelf == "predictions":
+            slidebench.run("mean:f", "task.yaml", plugins=["mine.py"], protocol="mine")
+        else:
+            slidebench.pretrain("mine.py:f", "task.yaml", "weights.safetensors")
+
+    def shelves():
+        return {entry.parent for entry in Path("cache").glob(f"*/{shelf}/*/*.h5")}
+
+    follow_the_advice(run)
+    assert not shelves()
+    for factor, count in ((2, 1), (16, 2)):
+        write({"src/net.py": f"FACTOR = {factor}"})
+        run()
+        assert len(shelves()) == count
+
+
+def test_a_helper_that_another_plugin_imported_first_is_noticed():
+    write({"mine.py": plugin(HERE, UNREAD), "src/net.py": "FACTOR = 2"})
+    (spec,) = Registry().add_file(Path("mine.py"))
+    spec_key(spec)
+    sys.path.append(str(Path("src").absolute()))
+    __import__("net")
+    with pytest.raises(slidebench.UserError, match=r"src/net\.py"):
+        construct(spec, ([2],), seed=0)
+
+
+def test_a_hidden_package_is_listed_whole(restart):
+    code = plugin(HERE, UNREAD.replace("net", "lab.net"))
+    files = {"__init__.py": "", "net.py": "from .deep import *", "deep.py": "FACTOR = 2"}
+    write({"mine.py": code} | {f"src/lab/{name}": text for name, text in files.items()})
+
+    def key():
+        restart()
+        (spec,) = Registry().add_file(Path("mine.py"))
+        found = spec_key(spec)
+        construct(spec, ([2],), seed=0)
+        return found
+
+    assert follow_the_advice(key) == 'SLIDEBENCH_HELPERS = ["src/lab"]'
+    before = key()
+    write({"src/lab/deep.py": "FACTOR = 16"})
+    assert key() != before
+
+
+def test_what_ran_for_other_options_or_before_an_edit_is_not_held_against_a_plugin(restart):
+    feature_cohort(4)
+    first = np.load("feats.npz")["embedding"][::2]
+    write({"path/wide.py": "FACTOR = 2", "path/narrow.py": "FACTOR = 4", "net.py": "FACTOR = 8"})
+    write({"mine.py": LAYOUTS["by an option"][1], "other.py": "FACTOR = 16"})
+    restart("path")
+    for arch, factor in (("wide", 2), ("narrow", 4)):
+        found = slidebench.embed("mine.py:f", "task.yaml", options={"arch": arch})
+        assert (found.embeddings == factor * first).all()
+    for module, factor in (("net", 8), ("other", 16)):
+        write({"mine.py": plugin(f"from {module} import FACTOR")})
+        assert (slidebench.embed("mine.py:f", "task.yaml").embeddings == factor * first).all()
 
 
 def test_two_plugins_keep_the_helpers_in_their_own_src():

@@ -13,7 +13,8 @@ import xxhash
 from slidebench.errors import UserError
 from slidebench.parallel import stop_if_unwanted
 from slidebench.registry.code import source_of
-from slidebench.registry.local import LOCAL_PLUGINS, further_helpers
+from slidebench.registry.local import LOCAL_PLUGINS, further_helpers, keyed_code
+from slidebench.registry.tracking import refuse_untracked
 from slidebench.specs.plugins import CodeSpec
 
 _CHUNK = 1 << 22
@@ -49,11 +50,9 @@ def spec_key(spec: CodeSpec) -> str:
         fields["unwrap"] = weights.unwrap
     if spec.version is None:
         fields["source"] = _source_digest(source_of(spec.build), _module_of(spec.build))
-    # A local plugin's name stands for its content, whatever its version.
-    if spec.version is None or _module_of(spec.build) in LOCAL_PLUGINS:
-        code = [spec.build, *filter(None, [getattr(spec, "on_arrays", None)])]
-        if helpers := helper_digests(code, spec.options):
-            fields["helpers"] = helpers
+    if (code := keyed_code(spec)) and (helpers := helper_digests(code, spec.options)):
+        fields["helpers"] = helpers
+    refuse_untracked(spec)
     return key_of(fields)
 
 

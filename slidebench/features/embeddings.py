@@ -17,6 +17,7 @@ from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, thread_pool
 from slidebench.progress import log, progress
 from slidebench.registry.code import load_code
+from slidebench.registry.tracking import refuse_untracked
 from slidebench.specs.plugins import SlideEncoderSpec
 
 Vectors = dict[str, NDArray[np.float32]]
@@ -116,6 +117,7 @@ def embed_rows(
                 if not np.isfinite(vector).all():
                     name, slide = model.spec.name, unit.slides[0]
                     raise UserError(f"{name} gave values that are not finite for '{slide}'.")
+                refuse_untracked(model.spec)
                 pack[key] = vectors[key] = vector
                 advance(1)
                 if monotonic() - saved_at > _SAVE_EVERY_S:
@@ -175,6 +177,7 @@ def unembedded(
 
 def keep(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, vectors: Vectors) -> None:
     """For embeddings that were computed on the way."""
+    refuse_untracked(model.spec)
     shelf = _shelf(cache, model, model.key(inputs.widths))
     kept = _read_packs(shelf, set(vectors))
     _write_pack(shelf, {key: vector for key, vector in vectors.items() if key not in kept})

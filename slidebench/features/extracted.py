@@ -15,6 +15,7 @@ from slidebench.errors import SlideError, UserError
 from slidebench.features.bags import BagFacts, StoredBag
 from slidebench.features.mode import Mode
 from slidebench.models.model import Model
+from slidebench.registry.tracking import refuse_untracked
 from slidebench.slides.known import KnownSlide
 from slidebench.specs.plugins import TileEncoderSpec
 
@@ -117,6 +118,7 @@ class Extracted:
         entry = f"{self._stem(slide)}-{facts['precision']}"
         lossy = [name for name, found in self._entries(slide).items() if self.is_lossy(found)]
         about = {"format": ENTRY_FORMAT, "shape": arrays["features"].shape, **facts}
+        refuse_untracked(self.model.spec)
         self.shelf.put(entry, arrays, about)
         for name in set(lossy) - {entry}:
             self.shelf.path(name).unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from slidebench.errors import UserError
 from slidebench.models.checkpoint import load_checkpoint
 from slidebench.registry.code import load_code
 from slidebench.registry.local import refuse_namesakes
+from slidebench.registry.tracking import refuse_untracked
 from slidebench.specs.plugins import ModelSpec, Weights
 
 _BUILDING = RLock()
@@ -42,6 +43,7 @@ def state_digest(model: nn.Module) -> str:
 def construct(spec: ModelSpec, arguments: tuple[Any, ...], seed: int) -> nn.Module:
     """What the spec's code builds, with no checkpoint loaded."""
     refuse_namesakes(spec)
+    refuse_untracked(spec)  # It notes what a key covers before `build` can change Python's path.
     build = load_code(spec.build)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -51,6 +53,7 @@ def construct(spec: ModelSpec, arguments: tuple[Any, ...], seed: int) -> nn.Modu
             raise
         except Exception as error:
             raise UserError(f"{spec.name}: {spec.build} failed with {error!r}") from error
+    refuse_untracked(spec)
     if not isinstance(model, nn.Module):
         raise UserError(f"{spec.name}: {spec.build} must return a torch.nn.Module.")
     return model

@@ -13,6 +13,8 @@ from slidebench.errors import UserError, suggest
 from slidebench.registry import hooks
 from slidebench.registry.code import load_code
 from slidebench.registry.local import specs_in_file
+from slidebench.registry.running import watch
+from slidebench.registry.tracking import forget_keys
 from slidebench.specs.plugins import (
     BuiltinTask,
     CodeSpec,
@@ -50,9 +52,13 @@ class Registry:
 
     @classmethod
     def installed(cls, files: Iterable[Path | str] = ()) -> "Registry":
+        forget_keys()
         registry = cls()
         for point in entry_points(group=hooks.GROUP):
-            registry.add(point.load, point.dist.name if point.dist else point.name)
+            package = point.dist.name if point.dist else point.name
+            if package != "slidebench":
+                watch()
+            registry.add(point.load, package)
         for file in files:
             registry.add_file(Path(file))
         return registry

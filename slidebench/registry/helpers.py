@@ -1,5 +1,6 @@
 """The files of the user's own code that a plugin's code may run. Libraries are left out."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,13 +10,14 @@ from functools import cache
 from importlib.machinery import all_suffixes
 from importlib.metadata import Distribution, distributions
 from importlib.util import find_spec, resolve_name
+from itertools import accumulate
 from pathlib import Path
 
 from slidebench.registry.hooks import GROUP
 from slidebench.registry.imports import Imports, imports_in
 
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
-_ALWAYS_LIBRARIES = sys.stdlib_module_names | {
+_FRAMEWORKS = {
     "slidebench",
     "slidebench_plugins",
     "slidebench_tasks",
@@ -23,6 +25,9 @@ _ALWAYS_LIBRARIES = sys.stdlib_module_names | {
     "torch",
     "torchvision",
 }
+_ALWAYS_LIBRARIES = sys.stdlib_module_names | _FRAMEWORKS
+STANDARD = f"{Path(os.__file__).parent}{os.sep}"
+"""The standard library's folder."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,18 @@ class Module:
         return Imports()
 
 
+@dataclass(frozen=True)
+class Helpers:
+    counted: set[Module]
+    passed_over: set[Module]
+    """They run too, but have no bearing on the code."""
+    unfound: set[str]
+    """Imported names that are a library's, or were nowhere to be found."""
+
+
 def helpers_of(
     roots: Sequence[Module], folders: Sequence[Path], options: Mapping[str, object]
-) -> set[Module]:
+) -> Helpers:
     """`roots` and all that they import, anywhere in their files. `folders` are searched before
     Python's path, and `options` may name modules for code that imports by name."""
     finder = _Finder(list(folders), [text for text in options.values() if isinstance(text, str)])
@@ -65,7 +79,21 @@ def helpers_of(
     # whose edits should not cost this one its features.
     run = finder.reach(roots, with_packages=True)
     used = finder.reach(roots, with_packages=False)
-    return used | {module for module in run - used if module.imports.has_effects}
+    counted = used | {module for module in run - used if module.imports.has_effects}
+    return Helpers(counted, run - counted, finder.unfound - {module.name for module in run})
+
+
+def is_library_file(file: Path) -> bool:
+    """Also the code that PyTorch Hub and Transformers have downloaded."""
+    for place in (file, *file.parents):
+        if place.parent.name in _LIBRARY_FOLDERS:
+            top = place.name.partition(".")[0]
+            return top in _ALWAYS_LIBRARIES or top not in _own_installs(place.parent)
+    packages = (sys.modules.get(name) for name in _FRAMEWORKS)
+    homes = [STANDARD, *(home for package in packages for home in getattr(package, "__path__", ()))]
+    if hub := getattr(sys.modules.get("torch.hub"), "get_dir", None):
+        homes.append(Path(hub()).absolute())
+    return "transformers_modules" in file.parts or any(map(file.is_relative_to, homes))
 
 
 def places_named(file: Path, texts: Sequence[str]) -> tuple[list[Path], list[Path]]:
@@ -100,6 +128,7 @@ def _is_own(package: Distribution) -> bool:
 class _Finder:
     folders: list[Path]
     options: list[str]
+    unfound: set[str] = field(default_factory=set)
     _known: dict[tuple[str, int], list[list[Module]]] = field(default_factory=dict)
 
     def reach(self, roots: Sequence[Module], with_packages: bool) -> set[Module]:
@@ -116,6 +145,9 @@ class _Finder:
 
     def _imported_by(self, module: Module) -> Iterator[Module]:
         imports = module.imports
+        if module.file:
+            for path in imports.declared:
+                yield from self._declared(module.file.parent, path)
         texts = [*imports.texts, *self.options] if imports.texts else []
         if module.file and texts:
             folders, files = places_named(module.file, texts)
@@ -125,10 +157,24 @@ class _Finder:
         names = [text.partition(":")[0] for text in texts if re.fullmatch(r"[\w.:]+", text)]
         for name in (*imports.modules, *names):
             with suppress(ImportError):  # A relative import outside a package.
-                for *_, found in self._chains(resolve_name(name, package)):
+                chains = self._chains(absolute := resolve_name(name, package))
+                is_import = imports.imports_by_name or name in imports.modules
+                if is_import and not chains:
+                    self.unfound.update(accumulate(absolute.split("."), "{}.{}".format))
+                for *_, found in chains:
                     yield found
                     if name in names and found.name != name:  # The rest is known at run time.
                         yield from _inside(found)
+
+    def _declared(self, folder: Path, path: str) -> Iterator[Module]:
+        """A file, or all Python files in a folder. Their imports are looked up beside it."""
+        place = (folder / os.path.expanduser(path)).resolve()  # noqa: PTH111
+        if place.parent not in self.folders:
+            self.folders.append(place.parent)
+        for file in sorted(place.rglob("*.py")) if _is(Path.is_dir, place) else [place]:
+            parts = file.relative_to(place.parent).with_suffix("").parts
+            if _is(Path.is_file, file):
+                yield Module.at(".".join(parts).removesuffix(".__init__"), file)
 
     def _chains(self, name: str) -> list[list[Module]]:
         if (asked := (name, len(self.folders))) not in self._known:

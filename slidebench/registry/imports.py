@@ -10,6 +10,7 @@ from functools import lru_cache
 _LOADS_BY_TEXT = re.compile(
     rb"import_module|__import__|sys\.path|addsitedir|spec_from_file_location|run_path|hub\.load"
 )
+DECLARATION = "SLIDEBENCH_HELPERS"
 _NEVER_RUNS = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
 
@@ -21,6 +22,9 @@ class Imports:
     """In a file that loads code by name or path, the strings that may be those."""
     has_effects: bool = False
     """Importing it changes something outside it, as entering a model in a registry does."""
+    imports_by_name: bool = False
+    declared: tuple[str, ...] = ()
+    """The paths that it lists as its helpers."""
 
 
 @lru_cache(maxsize=4096)
@@ -35,7 +39,20 @@ def imports_in(source: bytes) -> Imports:
     texts = (
         [text for node in nodes for text in _texts(node)] if _LOADS_BY_TEXT.search(source) else []
     )
-    return Imports(tuple(modules), tuple(dict.fromkeys(texts)), _has_effects(tree))
+    return Imports(
+        tuple(modules),
+        tuple(dict.fromkeys(texts)),
+        _has_effects(tree),
+        imports_by_name=b"import_module" in source or b"__import__" in source,
+        declared=tuple(path for node in tree.body for path in _declared(node)),
+    )
+
+
+def _declared(node: ast.stmt) -> Iterator[str]:
+    if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == DECLARATION:
+        for path in getattr(node.value, "elts", [node.value]):
+            if isinstance(path, ast.Constant) and isinstance(path.value, str):
+                yield path.value
 
 
 def _nodes(tree: ast.AST) -> Iterator[ast.AST]:

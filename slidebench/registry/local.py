@@ -15,8 +15,9 @@ from typing import Any
 from slidebench.errors import UserError
 from slidebench.grouping import grouped
 from slidebench.registry.code import load_code, source_of
-from slidebench.registry.helpers import Module, helpers_of, places_named
+from slidebench.registry.helpers import Helpers, Module, helpers_of, places_named
 from slidebench.registry.imports import imports_in
+from slidebench.registry.running import watch
 from slidebench.specs.plugins import BuiltinTask, CodeSpec, ModelSpec, TileEncoderSpec
 
 SUFFIXES = (".py", ".yaml", ".yml")
@@ -34,21 +35,36 @@ def is_plugin_file(name: str) -> bool:
 def specs_in_file(path: Path, tile_encoder: Callable[[str], TileEncoderSpec]) -> list[Any]:
     if not path.is_file() or not is_plugin_file(path.name):
         raise UserError(f"The plugin file {path} does not exist, or is not a .py or .yaml file.")
+    watch()
     is_python = path.suffix.lower() == ".py"
     specs = _defined_in(path) if is_python else [_described_in(path, tile_encoder)]
     return [_with_weights_beside(spec, path.resolve().parent) for spec in specs]
 
 
-def further_helpers(references: Sequence[str], options: Mapping[str, Any]) -> set[Module]:
-    """The user's modules that this code may run, beyond the first reference's file and those that
-    a local plugin's name stands for."""
+def keyed_code(spec: CodeSpec) -> list[str]:
+    """The references whose helpers key the spec's results. A package's `version` stands for its
+    code, but a local plugin's name stands for its content, whatever its version."""
+    if spec.version is not None and spec.build.partition(":")[0] not in LOCAL_PLUGINS:
+        return []
+    return [spec.build, *filter(None, [getattr(spec, "on_arrays", None)])]
+
+
+def all_helpers(references: Sequence[str], options: Mapping[str, Any]) -> Helpers:
+    """The user's modules that this code may run, with its own."""
     names = [reference.partition(":")[0] for reference in references]
     roots = [Module.at(name, source_of(name)) for name in names]
     loaded = LOCAL_PLUGINS.get(names[0], [])
     folders = [source_of(names[0]).parent] if names[0] in LOCAL_PLUGINS else []
     own = [root for root in roots if not root.is_library]
-    known = {None, *(module.file for module in (roots[0], *loaded))}
-    return {m for m in helpers_of([*own, *loaded], folders, options) if m.file not in known}
+    return helpers_of([*own, *loaded], folders, options)
+
+
+def further_helpers(references: Sequence[str], options: Mapping[str, Any]) -> set[Module]:
+    """Those beyond the first reference's file and the files that a local plugin's name stands
+    for."""
+    loaded = LOCAL_PLUGINS.get(references[0].partition(":")[0], [])
+    known = {None, source_of(references[0]).resolve(), *(module.file for module in loaded)}
+    return {m for m in all_helpers(references, options).counted if m.file not in known}
 
 
 def refuse_namesakes(spec: CodeSpec) -> None:

@@ -25,6 +25,7 @@ from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
 from slidebench.progress import log
 from slidebench.registry.code import load_code
+from slidebench.registry.tracking import refuse_untracked
 from slidebench.runner.answering import answers_from, answers_from_strata, fits_asked
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.plan import Plan
@@ -138,6 +139,7 @@ class Fitter(Trainable):
             probabilities = self._fit_fold(
                 question, fold, key, partial(self.new_encoder, fold.half_sample)
             )
+            refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
             self._shelf.put(key, {"probabilities": probabilities}, {})
             self.snapshot(key).unlink(missing_ok=True)
         return probabilities

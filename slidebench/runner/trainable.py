@@ -16,6 +16,7 @@ from slidebench.errors import UserError
 from slidebench.models.model import Model
 from slidebench.parallel import sharers
 from slidebench.progress import log
+from slidebench.registry.tracking import refuse_untracked
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.plan import Plan
 from slidebench.specs.plugins import SlideEncoderSpec
@@ -136,6 +137,7 @@ class Trainable:
             module, epochs = trainer.run(self.cases.take(rows), patients, self.snapshot(key))
             state = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
             facts = {"epochs": epochs}
+            refuse_untracked(spec, spec.pretrain)
             if ranks.rank() == 0:
                 shelf.put(key, state, facts)
                 self.snapshot(key).unlink(missing_ok=True)
