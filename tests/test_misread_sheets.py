@@ -54,7 +54,7 @@ def test_gdcs_export_keeps_the_living(prefix, target):
     assert not init(target=prefix + target).problems
     assert labels() == SURVIVAL
     survival_task(time=prefix + target, event=f"{prefix}vital_status")
-    refusal("have no .* `time: days_to_death, censored_time: days_to_last_follow_up`")
+    refusal("`time: .*days_to_death, censored_time: .*days_to_last_follow_up`")
 
 
 @pytest.mark.parametrize(

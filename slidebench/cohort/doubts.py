@@ -1,64 +1,88 @@
 """Labels that can be read in two ways. Each refusal names the line that settles it."""
 
-import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 from slidebench.cohort.labels import Ambiguous, flag, meaning, number, outcome, recoded, stated
 from slidebench.cohort.placeholders import doubtful_classes, doubtful_numbers, unknown_others
+from slidebench.cohort.remedies import Doubt, remedy
+from slidebench.cohort.status_names import One, one_means
 from slidebench.cohort.table import plain, words
 from slidebench.errors import some
+from slidebench.specs.tables import Table
 from slidebench.specs.targets import FollowUp, Target
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import as_yaml
 
-CENSORED_WORDS = {"censored", "censorship", "censor", "censoring", "cens", "cnsr"}
-CENSORED_WORDS |= {"alive", "living"}
-EVENT_WORDS = {"event", "dead", "death", "died", "deceased"}
-_LEGENDS = (
-    re.compile(r"(?P<word>[a-z]+) ?[=:] ?(?P<code>[01])\b"),
-    re.compile(r"\b(?P<code>[01]) ?[=:,-]? ?(?P<word>[a-z]+)"),
-)
+LAST_SEEN_WORDS = {"followup", "follow", "contact", "fu"}
+UNITS = {"days", "weeks", "months", "years"}
 _CENTURY_IN_DAYS = 36_525
 _MOST_UNEVEN = 0.3
 """By how much the share without a time may differ between events and the censored."""
+_MOST_IN_A_LINE = 100
 
 
-class Labelled(Protocol):
-    @property
-    def patient(self) -> str: ...
+class Placed(Protocol):
     @property
     def cells(self) -> Mapping[str, str]: ...
     @property
     def place(self) -> str: ...
 
 
+class Labelled(Placed, Protocol):
+    @property
+    def patient(self) -> str: ...
+    @property
+    def cohort(self) -> str | None: ...
+
+
+Row = TypeVar("Row", bound=Placed)
+
+
 def refuse_doubtful_labels(task: TaskSpec, records: Sequence[Labelled]) -> None:
+    """All at once, so that one edit of the task is enough."""
+    findings, doubts = list[str](), list[Doubt]()
+    for target in (target for target in task.targets if target.map):
+        column = target.column or target.columns[1]
+        where = f"the `map` of the target '{target.name}'"
+        findings += _unknown_others(column, _places(column, records), target.map, where)
     for target in task.targets:
-        if target.time:
-            _check_follow_up(task, target, target.map, records)
-        elif target.column:
-            _check_column(task, target.column, target, records)
-    if task.clinical.survival.time:
-        _check_follow_up(task, task.clinical.survival, {}, records)
+        if target.column:
+            doubts += _column_doubts(task, target.column, target, records)
+    for spec, new_values in _follow_ups(task):
+        doubts += _status_doubts(task, spec, new_values, records)
+        doubts += _time_doubts(task, spec, new_values, records)
     for column in (*task.clinical.markers, *task.clinical.covariates):
-        _check_column(task, column, None, records)
+        doubts += _column_doubts(task, column, None, records)
+    if doubts:
+        findings += [*(doubt.finding for doubt in doubts), remedy(task, doubts)]
+    if findings:
+        raise Ambiguous(" ".join(dict.fromkeys(findings)))
+    for spec, new_values in _follow_ups(task):
+        _refuse_uneven_times(spec, *_events_and_censored(spec, new_values, records))
 
 
 def refuse_unknown_others(
     column: str, places: Mapping[str, str], new_values: Mapping[str, str], where: str
 ) -> None:
     """`places` has a place for each of the column's texts."""
+    for finding in _unknown_others(column, places, new_values, where):
+        raise Ambiguous(finding)
+
+
+def _unknown_others(
+    column: str, places: Mapping[str, str], new_values: Mapping[str, str], where: str
+) -> Iterator[str]:
     if not stated([other := new_values.get("*", "")]):
         return
     named = set(map(meaning, new_values))
-    if found := unknown_others([text for text in stated(places) if meaning(text) not in named]):
-        line = as_yaml(dict.fromkeys(found[:100], other))[1:-1]
-        raise Ambiguous(
+    if found := unknown_others([t for t in stated(places) if meaning(t) not in named], new_values):
+        line = as_yaml(dict.fromkeys(found[:_MOST_IN_A_LINE]))[1:-1]
+        yield (
             f"{places[found[0]]}: \"*\" would turn {_listed(found)} in '{column}' into '{other}', "
-            f"and cannot tell a label from a missing value. Add `{line}` to {where}, with null "
-            "for each that is missing."
+            f"which may not be meant. Add `{line}` to {where}, with the new value in place of "
+            "null for each that is not missing."
         )
 
 
@@ -66,51 +90,131 @@ def _listed(texts: Collection[str]) -> str:
     return some(f"'{text}'" for text in texts)
 
 
-def _places(column: str, records: Sequence[Labelled]) -> dict[str, str]:
+def _places(column: str, records: Sequence[Placed]) -> dict[str, str]:
     return {record.cells[column]: record.place for record in reversed(records)}
 
 
-def _written(task: TaskSpec, column: str, new_values: Mapping[str, str]) -> set[str]:
-    """The values that a target's map or any `recode` gives to a column."""
-    maps = [new_values]
-    for table in task.tables.values():
-        maps += [values for name, values in table.recode.items() if plain(name) == plain(column)]
-    return stated(new for values in maps for new in values.values())
+def _follow_ups(task: TaskSpec) -> list[tuple[FollowUp, Mapping[str, str]]]:
+    """Each with the map of its status."""
+    specs: list[tuple[FollowUp, Mapping[str, str]]] = [(t, t.map) for t in task.targets]
+    return [each for each in (*specs, (task.clinical.survival, {})) if each[0].time]
 
 
-def _check_column(
+def _recode_of(table: Table, column: str) -> dict[str, str]:
+    maps = (values for name, values in table.recode.items() if plain(name) == plain(column))
+    return {meaning(old): new for values in maps for old, new in values.items()}
+
+
+def _holders(
+    task: TaskSpec, column: str, texts: Collection[str], records: Sequence[Labelled]
+) -> list[str]:
+    """The tables that these cells may come from. A record tells only its external cohort."""
+    wanted, external = set(texts), {record.cohort for record in records}
+    cohorts = {record.cohort for record in records if record.cells[column] in wanted}
+    sides = [name for name, t in task.table.items() if name not in external and not t.optional]
+    return [name for name in task.table if name in cohorts or (None in cohorts and name in sides)]
+
+
+def _doubt(
+    task: TaskSpec,
+    column: str,
+    records: Sequence[Labelled],
+    texts: Sequence[str],
+    why: str,
+    can_be_kept: bool = False,
+) -> Iterator[Doubt]:
+    if texts:
+        place = next(record.place for record in records if record.cells[column] == texts[0])
+        finding = f"{place}: {_listed(texts)} in '{column}' {why}."
+        tables = _holders(task, column, texts, records)
+        yield Doubt(finding, column, tables, texts[:_MOST_IN_A_LINE], can_be_kept)
+
+
+def _column_doubts(
     task: TaskSpec, column: str, target: Target | None, records: Sequence[Labelled]
-) -> None:
-    """Without a target, the column holds amounts."""
-    places, new_values = _places(column, records), target.map if target else {}
-    where = f"the `map` of the target '{target.name}'" if target else ""
-    refuse_unknown_others(column, places, new_values, where)
+) -> Iterator[Doubt]:
+    """Without a target, the column holds amounts, or groups that are not checked."""
+    new_values = target.map if target else {}
     recode = recoded(new_values)
     held = Counter(text for text, _ in {(recode(r.cells[column]), r.patient) for r in records})
-    has_classes = target and target.kind != "regression" and target.threshold is None
-    found = doubtful_classes(stated(held)) if has_classes else doubtful_numbers(held)
+    if target and target.kind != "regression" and target.threshold is None:
+        found = _unlikely_classes(target, stated(held))
+    else:
+        found = sorted(doubtful_numbers(held))
+        if target:
+            yield from _words_among_amounts(task, column, new_values, records)
     # The user has seen any value that the task names.
-    named = set(map(meaning, _written(task, column, new_values)))
+    maps = [new_values, *(_recode_of(table, column) for table in task.tables.values())]
+    named = {meaning(new) for values in maps for new in values.values()}
     named |= {meaning(target.positive)} if target and target.positive else set()
-    if found := [text for text in found if meaning(text) not in named]:
-        missing = as_yaml({column: dict.fromkeys(found)})
-        kept = as_yaml({column: {text: text for text in found}})
-        raise Ambiguous(
-            f"{places[found[0]]}: {_listed(found)} in '{column}' may stand for a missing value. "
-            f"If so, add `recode: {missing}` to the task. If not, add `recode: {kept}`."
+    found = [text for text in found if meaning(text) not in named]
+    why = "may stand for a missing value"
+    if found and target and target.kind == "binary" and target.threshold is None:
+        why += " (a third class needs `kind: multiclass`)" * (
+            len({*map(meaning, stated(held))}) > 2
         )
+    yield from _doubt(task, column, records, found, why, can_be_kept=True)
 
 
-def one_means_event(column: str) -> bool | None:
-    """What a status column's name says that 1 means. A legend, as in `Censor (alive=0; dead=1)`,
-    goes before the rest of the name."""
-    for legend in _LEGENDS:
-        entries = [(outcome(each["word"]), each["code"]) for each in legend.finditer(plain(column))]
-        said = {happened == (code == "1") for happened, code in entries if happened is not None}
-        if len(said) == 1:
-            return said.pop()
-    is_event, is_censored = (bool(words(column) & own) for own in (EVENT_WORDS, CENSORED_WORDS))
-    return None if is_event == is_censored else is_event
+def _unlikely_classes(target: Target, texts: Collection[str]) -> list[str]:
+    spelt = {meaning(text): text for text in sorted(texts)}
+    if sum(meaning(old) == meaning(new) for old, new in target.map.items()) > 1:
+        return list(spelt.values())  # The map lists the classes, so it must name every value.
+    found = {meaning(text) for text in doubtful_classes(texts)}
+    if target.kind == "binary":
+        found |= {"-1"} & set(spelt)
+    elif set(spelt) - found == {"0", "1"}:
+        found -= {"-1"}  # Loss, no change and gain: 0 and 1 alone would be `kind: binary`.
+    return [spelt[key] for key in sorted(found)]
+
+
+def _words_among_amounts(
+    task: TaskSpec, column: str, new_values: Mapping[str, str], records: Sequence[Labelled]
+) -> Iterator[Doubt]:
+    recode, texts = recoded(new_values), stated(_places(column, records)) - {"-"}
+    found = sorted(text for text in texts if recode(text) == text and number(text) is None)
+    yield from _doubt(task, column, records, found, "is not a plain number, such as 1234.5")
+
+
+def _status_doubts(
+    task: TaskSpec, spec: FollowUp, new_values: Mapping[str, str], records: Sequence[Labelled]
+) -> Iterator[Doubt]:
+    status, recode, mapped = spec.columns[1], recoded(new_values), set(map(meaning, new_values))
+    texts = sorted(stated(_places(status, records)))
+    own = [text for text in texts if mapped.isdisjoint({meaning(text), "*"})]
+    unread = [text for text in own if flag(text, True) is None]
+    bare = {text: bool(flag(text, True)) for text in own if outcome(text) is None}
+    bare = {text: is_one for text, is_one in bare.items() if text not in unread}
+    read = {t: said for t in texts if (said := flag(recode(t), bool(spec.event))) is not None}
+    if len(set(read.values())) == 1 and (unread or len(bare) < len(read)):
+        # Beside 2 and no 0, the 1 is no yes.
+        unread, bare = sorted([*unread, *bare]), {}
+    why = "must be 1 or 0, or yes or no, unless `recode` makes it event or censored"
+    yield from _doubt(task, status, records, unread, why)
+    taken, said_by_name = One.EVENT if spec.event else One.CENSORING, one_means(status)
+    if said_by_name in (taken, One.UNSAID):
+        return
+    tables = [
+        name
+        for name in _holders(task, status, bare, records)
+        if not all(_is_explained(text, _recode_of(task.tables[name], status)) for text in bare)
+    ]
+    if tables:
+        key, other = ("event", "censored") if spec.event else ("censored", "event")
+        finding = f"`{key}` takes 1 in '{status}' for {taken.value}, but that name " + (
+            "may say otherwise."
+            if said_by_name is One.UNCLEAR
+            else f"suggests {said_by_name.value}. If so, write `{other}: {as_yaml(status)}` "
+            "in its place."
+        )
+        yield Doubt(finding, status, tables, flags=bare)
+
+
+def _is_explained(text: str, recode: Mapping[str, str]) -> bool:
+    """Whether a 0 or 1 is there by the task's choice, and so is not the table's own."""
+    sources = [old for old, new in recode.items() if meaning(new) == meaning(text)]
+    is_named = meaning(text) in recode or "*" in recode
+    return is_named or any(outcome(old) is not None for old in sources)
 
 
 def are_dates(times: Collection[float]) -> bool:
@@ -121,52 +225,63 @@ def are_dates(times: Collection[float]) -> bool:
     return 1900 <= least < most <= 2100 or least > _CENTURY_IN_DAYS / 2 or most > _CENTURY_IN_DAYS
 
 
-def _check_follow_up(
+def _events_and_censored(
+    spec: FollowUp, new_values: Mapping[str, str], records: Sequence[Row]
+) -> tuple[list[Row], list[Row]]:
+    status, recode, is_event = spec.columns[1], recoded(new_values), bool(spec.event)
+    says = {text: flag(recode(text), is_event) for text in _places(status, records)}
+    events = [record for record in records if says[record.cells[status]] is is_event]
+    return events, [record for record in records if says[record.cells[status]] is (not is_event)]
+
+
+def _time_doubts(
     task: TaskSpec, spec: FollowUp, new_values: Mapping[str, str], records: Sequence[Labelled]
-) -> None:
-    time, status, *_ = spec.columns
-    places, recode = _places(status, records), recoded(new_values)
-    refuse_unknown_others(status, places, new_values, "the target's `map`")
-    is_bare = any(outcome(text) is None for text in stated(places))
-    is_inverted = one_means_event(status) == (not spec.event)
-    if is_bare and is_inverted and not _written(task, status, new_values):
-        key, other = ("event", "censored") if spec.event else ("censored", "event")
-        one, zero = ("the event", "censoring") if spec.event else ("censoring", "the event")
-        meant = {text: key if flag(text, True) else other for text in sorted(stated(places))}
-        raise Ambiguous(
-            f"`{key}` takes 1 in '{status}' for {one}, but that name suggests {zero}. If 1 marks "
-            f"{zero}, write `{other}: {as_yaml(status)}` in its place. If it marks {one}, add "
-            f"`recode: {as_yaml({status: meant})}` to the task."
-        )
-    says = {text: flag(recode(text), bool(spec.event)) for text in places}
-    by_event = {
-        happened: [r for r in records if says[r.cells[status]] == (happened == bool(spec.event))]
-        for happened in (True, False)
-    }
+) -> Iterator[Doubt]:
+    used = {spec.columns[0]: records}
     if spec.censored_time:
-        _check_times(task, time, by_event[True])
-        _check_times(task, spec.censored_time, by_event[False])
-    else:
-        _check_times(task, time, records)
-    _refuse_uneven_times(spec, by_event[True], by_event[False])
+        events, censored = _events_and_censored(spec, new_values, records)
+        used = {spec.columns[0]: events, spec.censored_time: censored}
+    for column, own in used.items():
+        yield from _words_among_amounts(task, column, {}, records)
+        places = _places(column, own)
+        times = {text: value for text in places if (value := number(text)) is not None}
+        negative = sorted(text for text, value in times.items() if value < 0)
+        yield from _doubt(task, column, own, negative, "is negative")
+        rest = [record for record in own if times.get(record.cells[column], 0) >= 0]
+        yield from (codes := list(_column_doubts(task, column, None, rest)))
+        if not codes and not negative and are_dates(times.values()):
+            latest = max(times, key=times.__getitem__)
+            raise Ambiguous(
+                f"{places[latest]}: '{latest}' in '{column}' looks like a date. Follow-up needs a "
+                "duration: add a column of the days or months since its start, and name that."
+            )
 
 
-def _check_times(task: TaskSpec, column: str, records: Sequence[Labelled]) -> None:
-    places = _places(column, records)
-    times = {text: value for text in places if (value := number(text)) is not None}
-    if negative := [text for text, value in times.items() if value < 0]:
-        line = as_yaml({column: dict.fromkeys(negative)})
-        raise Ambiguous(
-            f"{places[negative[0]]}: '{column}' is negative. Correct it, or leave such times out "
-            f"by adding `recode: {line}` to the task."
-        )
-    _check_column(task, column, None, records)
-    if are_dates(times.values()):
-        latest = max(times, key=times.__getitem__)
-        raise Ambiguous(
-            f"{places[latest]}: '{latest}' in '{column}' looks like a date. Follow-up needs a "
-            "duration: add a column of the days or months since its start, and name that."
-        )
+def may_time_death(column: str) -> bool:
+    own = words(column)
+    return "death" in own and bool(own & (UNITS | {"time"})) and "age" not in own
+
+
+def refuse_early_deaths(task: TaskSpec, rows: Sequence[Placed]) -> None:
+    """The last visit of the dead is not their death. `rows` also have the columns that
+    `may_time_death`, whether or not the task names them."""
+    columns = {column for row in rows for column in row.cells}
+    for spec, new_values in _follow_ups(task):
+        time = spec.columns[0]
+        if not words(time) & LAST_SEEN_WORDS or "death" in words(time):
+            continue
+        events, censored = _events_and_censored(spec, new_values, rows)
+        for death in sorted(filter(may_time_death, columns)):
+            pairs = [(r, number(r.cells[time]), number(r.cells.get(death, ""))) for r in events]
+            early = [row for row, seen, died in pairs if seen is not None and seen < (died or 0)]
+            # If the censored die too, the event is something else.
+            others = sum((number(row.cells.get(death, "")) or 0) > 0 for row in censored)
+            if len(early) > others and len((words(death) | words(time)) & UNITS) < 2:
+                keys = as_yaml({"time": death, "censored_time": time})[1:-1]
+                raise Ambiguous(
+                    f"{early[0].place}: '{time}' ends before '{death}', as in {len(early)} row(s) "
+                    f"with the event. Write `{keys}` in place of the `time`."
+                )
 
 
 def _refuse_uneven_times(

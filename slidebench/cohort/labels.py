@@ -9,7 +9,6 @@ from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some, suggest
 from slidebench.grouping import grouped
 from slidebench.specs.targets import Target
-from slidebench.specs.yaml_file import as_yaml
 
 _MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "missing", "unknown"}
@@ -37,8 +36,9 @@ class Ambiguous(UserError):
 
 @lru_cache(maxsize=2**16)
 def is_missing(text: str) -> bool:
-    bare = plain(text).strip("[]")
-    return bare in _MISSING or _NO_VALUE.fullmatch(bare) is not None
+    bare = re.sub(" ?/ ?", "/", plain(text).strip("[]"))
+    # pandas writes NaT, whereas NAT is normal adjacent tissue.
+    return text == "NaT" or bare in _MISSING or _NO_VALUE.fullmatch(bare) is not None
 
 
 def stated(cells: Iterable[str]) -> set[str]:
@@ -66,7 +66,7 @@ def numbers(column: str, places: Mapping[str, str]) -> dict[str, float]:
         if (value := number(text)) is None:
             raise Ambiguous(
                 f"{places[text]}: '{text}' in '{column}' is not a plain number, such as 1234.5. "
-                f"Correct it, or leave it out with `recode: {as_yaml({column: {text: None}})}`."
+                "Correct it, or make it null under `recode`."
             )
         values[text] = value
     commas, dots = ([text for text in values if mark in text] for mark in ",.")
@@ -103,9 +103,11 @@ def outcome(text: str) -> bool | None:
     return {"1": True, "0": False}.get(code) if said else None
 
 
-def is_plain_answer(key: str) -> bool:
+def answer(key: str) -> bool | None:
     """Whether a value, as `meaning` gives it, is a yes or a no in any of their usual words."""
-    return any(key in answers for answers in (_YES, _NO, _MUTANT, _WILD, _EVENT, _NO_EVENT))
+    if key in _YES or key in _MUTANT or key in _EVENT:
+        return True
+    return False if key in _NO or key in _WILD or key in _NO_EVENT else None
 
 
 def recoded(values: Mapping[str, str]) -> Callable[[str], str]:

@@ -6,22 +6,31 @@ means: ND is "not determined" in one laboratory and "not detected" in the next.
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from itertools import pairwise
 
-from slidebench.cohort.labels import is_plain_answer, meaning, number
+from slidebench.cohort.labels import answer, is_missing, meaning, number
 from slidebench.genomics.tcga import CANCER_NAMES
 
 _SUSPECT = re.compile(
     r"n[^\Wo\d_]|[ux]|uk[n]?|x{2,}|tb[acd]|qns|(\w[./] ?){1,2}\w\.?|\[[a-z ]+\]|[-*]+|.*\?.*"
     r"|not[ _-](?!otherwise|detected|amplified|mutated|methylated).*|(unk|unbek|incon|indeterm).*"
     r"|(un(determ|defin|specif|test|inform|clear)|non?[ _-]?(result|info|call|value|eval)).*"
-    r"|(fail|insuffic|inadequ|invalid|equivocal|cannot|missing|error|blank|empty).*"
+    r"|(.*[ _-])?(fail|insuffic|inadequ|invalid|equivocal|cannot|missing|error|blank|empty).*"
+    r"|(.*[ _-])?(exclu|withdr).*|lost([ _-]to.*)?|no[ _-](tissue|sample|slide|material|consent).*"
 )
 _SENTINEL = re.compile(r"-?(9+|9+[78]|88+|77+)(\.9+)?")
 _STAGE = re.compile(r"(\D*?) ?(\d|\b(?:i{1,3}|iv))[a-d]?\d?\+?")
 _ORDINARY = {"normal", "other", "others", "benign", "control", "healthy", "none", "mixed", "tumor"}
 _ORDINARY |= {"tumour", "negative", "tis", "ptis", "ta", "pta", *map(str.lower, CANCER_NAMES)}
-_ORDINARY |= {"low", "intermediate", "high", "weak", "moderate", "strong"}
-_DIAGNOSIS = re.compile(r".*(oma|itis|osis|plasia|cell|tumou?r|cancer|ous|oid|ary|lar|tal)\b.*")
+_LEVELS = {"low", "intermediate", "medium", "high", "weak", "moderate", "strong", "mild", "severe"}
+_ORDINARY |= _LEVELS
+_LOWER_CASE = re.compile(r"\D*[a-z]{3}")
+_NEGATED = re.compile(r"(?:non|not|no|un)[ _-]?(.+)")
+_VARIANT_WORDS = re.compile(r"(?<=\d)(del|ins|dup)[a-z]*|splice|exon|ext|fs|ter")
+_CALLED_MUTANT = re.compile(r"(m|mut|mutant|mutated) ?[ (:].*\d.*")
+_DIAGNOSIS = re.compile(
+    r".{2,}(oma|itis|osis|plasia|ous|oid|ary|lar|tal)\b.*|.*(cell|tumou?r|cancer)\b.*"
+)
 _LONG_CODE = 999
 _LEAST_AMOUNTS = 5
 
@@ -35,7 +44,7 @@ def doubtful_classes(texts: Collection[str]) -> list[str]:
     found = {key for key in spelt if _SUSPECT.fullmatch(key)}
     if len(values) > 2:
         found |= set(doubtful_numbers(dict.fromkeys(values, 1), are_codes=True))
-    elif len(values) == 1:  # A lone 0 usually means none.
+    if len(values) < min(3, len(spelt)):  # Beside words, 0 usually means none.
         found |= set(filter(_is_code, values))
 
     def is_capitals(key: str) -> bool:
@@ -45,15 +54,24 @@ def doubtful_classes(texts: Collection[str]) -> list[str]:
         return key[0].isalpha() and not spelt[key].isupper() and not _DIAGNOSIS.fullmatch(key)
 
     rest = [key for key in spelt if key not in found]
-    answers = [key for key in rest if is_plain_answer(key) and key not in values]
+    named = [key for key in rest if key not in values]
+    negated = {key: no[1] for key in named if (no := _NEGATED.fullmatch(key)) and no[1] in named}
+    # Two values of one family show what the column is about, and a stranger has to be named.
+    for family in (
+        {key for key in named if answer(key) is not None},
+        _LEVELS.intersection(named),
+        {*negated, *negated.values()},
+    ):
+        if len(family) > 1:
+            found |= set(named) - family
     stages = [key for key in rest if _STAGE.fullmatch(key) or key in values]
-    if len(answers) > 1:
-        found |= set(rest) - set(answers) - set(values)
     if 2 * len(stages) > len(rest):
         found |= set(rest) - set(stages)
+    if sum(map(is_capitals, named)) > 1:
+        found |= {k for k in named if is_strange_word(k) and _LOWER_CASE.fullmatch(spelt[k])}
     found |= _odd_one(rest, lambda key: len(key) <= 2, lambda key: len(key) >= 4)
     found |= _odd_one(rest, is_strange_word, is_capitals)
-    return [spelt[key] for key in sorted(found - _ORDINARY - {"0"}) if not is_plain_answer(key)]
+    return [spelt[key] for key in sorted(found - _ORDINARY - {"0"}) if answer(key) is None]
 
 
 def _is_code(key: str) -> bool:
@@ -97,6 +115,11 @@ def _stands_apart(end: list[float], rest: list[float], is_repeated: bool) -> boo
     is_only_negative = end[-1] < 0 <= rest[0]
     if all(map(_is_sentinel, end)):
         return is_only_negative or gap > max(3, span / 2)
+    short = [value for value in end if not _is_sentinel(value)]
+    if is_only_negative and len(end) > 1 and all(b - a == 1 for a, b in pairwise(short)):
+        # Unlike -1 and -2 among ages, a signed scale reaches about as far on either side.
+        is_lopsided = gap > 3 or rest[-1] > -3 * end[0]
+        return is_lopsided and all(value.is_integer() and value > -9 for value in short)
     is_far = is_repeated and gap > max(3, 2 * span) and end[0] != 0
     return len(end) == 1 and end[0].is_integer() and (is_only_negative or is_far)
 
@@ -105,17 +128,42 @@ def _is_sentinel(value: float) -> bool:
     return _SENTINEL.fullmatch(f"{value:.12g}") is not None
 
 
-def unknown_others(texts: Collection[str]) -> list[str]:
+def unknown_others(texts: Collection[str], new_values: Mapping[str, str]) -> list[str]:
     """Of the values that a map's `*` would stand for, those that it must not take unseen. It is
-    meant for values too many to name: amounts, and codes such as V600E. A word has to be named."""
-    numeric = [text for text in texts if number(text) is not None]
-    words = [text for text in texts if not re.search(r"\d", text)]
+    meant for values too many to name: amounts, and codes such as V600E. A word has to be named,
+    and so has a value that may mean the same as one that the map sends elsewhere."""
+    other = meaning(new_values["*"])
+    apart = [meaning(o) for o, n in new_values.items() if meaning(n) != other and not is_missing(n)]
+    taken = {answer(key) for key in apart} - {None}
+    taken_by_words = {answer(key) for key in apart if number(key) is None}
     is_only = len(set(map(meaning, texts))) == 1
-    found = [w for w in words if not is_plain_answer(meaning(w)) and not is_only]
-    found += [word for word in words if is_only and _SUSPECT.fullmatch(meaning(word))]
-    if len(texts) - len(words) > 2 * len(numeric):  # A number is out of place among codes.
-        return sorted(found + numeric)
-    if len(numeric) == 1:
-        return sorted(found + [text for text in numeric if _is_code(meaning(text))])
-    beside_zero = doubtful_numbers(dict.fromkeys(["0", *numeric], 1), len(numeric) < _LEAST_AMOUNTS)
-    return sorted(found + list(set(numeric) & set(beside_zero)))
+    amounts = {text: value for text in texts if (value := number(text)) is not None}
+    codes = {text for text in texts if text not in amounts and _is_variant(meaning(text))}
+
+    def is_meant(text: str) -> bool:
+        if text in amounts:
+            return (
+                amounts[text] not in map(number, apart)
+                and bool(amounts[text]) not in taken_by_words
+            )
+        if text in codes:
+            return True not in taken_by_words
+        if (said := answer(meaning(text))) is not None and (taken or answer(other) is not None):
+            return said not in taken if taken else said == answer(other)
+        return is_only and not _SUSPECT.fullmatch(meaning(text)) and not re.search(r"\d", text)
+
+    found = {text for text in texts if not is_meant(text)}
+    if len(codes) > len(amounts):  # A number is out of place among codes.
+        return sorted(found | set(amounts))
+    if len(amounts) == 1:
+        return sorted(found | {text for text in amounts if _is_code(meaning(text))})
+    beside_zero = doubtful_numbers(dict.fromkeys(["0", *amounts], 1), len(amounts) < _LEAST_AMOUNTS)
+    return sorted(found | set(amounts).intersection(beside_zero))
+
+
+def _is_variant(key: str) -> bool:
+    """Codes such as V600E, 2+ and M (G12D), with no word among them that could undo them."""
+    if _CALLED_MUTANT.fullmatch(key):
+        return not _SUSPECT.fullmatch(key)
+    has_word = re.search(r"[^\W\d_]{4}", _VARIANT_WORDS.sub(" ", key))
+    return not has_word and all(re.search(r"\d", part) for part in key.split())

@@ -20,7 +20,6 @@ from slidebench.cohort.samples import Genomics
 from slidebench.contracts import UNKNOWN
 from slidebench.errors import UserError, some
 from slidebench.specs.targets import FollowUp, Target
-from slidebench.specs.yaml_file import as_yaml
 
 Value = TypeVar("Value")
 Floats = NDArray[np.float64]
@@ -74,9 +73,8 @@ def follow_up(spec: FollowUp, units: Sequence[Unit], new_values: Mapping[str, st
     for text in (text for text in places if recode(text) in statuses):
         if (said := flag(recode(text), is_event=bool(spec.event))) is None:
             raise Ambiguous(
-                f"{places[text]}: '{text}' in '{status_column}' must be 1 or 0, or yes or no. Say "
-                f"what it means with `recode: {as_yaml({status_column: {text: 'event'}})}`, or "
-                "with censored or null in place of event."
+                f"{places[text]}: '{recode(text)}' in '{status_column}' must be 1 or 0, or yes or "
+                "no. Make it event, censored or null."
             )
         events[text] = said == bool(spec.event)
     seen = np.array(_agreed(status_column, units, events.get), np.float64)

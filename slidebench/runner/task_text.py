@@ -17,7 +17,8 @@ _ABOUT = {
     "mpp": "Microns a pixel, for the files that state none.",
     "features": "Precomputed features, used as in --encoder mean:NAME.",
     "unit": "What gets a label and a prediction: patient or slide.",
-    "targets": "`kind` is binary, multiclass, regression or survival.",
+    "targets": "`kind` is binary, multiclass, regression or survival. `map` lists the classes: "
+    "write null after the colon for a value that is none.",
     "split": "Other designs: docs/tasks.md.",
 }
 

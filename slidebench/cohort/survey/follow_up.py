@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from slidebench.cohort.doubts import CENSORED_WORDS, EVENT_WORDS, are_dates, one_means_event
+from slidebench.cohort.doubts import LAST_SEEN_WORDS, UNITS, are_dates
 from slidebench.cohort.labels import flag, meaning, number, outcome
+from slidebench.cohort.status_names import One, one_means
 from slidebench.cohort.survey.sheet import Sheet
 from slidebench.cohort.table import words
 
 _ENDPOINTS = {"os", "pfs", "dfs", "dss", "rfs", "dfi", "pfi"}
-_LAST_SEEN_WORDS = {"followup", "follow", "contact"}
-_TIME_WORDS = _ENDPOINTS | _LAST_SEEN_WORDS | {"survival", "time", "death", "futime"}
-_STATUS_WORDS = CENSORED_WORDS | EVENT_WORDS | {"vital"}
+_TIME_WORDS = _ENDPOINTS | LAST_SEEN_WORDS | {"survival", "time", "death", "futime"}
 _DEATH_WORDS = {"dead", "death", "died", "deceased", "vital", "alive", "living"}
 _RELAPSE_WORDS = {"free", "progression", "recurrence", "relapse"}
 _EITHER_WAY = {"censor", "censoring", "cens"}
 """Columns of these names have 1 for a death about as often as for censoring."""
+_STATUS_WORDS = _DEATH_WORDS | _EITHER_WAY | {"event", "censored", "censorship", "cnsr"}
 _MOST_STATUSES = 4
 
 
@@ -26,9 +26,10 @@ def survival_keys(sheet: Sheet, time: str, notes: list[str]) -> dict[str, Any] |
         return None
     is_worded = _is_worded(sheet, status)
     # For a name that goes either way, `event` makes a run stop and ask.
-    is_open = words(status) & CENSORED_WORDS <= _EITHER_WAY and not words(status) & {"0", "1"}
-    key = "censored" if one_means_event(status) is False and not (is_worded or is_open) else "event"
-    if not is_worded and (key == "censored" or one_means_event(status) is not False):
+    is_open = words(status) & _EITHER_WAY and not words(status) & {"0", "1"}
+    one = one_means(status)
+    key = "censored" if one is One.CENSORING and not (is_worded or is_open) else "event"
+    if not is_worded and (key == "censored" or one in (One.EVENT, One.UNSAID)):
         said = "was censored" if key == "censored" else "had the event"
         notes.append(f"1 in '{status}' is taken to mean that the patient {said}. Check that.")
     keys = {"kind": "survival", "time": time, key: status}
@@ -71,13 +72,12 @@ def _death_and_last_seen(sheet: Sheet, time: str, status: str, key: str) -> tupl
         times = {
             column: [value for row in rows if (value := number(row.cells[column])) is not None]
             for column in sheet.columns
-            if words(column) & telling and words(column) & units == words(time) & units
+            if words(column) & telling and words(column) & UNITS == words(time) & UNITS
         }
         usable = [c for c, own in times.items() if len(set(own)) > 2 and not are_dates(own)]
         return max(usable, key=lambda column: (len(times[column]), column == time), default=None)
 
-    units = {"days", "weeks", "months", "years"}
-    death, last_seen = fullest({"death"}, True), fullest(_LAST_SEEN_WORDS, False)
+    death, last_seen = fullest({"death"}, True), fullest(LAST_SEEN_WORDS, False)
     if death and last_seen and death != last_seen and time in (death, last_seen):
         return death, last_seen
     return None

@@ -1,5 +1,6 @@
 """What a table's columns could be predicted as."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ _MOST_LEFT_OUT = 0.1
 """The share of the patients whose rare classes may be left out to keep the usual folds."""
 _LABEL_WORDS = {"label", "target", "class", "subtype", "diagnosis", "grade", "outcome", "response"}
 _LABEL_WORDS |= {"histology", "oncotree"}
+_CHROMOSOME_ARM = re.compile(r"(chr)?[ _]?([12]?\d|x)[pq]?", re.IGNORECASE)
 
 
 @dataclass
@@ -70,11 +72,17 @@ def candidate(
     classes = [spelling[key] for key in common]
     # The kind is the one that holds if these are missing. The report asks whether they are.
     doubtful = set(doubtful_classes(classes)) - {positive}
+    if _CHROMOSOME_ARM.fullmatch(column) and set(common) == {"-1", "0", "1"}:
+        doubtful = set()  # Loss, no change and gain. Elsewhere -1 may be a missing yes or no.
     found.is_doubtful = bool(doubtful)
     sure = [text for text in classes if text not in doubtful]
     found.keys |= _class_keys(column, sure if len(sure) > 1 else classes, positive, found.notes)
+    if found.keys["kind"] == "multiclass":
+        # No rule finds every placeholder, so the task shows what was taken for a class.
+        names = find_classes(Target.model_validate(found.keys), sure).names
+        found.keys["map"] = {name: name for name in names}
     if rare := [spelling[key] for key in holders if key not in common]:
-        found.keys["map"] = dict.fromkeys(rare, "NA")
+        found.keys["map"] = found.keys.get("map", {}) | dict.fromkeys(rare, "NA")
         listed = some(f"'{text}'" for text in rare)
         found.notes.append(f"'{column}': too few patients have {listed}, so `map` leaves that out.")
     if len(numbers) == len(holders) and len(sure) > 2:
