@@ -116,7 +116,7 @@ def test_durable_response_is_unknown_when_censored_early(status):
 @pytest.mark.parametrize(
     ("column", "cell", "message"),
     [
-        ("months", "-1", "line 2: 'months' is negative"),
+        ("months", "-1", "line 2: '-1' in 'months' is negative"),
         ("months", "soon", "line 2: 'soon' in 'months' is not a plain number"),
         ("dead", "2", "line 2: '2' in 'dead' must be 1 or 0"),
     ],

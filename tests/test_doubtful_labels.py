@@ -216,3 +216,16 @@ def test_real_arm_level_calls_are_three_classes(shared):
     write_task(table=str(file), columns={"slide": "Slide"}, unit="slide", targets=targets)
     rows = csv.DictReader(file.read_text().splitlines())
     assert labels() == {row["Slide"]: row["17p"].removesuffix(".0") for row in rows if row["17p"]}
+
+
+def test_the_last_visit_of_the_dead_is_not_their_death():
+    pairs = list(zip(DAYS, cycle(1, 0, 0), strict=True))
+    sheet(
+        days_to_death=[days if dead else "'--" for days, dead in pairs],
+        days_to_last_follow_up=[days - 30 * dead for days, dead in pairs],
+        vital_status=cycle("Dead", "Alive", "Alive"),
+    )
+    survival_task({"time": "days_to_last_follow_up", "event": "vital_status"})
+    (keys,) = re.findall("`(time: .*?)`", refusal("ends before 'days_to_death'"))
+    survival_task(yaml.safe_load(f"{{{keys}, event: vital_status}}"))
+    assert labels() == survival(1, 0, 0)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from slidebench.cohort.doubts import refuse_unknown_others
+from slidebench.cohort.doubts import may_time_death, refuse_early_deaths, refuse_unknown_others
 from slidebench.cohort.id_cells import patient_in
 from slidebench.cohort.id_names import named, names_patient
 from slidebench.cohort.identity import Ids, Signs, ids_of
@@ -86,8 +86,10 @@ class RowReader:
 
         def is_wanted(column: str, first: Row) -> bool:
             cell = first.cells[column]
-            may_be_id = first.cells[slides].startswith(cell) or patient_barcode(cell)
-            return len(first.cells) <= _WIDE or bool(named(column) or may_be_id)
+            may_be_id = (
+                named(column) or first.cells[slides].startswith(cell) or patient_barcode(cell)
+            )
+            return len(first.cells) <= _WIDE or bool(may_be_id) or may_time_death(column)
 
         rows = read_table(path, own, TRAITS[1:], table.sheet, self.named_at, is_wanted)
         roles = task.columns.model_dump(exclude={"slide", "patient", "sample"}, exclude_none=True)
@@ -118,6 +120,7 @@ class RowReader:
                 row.cells.update({name: recode(row.cells[name]) for name in names})
                 if self.task.columns.patient in names and row.patient:
                     row.patient = patient_in(recode(row.patient))
+        refuse_early_deaths(self.task, rows)
         return rows
 
     def _file_rows(

@@ -19,7 +19,7 @@ from slidebench.cohort.answers import Answer, Outputs
 from slidebench.cohort.questions import Design, Question
 from slidebench.cohort.splits import Fold
 from slidebench.contracts import TrainingData
-from slidebench.errors import UserError
+from slidebench.errors import SlideError, UserError
 from slidebench.features.embeddings import embed_units
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
@@ -188,8 +188,9 @@ class Fitter(Trainable):
         try:
             with self._timed("fit_s"):
                 return self._fit(data, inputs, shape)
-        except (UserError, ValueError):
-            if not fold.half_sample:
+        except (UserError, ValueError) as error:
+            may_pass = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
+            if may_pass or not fold.half_sample:
                 raise
             # A protocol may need more patients than a half has, which must not cost the score.
             return np.full(shape, np.nan)
