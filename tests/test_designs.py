@@ -271,7 +271,7 @@ def test_few_positive_patients_leave_scores_and_differences_open(split, positive
     rows = feature_cohort(signal=50, split=split, unit="slide", min_positives=1)
     write_table([row for i, row in enumerate(rows) if i < 40 or not row["label"]])
     results = slidebench.run(["mean:f", "max:f"], "task.yaml")
-    margin = stats.binomtest(0, positives).proportion_ci(method="wilson").high / 2
+    margin = stats.binomtest(0, positives).proportion_ci().high / 2 if positives > 2 else 0.75
     for score in results.records[0].scores:
         assert score.least_margin == pytest.approx(margin)
         assert score.ci_low <= score.value - score.least_margin

@@ -98,6 +98,7 @@ class RowReader:
         names = {column: self._id_column(column) for column in rows[0].cells}
         found = [{names[column]: ids[column] for column in ids} for ids in found]
         used = [column for column in (*own, *TRAITS[1:]) if column in names]
+        used += filter(may_time_death, names)
         rows = [Row(row.line, {column: row.cells[column] for column in used}) for row in rows]
         return _File(path, spelt, rows, found, set(map(plain, names)))
 
