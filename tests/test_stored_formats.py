@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import slidebench
+from made_up import feature_cohort
 from slidebench.cache.keys import files_digest, spec_key
 from slidebench.models.provenance import refuse_overlap
 from slidebench.registry.catalog import Registry
@@ -65,3 +66,22 @@ def test_the_keys_of_slides_and_built_in_encoders_stay():
 def test_the_published_tables_follow_from_the_published_records():
     board = slidebench.leaderboard(PUBLISHED / "records", out=PUBLISHED / "site", check=True)
     assert not board.scores.synthetic.any() and board.scores.encoder.nunique() >= 5
+
+
+@pytest.mark.parametrize(
+    ("name", "patients", "split"),
+    [("fixed", 250, {"kind": "fixed", "column": "split"}), ("keyed", 30, {"folds": 3})],
+)
+def test_the_third_format_of_results_still_pairs_with_a_new_run(name, patients, split):
+    """It pins the secret, the resamples and the half-samples. The key is that of conftest.py."""
+    feature_cohort(patients, split=split, synthetic=True)
+    (new,) = slidebench.run("mean:f", "task.yaml").records
+    (stored,) = read_records(STORED.with_name("v3") / name, check=True).values()
+    assert (stored.digests["design"], stored.input_digests) == (
+        new.digests["design"],
+        new.input_digests,
+    )
+    for before, now in zip(stored.scores, new.scores, strict=True):
+        assert (before.resamples, before.patients) == (now.resamples, now.patients)
+        assert now.replicates == pytest.approx(before.replicates, abs=0.02)
+        assert now.half_samples == pytest.approx(before.half_samples, abs=0.021)
