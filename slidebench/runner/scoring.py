@@ -221,6 +221,8 @@ def _biomarker_evidence(
     metric: str, by_fit: Floats, changes: Floats, by_half: NDArray[Any], sizes: NDArray[np.intp]
 ) -> Iterator[BiomarkerEvidence]:
     """The last axis of each array is the biomarker."""
+    if metric == WITHIN_STRATUM:  # No table tests it biomarker by biomarker.
+        return
     is_tested = (sizes.min(axis=0) >= FEWEST_DESCRIBED) & np.isfinite(by_fit).all(axis=0)
     for column in np.flatnonzero(is_tested).tolist():
         replicates = by_fit[:, column].mean() + changes[:_BIOMARKER_REPLICATES, column]
