@@ -284,7 +284,7 @@ def _of_long_tails(answer: Answer, metric: str) -> dict[str, float | None]:
     if metric == "mse":
         trained = answer.question.folds[0].train
         margin = tail_margin(labels[np.union1d(trained, answer.tested)])
-    dof = error_dof(errors, is_r2_of_folds=metric == "r2" and not answer.is_one_test)
+    dof = error_dof(metric, errors, is_cross_validated=not answer.is_one_test)
     # More digits could give away the value of the most extreme patient.
     return {"dof": float(f"{dof:.2g}"), "tail_margin": margin and float(f"{margin:.1g}")}
 

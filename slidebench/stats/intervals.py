@@ -50,12 +50,13 @@ def tail_margin(labels: Floats) -> float | None:
     return float(squares[0] * min(60 * (step - 3) / count**1.5, 1)) if step > 3 else None
 
 
-def error_dof(errors: Floats, is_r2_of_folds: bool) -> float:
+def error_dof(metric: str, errors: Floats, is_cross_validated: bool) -> float:
     """The number of patients who in effect carry a regression's error, less a few that were
-    chosen by simulation. The R² of a small fold loses more, since it divides by a long tail too."""
+    chosen by simulation. The R² of a small fold loses most, since it divides by a long tail too."""
     squares = (errors / (np.abs(errors).max() or 1)) ** 2
     carriers = squares.sum() ** 2 / (squares @ squares) if squares.any() else len(errors)
-    return max(float(carriers) - (8 if is_r2_of_folds else 2), 1)
+    lost = {"mse": 4, "r2": 8 if is_cross_validated else 2}.get(metric, 2)
+    return max(float(carriers) - lost, 1)
 
 
 def patient_resamples(patients: int, seed: int | NDArray[np.uint32]) -> Iterator[Floats]:
