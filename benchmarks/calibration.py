@@ -105,7 +105,7 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
     study = STUDIES[name]
     with threadpool_limits(1):
         simulation = Simulation(study, [seed, zlib.crc32(name.encode()), number])
-        scorer = Scorer(simulation.task, simulation.design)
+        scorer = Scorer(simulation.task, simulation.design, is_published=False)
         # Of a design with an external cohort, the last answer is that cohort's.
         answers = [own[-study.targets :] for own in simulation.answers()]
         scored = [scorer.score(own) for own in answers]

@@ -263,4 +263,4 @@ def test_an_older_record_is_ranked_with_newer_ones_on_what_both_have(split, test
     board = build_board([new, old.model_copy(update={"schema_version": 2, "scores": scores})])
     (suite,) = board.suites
     assert (suite.test, [s.rank for s in suite.standings]) == (test, [1, 2])
-    assert "gives away the test patients' labels" in board.notes[0]
+    assert "from an earlier release" in board.notes[0]

@@ -18,7 +18,7 @@ STORED = Path(__file__).parent / "stored" / "v1"
 PUBLISHED = Path(__file__).parents[1] / "leaderboard"
 
 
-def test_a_stored_task_and_cache_give_the_stored_result_without_the_slides():
+def test_a_stored_task_and_cache_give_the_stored_result_without_the_slides(caplog):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     results = slidebench.run("mean:tiny.py", "task.yaml", options={"c": 1.0})
     stored = pd.read_csv("result/predictions.csv")
@@ -28,6 +28,7 @@ def test_a_stored_task_and_cache_give_the_stored_result_without_the_slides():
     (record,) = read_records("result").values()
     assert record.digests["features"] == results.records[0].digests["features"]
     assert slidebench.leaderboard("result", check=True).ranking["rank"].tolist() == [1]
+    assert "give away their test patients' labels" in caplog.text
     # So few labels could be found from the design's digest, which is now in a private file.
     request = json.loads((results.folders[0] / "request.json").read_text())
     assert request["designs"] == [record.scores[0].design]

@@ -98,7 +98,7 @@ def test_equal_encoders_on_a_fixed_split_are_seldom_told_apart(studies):
     called = []
     for seed in range(40):
         simulation = studies.Simulation(studies.Study("regression", 60, 300, FIXED), [seed])
-        scorer = Scorer(simulation.task, simulation.design)
+        scorer = Scorer(simulation.task, simulation.design, is_published=False)
         scores = [scorer.score(own).scores[0] for own in simulation.answers()[:2]]
         evidence = evidence_of(scores)
         given_the_models = replace(evidence, half_samples=None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from slidebench.errors import some
 from slidebench.progress import log
 from slidebench.report.board.build import build_board
 from slidebench.report.board.flat import LISTS, as_json
@@ -71,6 +72,9 @@ def leaderboard(
     board = build_board(records.values(), paper_statistics)
     for note in board.notes:
         log.warning("%s", note)
+    # Unlike the notes this is not published, since it would tell readers where to look.
+    if old := [file for file, record in records.items() if record.schema_version < 3]:
+        log.warning("These give away their test patients' labels. Do not share: %s.", some(old, 3))
     if out is not None:
         folder = Path(out).expanduser()
         (check_published if check else publish)(board, folder)

@@ -83,14 +83,20 @@ class _Measured:
 
 
 class Scorer:
-    """It keeps only what all answers share. `about` names the run in each score. Without it the
-    scores are nameless, and their replicates must not be published."""
+    """It keeps only what all answers share. `about` names the run in each score. Resamples are
+    secret, which is slow, only if the scores' replicates may be published."""
 
-    def __init__(self, task: TaskSpec, design: Design, about: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        task: TaskSpec,
+        design: Design,
+        about: dict[str, Any] | None = None,
+        is_published: bool = True,
+    ) -> None:
         self._task, self._design = task, design
         self._about = about or {"task": "", "encoder": "", "protocol": "", "synthetic": False}
         self._strata = design.strata() if task.columns.stratum else None
-        self._resamples = cache(partial(Resamples.of, design, is_published=about is not None))
+        self._resamples = cache(partial(Resamples.of, design, is_published=is_published))
 
     def digest(self, question: Question, cohort: str | None) -> str:
         """Of the units, labels and splits, in a form that may be published."""

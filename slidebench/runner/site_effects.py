@@ -80,7 +80,8 @@ def _scored(
     is_of_site, task = question == "site from embedding", plan.task.spec
     split = Split(group="site" if question == "sites held out" else "patient")
     changes = {"split": split, "metric": None if is_of_site else task.metric}
-    scorer = Scorer(task.model_copy(update=changes), design)
+    # Where sites are mixed as in the task itself, its own resamples give its own interval.
+    scorer = Scorer(task.model_copy(update=changes), design, is_published=not is_of_site)
     for score in (score for score in scorer.score(answers).scores if score.ranked):
         yield SiteEffect(
             column=each.column,

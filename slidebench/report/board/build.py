@@ -144,9 +144,8 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
     results = [result for task in tasks for result in task.results]
     if old := dict.fromkeys(r.record.task for r in results if r.record.schema_version < 3):
         yield (
-            f"Some results of {some(old)} are from an earlier release. Their result.json gives "
-            "away the test patients' labels, and their tests are less well calibrated. Run them "
-            "again, and publish only the new files."
+            f"Some results of {some(old)} are from an earlier release, and their tests are less "
+            "well calibrated. Run them again."
         )
     for row, own_results in grouped(results, lambda result: result.row).items():
         weights = {pair for result in own_results for pair in _weights_of(result.record)}
