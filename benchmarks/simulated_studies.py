@@ -72,7 +72,7 @@ class Simulation:
         for target in range(study.targets):
             labels, signal = self._labels((common + self._normal(self.count)) / np.sqrt(5))
             question = self._question(str(target), labels[self.owners], seed[-1])
-            self.design.questions.append(with_training_luck(question, self.design.units))
+            self.design.questions.append(with_training_luck(question, self.design))
             signals.append(signal)
         self.embeddings = self._embeddings(np.mean(signals, axis=0)[self.owners])
 

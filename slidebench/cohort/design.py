@@ -68,7 +68,7 @@ def design_or_reasons(
             )
         except Unanswerable as reason:
             design.skipped[biomarkers.NAME] = reason
-    design.questions[:] = [with_training_luck(each, design.units) for each in design.questions]
+    design.questions[:] = [with_training_luck(each, design) for each in design.questions]
     return design
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.cohort.questions import Question, Unit
+from slidebench.cohort.questions import Design, Question
 from slidebench.cohort.splits import Fold, Indices, shuffled, stratified_folds, tuning_folds
 from slidebench.grouping import grouped
 
@@ -22,8 +22,8 @@ _MOST_DRAW_OVERLAP = 0.5
 """Draws that share more of their patients cannot show how much other patients would differ."""
 
 
-def with_training_luck(question: Question, units: Sequence[Unit]) -> Question:
-    folds, half_samples = question.folds, list(_half_samples(question, units))
+def with_training_luck(question: Question, design: Design) -> Question:
+    folds, half_samples = question.folds, list(_half_samples(question, design))
     if not _have_one_test(folds):
         folds = [*map(_with_cross_check, folds, folds[1:] + folds[:1])]
     return replace(question, folds=folds, half_samples=half_samples)
@@ -38,8 +38,8 @@ def _with_cross_check(fold: Fold, following: Fold) -> Fold:
     return replace(fold, cross_check=rows[:: 1 + len(rows) // _MOST_CROSS_CHECKED])
 
 
-def _half_samples(question: Question, units: Sequence[Unit]) -> Iterator[Fold]:
-    patients, strata = np.array([unit.patient for unit in units], object), _strata(question)
+def _half_samples(question: Question, design: Design) -> Iterator[Fold]:
+    patients, strata = np.array(design.patients, object), _strata(question)
     for folds in grouped(question.folds, lambda fold: fold.k).values():
         # The last fold is the one whose pretrained encoder is at hand.
         last = folds[-1]

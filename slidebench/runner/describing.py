@@ -56,12 +56,15 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
     }
     scorer = Scorer(task, design, about)
     scored = scorer.score(done.answers)
-    targets = [_target_design(question, design, scorer) for question in design.questions]
+    names = [_published_outputs(question, design) for question in design.questions]
+    targets = [
+        _target_design(q, own, scorer) for q, own in zip(design.questions, names, strict=True)
+    ]
     sources = plan.sources_of(done.encoder) if done.encoder else []
     bags = [plan.facts[source][slide] for source in sources for slide in plan.slide_ids]
     extracted = [source for source in sources if isinstance(source, Extracted)]
     features, arithmetic_notes = report_arithmetic(extracted, plan.slide_ids)
-    design_notes = _without_rare_classes(design.notes, design)
+    design_notes = _without_rare_classes(design, names)
     # A caveat stands beside the scores in every table and figure, where a note would not.
     caveats = [task.stated_caveat, NO_SIGN if plan.cohort.slides_are_patients else ""]
     return ResultRecord(
@@ -165,8 +168,7 @@ def _specs(done: Evaluation) -> dict[str, Any]:
     return specs
 
 
-def _target_design(question: Question, design: Design, scorer: Scorer) -> TargetDesign:
-    names = _published_outputs(question, design)
+def _target_design(question: Question, names: list[str], scorer: Scorer) -> TargetDesign:
     place = {column: i for i, column in enumerate(question.counted.tolist())}
     return TargetDesign(
         name=question.name,
@@ -195,9 +197,11 @@ def _published_outputs(question: Question, design: Design) -> list[str]:
     ]
 
 
-def _without_rare_classes(notes: list[str], design: Design) -> list[str]:
-    for question in design.questions:
-        for name, shown in zip(question.outputs, _published_outputs(question, design), strict=True):
+def _without_rare_classes(design: Design, published: list[list[str]]) -> list[str]:
+    """The design's notes, with each question's classes under their `published` names."""
+    notes = design.notes
+    for question, names in zip(design.questions, published, strict=True):
+        for name, shown in zip(question.outputs, names, strict=True):
             if name != shown:
                 notes = [note.replace(f"'{name}'", f"'{shown}'") for note in notes]
     return notes
