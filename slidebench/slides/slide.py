@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
+from slidebench.errors import SlideError
 from slidebench.slides.blocks import (
     BlockGrid,
     OpenFile,
@@ -37,6 +38,9 @@ class Slide(ABC):
     levels: list[Level]
     mpp: tuple[float, float] | None = None
     """Microns a pixel across and down, if the file states them."""
+    reading: str = ""
+    """Names the way that the file is read, and is part of the key of its features. It is empty
+    where the first release gave the same pixels at the same places, so that those keys hold."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -146,6 +150,16 @@ class Slide(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def as_slide_error(error: Exception) -> SlideError:
+    if isinstance(error, SlideError):
+        return error
+    if isinstance(error, Image.DecompressionBombError):
+        return SlideError("image too large", "save it as a tiled TIFF")
+    if isinstance(error, UnidentifiedImageError):
+        return SlideError("unreadable file", "it is damaged, or in a format that OpenSlide lacks")
+    return SlideError("unreadable file", str(error))
 
 
 def on_white(image: Image.Image) -> Pixels:

@@ -12,7 +12,8 @@ from PIL import Image
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import Pixels, UnreadableRegion
-from slidebench.slides.formats import open_slide, read_image
+from slidebench.slides.formats import open_slide
+from slidebench.slides.image import read_image
 from slidebench.slides.overview import read_overview
 from slidebench.slides.preview import compact
 from slidebench.slides.tissue import find_tissue
@@ -128,7 +129,7 @@ class GridTiles(Tiles):
     def _find_tiles(self, shift: tuple[float, float]) -> NDArray[np.int64]:
         overview, is_damaged = read_overview(self.slide, self.mpp)
         overview_mpp = self.mpp * self.slide.levels[0].width / overview.shape[1]
-        coords = self._on_tissue(find_tissue(overview, overview_mpp), shift)
+        coords = self._on_tissue(find_tissue(overview, overview_mpp).mask, shift)
         if is_damaged and not len(coords):
             raise SlideError("damaged image data", "what can be read holds no tissue")
         self.overview_jpeg = compact(overview)

@@ -1,6 +1,8 @@
 """Where a slide has tissue. Colour rules with fixed limits: a threshold fitted to each slide
 would drop pale tissue beside dark tissue, and split an image that is all tissue in two."""
 
+from dataclasses import dataclass
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,16 @@ _MIN_CHROMA = 10
 _STRIP_ROWS = 128
 
 
-def find_tissue(overview: Pixels, mpp: float) -> NDArray[np.uint8]:
-    """1 where there is stained tissue, 0 on glass and pen ink. `mpp` is the overview's."""
+@dataclass(frozen=True)
+class Tissue:
+    mask: NDArray[np.uint8]
+    """1 on tissue, and 0 on glass and pen ink. It spans the overview, perhaps at a smaller size."""
+    doubts: tuple[str, ...] = ()
+    """Reasons to look at the slide's thumbnail."""
+
+
+def find_tissue(overview: Pixels, mpp: float) -> Tissue:
+    """`mpp` is the overview's."""
     if mpp < 0.95 * OVERVIEW_MPP:
         size = [max(1, round(side * mpp / OVERVIEW_MPP)) for side in overview.shape[1::-1]]
         overview = np.asarray(cv2.resize(overview, size, interpolation=cv2.INTER_AREA), np.uint8)
@@ -30,7 +40,7 @@ def find_tissue(overview: Pixels, mpp: float) -> NDArray[np.uint8]:
     tissue = cv2.morphologyEx(stained, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))
     tissue = cv2.morphologyEx(tissue, cv2.MORPH_OPEN, square)
     tissue[cv2.dilate(cv2.morphologyEx(ink, cv2.MORPH_OPEN, square), square) > 0] = 0
-    return np.asarray(tissue, np.uint8)
+    return Tissue(np.asarray(tissue, np.uint8))
 
 
 def _glass_colour(sample: Pixels) -> NDArray[np.float64]:
