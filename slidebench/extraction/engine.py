@@ -92,6 +92,7 @@ class Extractor:
                 sources,
                 lambda s: load_tile_model(s.model, runner, s.mode, s.precision, sample, threads),
             )
+            supply.models_are_loaded({source: model.precision for source, model in models.items()})
             if waiting := [source.name for source in sources if source not in models]:
                 log.info("No room for %s yet: they get a later pass.", ", ".join(waiting))
             loaded = perf_counter()
@@ -145,8 +146,7 @@ class _Feeder:
                 self._flush()  # Slides that are nearly done must not wait for a reader that hangs.
                 advance(0)
             elif chunk.filled:
-                assert chunk.job.layout is not None
-                advance(chunk.filled.tried / len(chunk.job.layout.order))
+                advance(chunk.filled.tried / len(chunk.job.to_read))
                 self._add(chunk)
             else:
                 slides -= 1
@@ -168,8 +168,9 @@ class _Feeder:
             start += len(rows)
             for source in job.sources:
                 if source in self.models:
-                    job.unencoded += len(rows)
-                    self._fill(source, _Part(job, rows, pixels))
+                    part = _Part(job, *job.lacked_by(source, rows, pixels))
+                    job.unencoded += len(part.rows)
+                    self._fill(source, part)
 
     def _fill(self, source: Extracted, part: _Part) -> None:
         job, rows, pixels = part

@@ -23,8 +23,9 @@ def read_headers(
         file = files[name]
         known = KnownSlide(file, file.is_tile_folder, stated_mpp[name])
         if not file.is_tile_folder:
-            read = partial(readers.call, name, _resolution_in, file)
-            known.resolution = tuple(notes.about_files("mpp", file.files, read)) or None
+            read = partial(readers.call, name, _header_of, file)
+            resolution, known.reading = notes.about_files("headers", file.files, read)
+            known.resolution = tuple(resolution) or None
         known.digest = notes.known_digest(file.files)
         return known
 
@@ -43,11 +44,11 @@ def read_headers(
     return known, failed
 
 
-def _resolution_in(file: SlideFile) -> list[float]:
+def _header_of(file: SlideFile) -> tuple[list[float], str]:
     from slidebench.slides.formats import open_slide
 
     with open_slide(file.files[0]) as slide:
-        return list(slide.mpp or ())
+        return list(slide.mpp or ()), slide.reading
 
 
 def fingerprint(name: str, slide: KnownSlide, notes: Notes, reader: Reader | ReaderPool) -> None:

@@ -45,6 +45,7 @@ class Layout:
     coords: NDArray[np.int64] | None = None
     geometry: dict[str, float] | None = None
     overview_jpeg: bytes = b""
+    doubts: tuple[str, ...] = ()
 
 
 @dataclass
@@ -113,9 +114,8 @@ def open_tiles(
         _tiles = FolderTiles(slide.file.files)
         return Layout(np.arange(_tiles.count))
     _tiles = grid = GridTiles(slide.file.files[0], slide.mpp, tiling, slide.shift, coords)
-    return Layout(
-        grid.reading_order(), grid.can_scale, grid.coords, grid.geometry(), grid.overview_jpeg
-    )
+    order, geometry = grid.reading_order(), grid.geometry()
+    return Layout(order, grid.can_scale, grid.coords, geometry, grid.overview_jpeg, grid.doubts)
 
 
 def read_tile(index: int, decoding: Decoding) -> Pixels | None:

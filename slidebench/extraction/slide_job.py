@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from slidebench.errors import SlideError
 from slidebench.extraction.reader_process import Layout, open_tiles
 from slidebench.extraction.readers import Reader
+from slidebench.extraction.reuse import Reuse
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.slides.known import KnownSlide
@@ -30,6 +32,9 @@ class SlideJob:
     """Those that lack this slide, which is known once it has been fingerprinted."""
     layout: Layout | None = None
     error: SlideError | None = None
+    reuse: dict[Extracted, Reuse] = field(default_factory=dict)
+    to_read: list[int] = field(default_factory=list)
+    """The tiles that some source lacks, in the order that is quickest to read."""
     kept: list[int] = field(default_factory=list)
     """The tiles that have been read. Damaged ones are not among them."""
     is_read: bool = False
@@ -43,6 +48,27 @@ class SlideJob:
         layout = reader.call(self.name, open_tiles, self.slide, self.tiling, coords)
         self.layout = self.layout or layout
         return self.layout
+
+    def find_reusable(self, precisions: Mapping[Extracted, str]) -> None:
+        """`precisions` are those of the models that run now."""
+        assert self.layout is not None and self.layout.coords is not None
+        self.sources = [source for source in self.sources if source in precisions]
+        is_wanted = np.zeros(len(self.layout.order), bool)
+        for source in self.sources:
+            precision = precisions[source]
+            if found := Reuse.find(source, self.name, self.layout.coords, precision, self.decoding):
+                self.reuse[source] = found
+            is_wanted |= ~found.is_cached if found else True
+        self.to_read = self.layout.order[is_wanted[self.layout.order]].tolist()
+
+    def lacked_by(
+        self, source: Extracted, rows: list[int], pixels: Tensor
+    ) -> tuple[list[int], Tensor]:
+        """Some of the tiles may have been read only for another model."""
+        if source not in self.reuse:
+            return rows, pixels
+        places = np.flatnonzero(self.reuse[source].rows[rows] < 0).tolist()
+        return [rows[place] for place in places], pixels[places]
 
     @property
     def px(self) -> int | None:
@@ -77,13 +103,17 @@ class SlideJob:
         assert self.layout is not None
         if not (count := len(self.layout.order)):
             raise SlideError("no tissue found", is_final=True)
-        kept, lost = np.sort(self.kept), count - len(self.kept)
+        kept = np.setdiff1d(np.arange(count), np.setdiff1d(self.to_read, self.kept))
+        lost = count - len(kept)
         if not len(kept) or lost > max(1, _MAX_LOST_SHARE * count):
             raise SlideError("damaged image data", f"{lost} of {count} tiles are lost")
         arrays = self.picture()
         shared: dict[str, Any] = {"lost_tiles": lost, "decoding": self.decoding}
         if self.layout.coords is not None:
             arrays["coords"], shared["geometry"] = self.layout.coords[kept], self.layout.geometry
+            shared["doubts"] = self.layout.doubts
+        for source, reuse in self.reuse.items():
+            self._features[source] = reuse.complete(self._features.get(source))
         for source, features in self._features.items():
             arrays["features"] = features[kept] if lost else features
             source.put(self.name, arrays, {**shared, **metadata[source]})
@@ -95,7 +125,7 @@ class SlideJob:
         return {"overview": np.frombuffer(self.layout.overview_jpeg, np.uint8)}
 
     def release(self) -> None:
-        self.layout, self.kept, self._features = None, [], {}
+        self.layout, self.to_read, self.kept, self.reuse, self._features = None, [], [], {}, {}
 
 
 def _rounded(features: NDArray[np.float32], peaks: NDArray[np.float32]) -> NDArray[np.floating]:

@@ -5,7 +5,7 @@ that it decodes no block twice. When no slide is left, it takes over half of ano
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -68,6 +68,7 @@ class TileSupply:
         """The numbers of the slides whose readers wait for room."""
         self._failure: BaseException | None = None
         self._is_closed = False
+        self._precisions: Mapping[Extracted, str] | None = None
         self._lock = RLock()
         self._has_chunks = Condition(self._lock)
         self._has_room = Condition(self._lock)
@@ -85,6 +86,11 @@ class TileSupply:
                     self._is_closed = True
                     self._has_room.notify_all()
                     self._has_work.notify_all()
+
+    def models_are_loaded(self, precisions: Mapping[Extracted, str]) -> None:
+        with self._lock:
+            self._precisions = precisions
+            self._has_work.notify_all()
 
     def take(self, timeout_s: float) -> Chunk | None:
         with self._lock:
@@ -152,10 +158,20 @@ class TileSupply:
             return
         fingerprint(job.name, job.slide, self._sources[0].cache.notes, reader)
         job.sources = [source for source in self._sources if source.lacks(job.name)]
-        indices = job.open(reader).order.tolist() if job.sources else []
+        job.to_read = job.open(reader).order.tolist() if job.sources else []
+        if any(source.reusable(job.name) for source in job.sources):
+            job.find_reusable(self._wait_for_precisions())
         with self._lock:
-            share.indices, share.is_open = indices, True
+            share.indices, share.is_open = list(job.to_read), True
             self._has_work.notify_all()
+
+    def _wait_for_precisions(self) -> Mapping[Extracted, str]:
+        """Which cached tiles can serve is known only once the models have been loaded."""
+        with self._lock:
+            self._has_work.wait_for(lambda: self._is_closed or self._precisions is not None)
+            if self._precisions is None:
+                raise CancelledError
+            return self._precisions
 
     def _read_chunk(self, share: _Share, reader: Reader, memory: Tensor) -> None:
         job, size = share.job, self._runner.chunk_size

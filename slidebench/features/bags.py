@@ -15,6 +15,8 @@ class StoredBag:
     features: NDArray[np.floating]
     coords: NDArray[np.int64] | None = None
     tile_size: int | None = None
+    tissue_rule: int | None = None
+    """As a file from `extract` states it."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class BagFacts:
     lost_tiles: int = 0
     values: BagValues | None = None
     """Only of imported features."""
+    tissue_rule: int | None = None
+    """As in `StoredBag`."""
 
 
 class BagSource(Protocol):

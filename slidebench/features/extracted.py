@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,13 +17,12 @@ from slidebench.features.bags import BagFacts, StoredBag
 from slidebench.features.mode import Mode
 from slidebench.models.model import Model
 from slidebench.registry.tracking import refuse_untracked
-from slidebench.slides.known import KnownSlide
+from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide
 from slidebench.specs.plugins import TileEncoderSpec
 
-TILING_VERSION = 1
-"""Raise it when the same slide and tiling would give other tiles."""
-ENTRY_FORMAT = 2
-"""Its entries are named by their precision too, so that runs never replace each other's."""
+ENTRY_FORMAT = 3
+"""Since the second, entries are named by their precision too, so that runs never replace each
+other's. The third has the `doubts` about a slide's tissue."""
 _PRECISIONS = ("bfloat16", "float32", "float16", "int8")
 """In a tie the earlier one wins."""
 _LOSSY = {"int8", "scaled"}
@@ -52,6 +52,7 @@ class Extracted:
         self.on_stored: Callable[[str], object] | None = None
         """Hears of each slide whose features have just been written."""
         self._found: dict[str, dict[str, Metadata]] = {}
+        """By the stem of their names."""
 
     @cached_property
     def shelf(self) -> Shelf:
@@ -67,7 +68,7 @@ class Extracted:
 
     def key(self, slide: str) -> str:
         """Stands for the slide's features, so that nothing computed from others is reused."""
-        parts = [self.shelf.folder.name, self._stem(slide), self.model.spec.columns]
+        parts = [self.shelf.folder.name, self._stem(self.slides[slide]), self.model.spec.columns]
         arithmetic = self.arithmetic(slide)
         return key_of(*parts, arithmetic) if arithmetic else key_of(*parts)
 
@@ -86,7 +87,7 @@ class Extracted:
 
     def entry(self, slide: str) -> str:
         """The name of the entry that serves this cohort best."""
-        return self._best(slide)[0] or self._stem(slide)
+        return self._best(slide)[0] or self._stem(self.slides[slide])
 
     def stored(self, slide: str) -> Metadata | None:
         """That entry's metadata. A slide that has not been fingerprinted has none."""
@@ -97,13 +98,26 @@ class Extracted:
             return False
         if (stored := self.stored(slide)) is None:
             return True
-        return self.replaces_odd_ones and bool(self.slides[slide].file) and self._is_odd(stored)
+        return self.replaces_odd_ones and self.slides[slide].can_be_tiled and self._is_odd(stored)
+
+    def has_under_rule(self, slide: str, rule: int) -> bool:
+        return bool(self._entries(replace(self.slides[slide], tissue_rule=rule)))
+
+    def reusable(self, slide: str) -> dict[str, Metadata]:
+        """Entries that hold another choice of tiles from the same grid, by name."""
+        known = self.slides[slide]
+        found: dict[str, Metadata] = {}
+        for rule in () if known.is_ready_cut else (TISSUE_RULE, FIRST_TISSUE_RULE):
+            if (other := replace(known, tissue_rule=rule)) != known:
+                found |= self._entries(other)
+        return {name: e for name, e in found.items() if "shape" in e and not self.is_lossy(e)}
 
     def commonest_precision(self, slides: Sequence[str]) -> str | None:
         """Among these slides' entries. None if more slides have no usable entry than have it."""
         missing, counts = 0, Counter[str]()
         for slide in (slide for slide in slides if slide not in self.failures):
-            usable = [found for found in self._entries(slide).values() if not self.is_lossy(found)]
+            entries = self._entries(self.slides[slide]) or self.reusable(slide)
+            usable = [found for found in entries.values() if not self.is_lossy(found)]
             missing += not usable
             counts.update({found["precision"] for found in usable if "shape" in found})
         commonest = max(_PRECISIONS, key=counts.__getitem__)
@@ -115,23 +129,25 @@ class Extracted:
         return self.mode != Mode.FAST and bool(made & _LOSSY)
 
     def put(self, slide: str, arrays: Mapping[str, NDArray[Any]], facts: Mapping[str, Any]) -> None:
-        entry = f"{self._stem(slide)}-{facts['precision']}"
-        lossy = [name for name, found in self._entries(slide).items() if self.is_lossy(found)]
+        stem, entries = self._stem(self.slides[slide]), self._entries(self.slides[slide])
+        entry = f"{stem}-{facts['precision']}"
+        lossy = [name for name, found in entries.items() if self.is_lossy(found)]
         about = {"format": ENTRY_FORMAT, "shape": arrays["features"].shape, **facts}
         refuse_untracked(self.model.spec)
         self.shelf.put(entry, arrays, about)
         for name in set(lossy) - {entry}:
             self.shelf.path(name).unlink(missing_ok=True)
-        self._found.pop(slide, None)
+        self._found.pop(stem, None)
         if self.on_stored:
             self.on_stored(slide)
 
     def put_empty(self, slide: str, why: SlideError, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.shelf.put(self._stem(slide), arrays, {"reason": why.reason, "detail": why.detail})
+        about = {"reason": why.reason, "detail": why.detail}
+        self.shelf.put(self._stem(self.slides[slide]), arrays, about)
 
     def facts(self, slide: str) -> BagFacts:
         if slide in self.failures or (stored := self.stored(slide)) is None:
-            raise self.failures.get(slide) or SlideError("neither slide nor features are here")
+            raise self.failures.get(slide) or self._why_absent(slide)
         if "reason" in stored:
             raise SlideError(stored["reason"], stored["detail"])
         tiles, width = stored["shape"]
@@ -160,12 +176,25 @@ class Extracted:
         size = self.geometry(slide).get("patch_size_level0")
         return StoredBag(arrays["features"][:, self._columns], arrays.get("coords"), size)
 
-    def _stem(self, slide: str) -> str:
-        known = self.slides[slide]
+    def _why_absent(self, slide: str) -> SlideError:
+        if self.slides[slide].file and not self.slides[slide].can_be_tiled:
+            detail = "they are from the first tissue rule, so run the task again"
+            return SlideError("its features are no longer cached", detail)
+        if any(self.has_under_rule(slide, rule) for rule in (TISSUE_RULE, FIRST_TISSUE_RULE)):
+            return SlideError(
+                "features of another tissue rule",
+                f"its {self.name} tiles were not chosen as the cohort's others were. "
+                "Run once where the slides are, which encodes only the tiles that are missing",
+            )
+        return SlideError("neither slide nor features are here")
+
+    def _stem(self, known: KnownSlide) -> str:
         if known.is_ready_cut:
             return key_of(known.digest)
-        grid = [self.tiling.px, self.tiling.mpp, TILING_VERSION]
-        return key_of(known.digest, known.mpp, *grid, *[known.shift] * any(known.shift))
+        parts = [known.digest, known.mpp, self.tiling.px, self.tiling.mpp, known.tissue_rule]
+        # What the first release did not have stays out where it is unused, so that its keys hold.
+        shift = known.shift if any(known.shift) else None
+        return key_of(*parts, *filter(None, [shift, known.reading]))
 
     def _is_odd(self, stored: Metadata) -> bool:
         if "shape" not in stored:
@@ -173,17 +202,18 @@ class Extracted:
         return self.is_lossy(stored) or self.precision not in (None, stored["precision"])
 
     def _best(self, slide: str) -> tuple[str | None, Metadata | None]:
-        entries = self._entries(slide).items()
+        entries = self._entries(self.slides[slide]).items()
         return min(entries, key=lambda entry: self._is_odd(entry[1]), default=(None, None))
 
-    def _entries(self, slide: str) -> dict[str, Metadata]:
+    def _entries(self, known: KnownSlide) -> dict[str, Metadata]:
         """By name. The cache is asked again until it has one that serves."""
-        found = self._found.get(slide, {})
-        if self.slides[slide].digest and all(map(self._is_odd, found.values())):
-            stem = self._stem(slide)
+        if not known.digest:
+            return {}
+        found = self._found.get(stem := self._stem(known), {})
+        if all(map(self._is_odd, found.values())):
             names = [stem, *(f"{stem}-{precision}" for precision in _PRECISIONS)]
             found = {name: metadata for name in names if (metadata := self._read_metadata(name))}
-            self._found[slide] = found
+            self._found[stem] = found
         return found
 
     def _read_metadata(self, entry: str) -> Any:

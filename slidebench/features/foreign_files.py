@@ -12,6 +12,9 @@ from slidebench.features.bags import StoredBag
 from slidebench.files import open_hdf5
 from slidebench.models.unpacking import check_unpacked
 
+KEY_ATTRIBUTE = "slidebench_key"
+TISSUE_RULE_ATTRIBUTE = "slidebench_tissue_rule"
+"""The files that `extract` wrote under the first tissue rule have only the key."""
 # In ELF's own files `features` is a pretraining output, and `features_dim` the one evaluated.
 _FEATURE_NAMES = ("features_dim", "features", "feats")
 _ARRAY_NAMES = (*_FEATURE_NAMES, "coords", "augmented")
@@ -41,6 +44,13 @@ def tile_microns(path: Path) -> float | None:
         return None
     with open_hdf5(path) as file:
         return _microns(_attributes(file))
+
+
+def is_from_extract(path: Path) -> bool:
+    if path.suffix.lower() in _TORCH_SUFFIXES:
+        return False
+    with open_hdf5(path) as file:
+        return KEY_ATTRIBUTE in file.attrs
 
 
 def _attributes(file: Any) -> dict[str, Any]:
@@ -100,7 +110,9 @@ def _bag_of(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any
         features, coords = checked(features[original]), None if coords is None else coords[original]
     if coords is None:
         return StoredBag(features)
-    return StoredBag(features, *_in_pixels(coords, attributes()))
+    stated = attributes()
+    rule = int(stated[TISSUE_RULE_ATTRIBUTE]) if TISSUE_RULE_ATTRIBUTE in stated else None
+    return StoredBag(features, *_in_pixels(coords, stated), rule)
 
 
 def _in_pixels(

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from slidebench.cache.keys import digest_of, key_of
 from slidebench.cache.notes import Notes, state_of
 from slidebench.errors import UserError, some
 from slidebench.features.bags import BagFacts, StoredBag
-from slidebench.features.foreign_files import checked, read_bag, tile_microns
+from slidebench.features.foreign_files import checked, is_from_extract, read_bag, tile_microns
 from slidebench.features.plausibility import BagValues, summarise
 from slidebench.filenames import FEATURE_SUFFIXES, walk
 from slidebench.models.unpacking import check_archive
@@ -46,9 +47,8 @@ def _facts_of(bag: StoredBag) -> BagFacts:
     layout = [bag.features.shape, bag.features.dtype.str, coords, bag.tile_size]
     tiles, width = bag.features.shape
     key = key_of(digest_of(np.ascontiguousarray(bag.features).data), layout)
-    return BagFacts(
-        key, tiles, width, has_coords=bag.tile_size is not None, values=summarise(bag.features)
-    )
+    has_coords, values = bag.tile_size is not None, summarise(bag.features)
+    return BagFacts(key, tiles, width, has_coords, values=values, tissue_rule=bag.tissue_rule)
 
 
 class FeatureFolder(Imported):
@@ -78,6 +78,18 @@ class FeatureFolder(Imported):
 
     def facts(self, slide: str) -> BagFacts:
         return self.known_facts(slide) or self.read(slide)[1]
+
+    def refuse_two_tissue_rules(self, facts: Mapping[str, BagFacts]) -> None:
+        """`extract` leaves both in a folder if it is given only some of the slides again."""
+        if not any(known.tissue_rule for known in facts.values()):
+            return
+        unstated = (s for s, known in facts.items() if known.has_coords and not known.tissue_rule)
+        if earlier := [s for s in unstated if is_from_extract(self.path / self.entry_of[s])]:
+            raise UserError(
+                f"In {self.path}, {len(earlier):,} slide(s) were extracted under an earlier tissue "
+                f"rule than the others ({some(earlier, 3)}), and a model could learn the "
+                "difference. Extract them again, which encodes only the tiles that they lack."
+            )
 
     def known_facts(self, slide: str) -> BagFacts | None:
         if slide not in self._known:

@@ -16,6 +16,9 @@ EXCLUDED_FILE = "excluded.csv"
 EMBEDDINGS_FILE = "embeddings.h5"
 REQUEST_FILE = "request.json"
 
+TISSUE = "tissue"
+"""Among a record's `digests`, that of the tissue rule and the masks that chose its tiles. Records
+of the first rule have none, nor have those that cut no tiles."""
 LOWER_IS_BETTER = frozenset({"mse"})
 FEWEST_DESCRIBED = 5
 """A class, a biomarker or a clinical group with fewer patients is not described on its own."""

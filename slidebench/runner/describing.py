@@ -17,6 +17,7 @@ from slidebench.parallel import core_count
 from slidebench.progress import log
 from slidebench.report.record import (
     FEWEST_DESCRIBED,
+    TISSUE,
     Cost,
     Provenance,
     ResultRecord,
@@ -28,7 +29,9 @@ from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.clinical import analyse
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
+from slidebench.runner.plan import Plan
 from slidebench.runner.scoring import Scorer
+from slidebench.slides.known import FIRST_TISSUE_RULE
 from slidebench.version import VERSION
 
 _PACKAGES = ("torch", "timm", "transformers", "numpy", "openslide-python", "openslide-bin")
@@ -97,7 +100,8 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
         excluded=Counter(each.reason for each in plan.cohort.excluded),
         notes=plan.cohort.notes + arithmetic_notes + design_notes + done.notes + scored.notes,
         specs=_specs(done),
-        digests={"design": key_of([target.digest for target in targets]), **done.digests},
+        digests={"design": key_of([target.digest for target in targets]), **done.digests}
+        | (_tissue_digest(plan) if extracted else {}),
         input_digests=_input_digests(done),
         versions={"slidebench": VERSION, "python": platform.python_version()}
         | {package: version(package) for package in _PACKAGES},
@@ -205,6 +209,14 @@ def _without_rare_classes(design: Design, published: list[list[str]]) -> list[st
             if name != shown:
                 notes = [note.replace(f"'{name}'", f"'{shown}'") for note in notes]
     return notes
+
+
+def _tissue_digest(plan: Plan) -> dict[str, str]:
+    slides = (plan.slides[slide] for slide in plan.slide_ids)
+    tiled = [slide for slide in slides if not slide.is_ready_cut]
+    if not tiled or tiled[0].tissue_rule == FIRST_TISSUE_RULE:
+        return {}
+    return {TISSUE: key_of(tiled[0].tissue_rule)}
 
 
 def _input_digests(done: Evaluation) -> dict[str, str]:

@@ -120,6 +120,7 @@ def _note_download(forecast: Forecast, checkpoint: Checkpoint) -> None:
 
 
 def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
+    plan.settle_tissue_rule()
     design = plan.design(seed)
     inputs = {each.name: each for encoder in plan.encoders for each in encoder.inputs}
     counts: dict[object, int] = {}

@@ -34,7 +34,7 @@ from slidebench.runner.encoders import Encoder, Input
 from slidebench.runner.readiness import extract_for, in_one_precision, lacking
 from slidebench.runner.tasks import Task, missing_files, missing_labels
 from slidebench.slides.discover import discover
-from slidebench.slides.known import KnownSlide, each_slide
+from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide, each_slide
 
 MAX_FAILED_SHARE = 0.2
 
@@ -106,11 +106,31 @@ class Plan:
         slides, notes = self._slides_left(), self.cache.notes
         self._fail(fingerprint_all(slides if all_slides else possible_copies(slides), notes))
         self._fail(fingerprint_while_cached(self._slides_left(), self.extracted, notes))
+        self.settle_tissue_rule()
         for encoder, vectors in pooled:
             self._check_inputs(encoder)
             if vectors:
                 inputs = self.inputs(encoder, units_of(self.cohort))
                 keep(encoder.model, inputs, self.cache, vectors)
+
+    def settle_tissue_rule(self) -> None:
+        """Without the slides, the rule under which the cache has more of them serves for all."""
+
+        def cached(rule: int) -> int:
+            slides = self.slide_ids
+            return sum(all(s.has_under_rule(n, rule) for s in self.extracted) for n in slides)
+
+        is_absent = self.slides and not any(slide.file for slide in self.slides.values())
+        if is_absent and cached(FIRST_TISSUE_RULE) > cached(TISSUE_RULE):
+            self.use_tissue_rule(FIRST_TISSUE_RULE)
+            self.cohort.notes.append(
+                "The cached tiles were chosen by the first tissue rule, which keeps some pen ink "
+                "and drops fat and pale stains. A run that has the slides brings them up to date."
+            )
+
+    def use_tissue_rule(self, rule: int) -> None:
+        for slide in self.slides.values():
+            slide.tissue_rule = rule
 
     def drop_copies(self) -> None:
         contents = [
@@ -144,7 +164,7 @@ class Plan:
         self.extraction = in_one_precision(self.extracted, self.slide_ids, elsewhere or here)
         if any(slide.file for slide in self.slides.values()):
             known = {
-                n: [s.is_ready_cut, s.resolution, s.digest]
+                n: [s.is_ready_cut, s.resolution, s.digest, s.reading]
                 for n, s in self.slides.items()
                 if s.digest
             }
@@ -225,10 +245,8 @@ class Plan:
             log.warning("%s has no slides; using the cache's memory of them.", root)
             self.cohort.notes.append("The slides were absent, and the cache stood in for them.")
             for slide in stated.keys() & portable.keys():
-                is_ready_cut, resolution, digest = portable[slide]
-                self.slides[slide] = KnownSlide(
-                    None, is_ready_cut, stated[slide], resolution, digest
-                )
+                is_ready_cut, *remembered = portable[slide]
+                self.slides[slide] = KnownSlide(None, is_ready_cut, stated[slide], *remembered)
             self.cohort.exclude(
                 [Exclusion(s, "no slide file") for s in stated if s not in portable]
             )
@@ -263,6 +281,8 @@ class Plan:
         if len(examples) > 1:
             widths = some(f"{width} for '{slide}'" for width, slide in examples.items())
             raise UserError(f"The features '{source.name}' differ in width: {widths}.")
+        if isinstance(source, FeatureFolder):
+            source.refuse_two_tissue_rules(self.facts[source])
         values = {slide: f.values for slide, f in self.facts[source].items() if f.values}
         self._fail(implausible(values, width=next(iter(examples))))
 

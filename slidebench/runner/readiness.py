@@ -57,7 +57,7 @@ def extract_for(
     if len(waiting) > 1:
         # A faulty checkpoint must not surface only after another model's days of work.
         attempt_all(lambda source: source.model.build() is None, waiting)
-    here = [slide for slide in slides if sources[0].slides[slide].file]
+    here = [slide for slide in slides if sources[0].slides[slide].can_be_tiled]
     return Extractor(device, keep_models=False).run(sources, here)
 
 
@@ -69,6 +69,14 @@ def in_one_precision(
         source.precision = source.commonest_precision(slides)
     lacked = {source: [slide for slide in slides if source.lacks(slide)] for source in sources}
     _announce_odd_ones(sources, slides)
+    for source, names in lacked.items():
+        if count := sum(source.slides[n].can_be_tiled and bool(source.reusable(n)) for n in names):
+            log.info(
+                "%d slide(s) have %s features from an earlier tissue rule, or from without their "
+                "masks. Only the tiles that those lack are encoded.",
+                count,
+                source.name,
+            )
     summary = extract()
     # Only now is it known which precision the device has given.
     for source in sources:
@@ -99,4 +107,8 @@ def _announce_odd_ones(sources: Sequence[Extracted], slides: Sequence[str]) -> N
 
 
 def lacking(sources: Sequence[Extracted], slides: Sequence[str]) -> list[Extracted]:
-    return [s for s in sources if any(s.slides[slide].file and s.lacks(slide) for slide in slides)]
+    return [
+        source
+        for source in sources
+        if any(source.slides[slide].can_be_tiled and source.lacks(slide) for slide in slides)
+    ]

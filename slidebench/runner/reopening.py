@@ -19,13 +19,14 @@ from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import as_written
 from slidebench.report.board.reading import read_record
-from slidebench.report.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, ResultRecord
+from slidebench.report.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, TISSUE, ResultRecord
 from slidebench.report.request import Request
 from slidebench.runner.encoders import Resolver
 from slidebench.runner.plan import Plan
 from slidebench.runner.readiness import fetch_all, unseen_checkpoints
 from slidebench.runner.resamples import design_digest
 from slidebench.runner.run import plan_scoring
+from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class StoredResult:
         """With each unit's feature key. Nothing is extracted to find a change."""
         fetch_all(unseen_checkpoints(plan.models))
         plan.fingerprint(all_slides=True)
+        plan.use_tissue_rule(TISSUE_RULE if TISSUE in self.record.digests else FIRST_TISSUE_RULE)
         design = plan.design(self.request.seed)
         digests = {
             design_digest(question, design, cohort)
@@ -96,7 +98,7 @@ class StoredResult:
         ]
         keys = Inputs(sources, facts, design.units).keys
         if key_of(keys) != self.record.digests["features"]:
-            raise self.changed("The slides, the features or a tile encoder's weights or code")
+            raise self.changed("The slides, masks, features or a tile encoder's weights or code")
         return design, keys
 
     def check_encoder(self, states: list[str]) -> None:

@@ -23,6 +23,7 @@ from slidebench.runner.plan import Plan
 from slidebench.runner.readiness import extract_for
 from slidebench.runner.reopening import StoredResult
 from slidebench.runner.tested_model import fold_testing, model_of_fold
+from slidebench.slides.known import TISSUE_RULE
 
 
 def find_slide(plan: Plan, text: str) -> str:
@@ -93,7 +94,9 @@ def _grids(plan: Plan, slide: str, steps: int, device: str) -> Iterator[list[Sto
     """The run's own grid first. The pipeline takes each of the others for a slide."""
     sources = plan.sources_of(plan.encoders[0])
     moved = {
-        f"{slide} +{x:.2g},{y:.2g}": replace(plan.slides[slide], shift=(x, y))
+        f"{slide} +{x:.2g},{y:.2g}": replace(
+            plan.slides[slide], shift=(x, y), tissue_rule=TISSUE_RULE
+        )
         for x, y in shifts_for(steps)[1:]
     }
     others = [source.of(moved) for source in sources if isinstance(source, Extracted)]

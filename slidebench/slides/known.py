@@ -14,6 +14,10 @@ from slidebench.specs.plugins import Tiling
 
 Found = TypeVar("Found")
 
+TISSUE_RULE = 2
+"""Raise it when the same slide and tiling would give other tiles of the grid."""
+FIRST_TISSUE_RULE = 1
+"""Its features are still in users' caches, though nothing here can choose tiles by it."""
 _RUNS_A_WORKER = 200
 
 
@@ -25,8 +29,15 @@ class KnownSlide:
     stated_mpp: float | None = None
     resolution: Resolution | None = None
     digest: str | None = None
+    reading: str = ""
+    """As `Slide.reading`."""
+    tissue_rule: int = TISSUE_RULE
     shift: tuple[float, float] = (0, 0)
     """Moves its grid right and down, by shares of a tile. Overlapping tiles are several grids."""
+
+    @property
+    def can_be_tiled(self) -> bool:
+        return bool(self.file) and (self.is_ready_cut or self.tissue_rule == TISSUE_RULE)
 
     @property
     def mpp(self) -> float:

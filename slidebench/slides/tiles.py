@@ -76,6 +76,7 @@ class GridTiles(Tiles):
         """`shift` moves the grid right and down, by shares of a tile. With the `coords` that were
         found earlier, the tissue is not looked for again."""
         self.overview_jpeg = b""
+        self.doubts: tuple[str, ...] = ()
         self.slide = open_slide(path)
         self.mpp, self.tiling, self.px = mpp, tiling, tiling.px
         self._downsample = tiling.mpp / mpp
@@ -129,7 +130,8 @@ class GridTiles(Tiles):
     def _find_tiles(self, shift: tuple[float, float]) -> NDArray[np.int64]:
         overview, is_damaged = read_overview(self.slide, self.mpp)
         overview_mpp = self.mpp * self.slide.levels[0].width / overview.shape[1]
-        coords = self._on_tissue(find_tissue(overview, overview_mpp).mask, shift)
+        tissue = find_tissue(overview, overview_mpp)
+        coords, self.doubts = self._on_tissue(tissue.mask, shift), tissue.doubts
         if is_damaged and not len(coords):
             raise SlideError("damaged image data", "what can be read holds no tissue")
         self.overview_jpeg = compact(overview)

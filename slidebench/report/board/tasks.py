@@ -12,7 +12,7 @@ from slidebench.report.board.comparing import letters_of, t_family
 from slidebench.report.board.contamination import contamination, sources_of
 from slidebench.report.board.model import Column, Entry, Result, Task
 from slidebench.report.evidence import evidence_of
-from slidebench.report.record import LOWER_IS_BETTER, EvidencedScore, ResultRecord
+from slidebench.report.record import LOWER_IS_BETTER, TISSUE, EvidencedScore, ResultRecord
 from slidebench.stats.paired import Evidence, pair_contrasts
 
 
@@ -34,6 +34,7 @@ def build_task(
 ) -> tuple[Task, list[Scored]]:
     """`records` is by row."""
     _refuse_replaced_inputs(title, records)
+    _refuse_other_tissue(title, records)
     scores = [(row, score) for row, record in records.items() for score in record.scores]
     lots = grouped(scores, lambda each: score_key(each[1]))
     scored = [_scored(title, dict(lot), records) for lot in lots.values()]
@@ -119,6 +120,26 @@ def _refuse_replaced_inputs(task: str, records: Mapping[str, ResultRecord]) -> N
                     f"features, slides or weights changed in between. Run '{earlier}' again, or "
                     "give the new features another name."
                 )
+
+
+def _refuse_other_tissue(task: str, records: Mapping[str, ResultRecord]) -> None:
+    """An encoder that saw pen ink, or only the tumour, would be ranked for that."""
+    extracted = [row for row, record in records.items() if _has_extracted_input(record)]
+    extracted.sort(key=lambda row: (TISSUE in records[row].digests, records[row].created))
+    for row in extracted:
+        if records[row].digests.get(TISSUE) != records[extracted[-1]].digests.get(TISSUE):
+            raise UserError(
+                f"On '{task}', the tiles of '{row}' and '{extracted[-1]}' were chosen by different "
+                f"tissue rules or masks. Run '{row}' again where the slides are, which encodes "
+                "only the tiles that it lacks, or give the task with masks its own `name:`."
+            )
+
+
+def _has_extracted_input(record: ResultRecord) -> bool:
+    inputs = record.specs.get("inputs")
+    return isinstance(inputs, list) and any(
+        isinstance(spec, dict) and "imported" not in spec for spec in inputs
+    )
 
 
 def _inputs_of(record: ResultRecord) -> Iterator[tuple[tuple[str, str], str]]:
