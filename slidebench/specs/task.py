@@ -39,6 +39,15 @@ class Features(Spec):
     trained_on: Texts | None = None
 
 
+class Masks(Spec):
+    """The user's own tissue masks or regions. docs/masks.md describes them."""
+
+    path: Text
+    classes: Texts = ()
+    tissue_only: bool = False
+    """Whether tiles must also be on the tissue that the detector finds."""
+
+
 _SPLIT_KEYS = {
     "kfold": {"folds", "group", "repeats", "column"},
     "fixed": {"column"},
@@ -119,6 +128,7 @@ class TaskSpec(Reading):
     columns: Columns
     identity: Identity = Identity()
     slides: Text | None = None
+    masks: Annotated[Masks, short_for("path")] | None = None
     mpp: PositiveFloat | None = None
     features: dict[
         Annotated[str, Field(pattern=FEATURES_NAME)], Annotated[Features, short_for("path")]
@@ -175,6 +185,8 @@ class TaskSpec(Reading):
         split = self.split
         if not self.slides and not self.features:
             raise ValueError("a task needs `slides`, `features` or both")
+        if self.masks and not self.slides:
+            raise ValueError("`masks` needs `slides`, since precomputed features are already tiled")
         if split.group == "site" and not self.columns.site:
             raise ValueError("`group: site` needs `site` under `columns`")
         if split.kind == "fixed" and not self.has_sides:

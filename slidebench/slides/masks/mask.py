@@ -1,0 +1,88 @@
+"""A slide's mask file, and which of its classes are wanted."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from slidebench.filenames import IMAGE_SUFFIXES
+
+MASK_VERSION = 1
+"""Raise it when the same mask would cover other pixels."""
+
+TIFF_SUFFIXES = (".ome.tif", ".ome.tiff", ".tif", ".tiff", ".btf")
+REGION_SUFFIXES = tuple(
+    text + packing for text in (".geojson", ".json", ".xml") for packing in ("", ".gz", ".zip")
+)
+MASK_SUFFIXES = IMAGE_SUFFIXES + TIFF_SUFFIXES + REGION_SUFFIXES
+
+UNREADABLE = "unreadable mask"
+TOO_LARGE = "mask too large"
+MISFIT = "mask does not fit the slide"
+
+ALL = "all"
+UNCLASSIFIED = "unclassified"
+BACKGROUND = "0"
+"""The value of an image's black or transparent pixels."""
+_EXCLUSIONS = {"ignore", "exclude", "excluded", "exclusion"}
+_WHITE = {"1", "255", "65535"}
+
+Names = Sequence[str]
+"""A region's class, and then the other names that choose it, such as its parent group's."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    path: Path
+    classes: tuple[str, ...] = ()
+    tissue_only: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return not self.path.name.lower().endswith(REGION_SUFFIXES)
+
+
+class Selection:
+    """What `classes` says about each region: that it is kept, that it is cut out, or neither."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.kept = {class_key(name) for name in classes if not name.startswith("-")}
+        self.cut = {class_key(name[1:]) for name in classes if name.startswith("-")}
+        self.keeps_all = not self.kept or ALL in self.kept
+        self.only_cuts = bool(self.cut) and not self.kept
+        """Then all of the slide is kept that is not cut out."""
+
+    def keeps(self, names: Names) -> bool:
+        if self.cuts(names):
+            return False
+        return self.keeps_all or not self.kept.isdisjoint(map(class_key, names))
+
+    def keeps_value(self, name: str) -> bool:
+        """An image's background is kept only if that is asked for."""
+        is_asked_for = name != BACKGROUND or self.only_cuts or name in self.kept
+        return is_asked_for and self.keeps([name])
+
+    def cuts(self, names: Names) -> bool:
+        if is_exclusion(names[0]) and class_key(names[0]) not in self.kept:
+            return True
+        return not self.cut.isdisjoint(map(class_key, names))
+
+
+def class_key(name: str) -> str:
+    """The form in which two spellings compare equal. QuPath ends some classes with a star."""
+    words = unicodedata.normalize("NFC", name).casefold().split()
+    return " ".join(words).rstrip("*").replace("tumour", "tumor")
+
+
+def is_exclusion(name: str) -> bool:
+    return class_key(name) in _EXCLUSIONS
+
+
+def is_ambiguous(files: Iterable[Iterable[str]]) -> bool:
+    """Whether files with these classes can be meant in two ways when none is named."""
+    found: set[str] = set()
+    for classes in files:
+        keys = {class_key(name) for name in classes} - {BACKGROUND}
+        # White on black says as little as a region without a class does.
+        found |= {UNCLASSIFIED} if len(keys) == 1 and keys <= _WHITE else keys
+    return len(found) > 1 or not found.isdisjoint(_EXCLUSIONS)
