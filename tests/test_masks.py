@@ -276,7 +276,7 @@ def test_regions_that_are_damaged_or_of_another_slide(monkeypatch):
     for box in [(10, 10, 70, 50), (41, 5, 45, 9)]:
         assert failure(geojson(feature(box))).startswith("mask does not fit the slide")
     for text, cause in [
-        ("", "Expecting value"),
+        ("", "is empty"),
         (json.dumps(feature(A))[:-9], "line 1"),
         ('{"mpp": 0.5}', "not GeoJSON"),
         ('{"type": "Polygon"}', "'coordinates' is missing"),

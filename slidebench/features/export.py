@@ -1,5 +1,6 @@
 """Cached features as files that CLAM, TRIDENT and Patho-Bench read."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,16 @@ def export_slide(source: Extracted, slide: str, path: Path) -> None:
 
 
 def export_thumbnail(source: Extracted, slide: str, path: Path) -> None:
+    if picture := thumbnail(source, slide, draw_grid):
+        write_bytes(path, picture)
+
+
+def thumbnail(source: Extracted, slide: str, draw: Callable[..., bytes]) -> bytes | None:
+    """The cached overview as a JPEG, with the tiles that `draw` has put on it."""
     entry, geometry = source.entry(slide), source.geometry(slide)
     if stored := source.shelf.arrays(entry, "overview", *(["coords"] if geometry else [])):
-        picture = draw_grid(stored["overview"].tobytes(), stored.get("coords", ()), geometry)
-        write_bytes(path, picture)
+        return draw(stored["overview"].tobytes(), stored.get("coords", ()), geometry)
+    return None
 
 
 def refuse_foreign(path: Path) -> None:

@@ -10,6 +10,11 @@ from PIL import Image
 
 _GRID_COLOUR = (0, 150, 60)
 _LARGEST = 1600
+_SMALL_SIDE = 360
+_TINT = np.column_stack([0.78 * np.eye(3), 0.22 * np.array(_GRID_COLOUR)])
+"""Mixes some of the grid's colour into a pixel."""
+_FINEST_GRID = 7
+"""In pixels. Closer lines would hide the tissue."""
 
 
 def compact(overview: NDArray[np.uint8]) -> bytes:
@@ -24,14 +29,51 @@ def draw_grid(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float])
     """A slide without tiles has no `geometry`."""
     if not geometry:
         return overview
-    image, corners = simplejpeg.decode_jpeg(overview), np.asarray(coords)
-    scale = np.divide(image.shape[1::-1], [geometry["level0_width"], geometry["level0_height"]])
-    boxes = np.stack([corners, corners + geometry["patch_size_level0"]], axis=1) * scale
-    for corner, opposite in boxes.astype(int).tolist():
+    image = simplejpeg.decode_jpeg(overview)
+    for corner, opposite in _boxes(image, coords, geometry).astype(int).tolist():
         cv2.rectangle(image, corner, opposite, _GRID_COLOUR)
     return _jpeg(image)
 
 
-def _jpeg(pixels: NDArray[np.uint8]) -> bytes:
+def draw_small(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float]) -> bytes:
+    """For the contact sheet. The kept area is tinted and outlined, however small its tiles are."""
+    height, width, *_ = simplejpeg.decode_jpeg_header(overview)
+    across, down = (max(1, side * _SMALL_SIDE // max(width, height)) for side in (width, height))
+    image = simplejpeg.decode_jpeg(overview, min_width=across, min_height=down)
+    image = cv2.resize(image, (across, down), interpolation=cv2.INTER_AREA)
+    if geometry:
+        boxes = np.rint(_boxes(image, coords, geometry)).astype(int)
+        kept = _union(boxes, across, down)
+        tinted = cv2.transform(image, _TINT)
+        cv2.copyTo(tinted, kept, image)
+        if (boxes[:, 1] - boxes[:, 0]).min() >= _FINEST_GRID:
+            for corner, opposite in boxes.tolist():
+                cv2.rectangle(image, corner, opposite, _GRID_COLOUR)
+        else:
+            outlines, _ = cv2.findContours(kept, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+            cv2.drawContours(image, outlines, -1, _GRID_COLOUR)
+    return _jpeg(image, quality=70)
+
+
+def _boxes(
+    image: NDArray[np.uint8], coords: ArrayLike, geometry: Mapping[str, float]
+) -> NDArray[np.float64]:
+    """[tiles, 2, 2]: the opposite corners of each tile, in the image's pixels."""
+    corners = np.asarray(coords)
+    scale = np.divide(image.shape[1::-1], [geometry["level0_width"], geometry["level0_height"]])
+    return np.asarray(np.stack([corners, corners + geometry["patch_size_level0"]], axis=1) * scale)
+
+
+def _union(boxes: NDArray[np.int64], width: int, height: int) -> NDArray[np.uint8]:
+    """A box covers at least one pixel. Summing marks at the corners needs no loop over tiles."""
+    left, top = np.minimum(boxes[:, 0], [width - 1, height - 1]).T
+    right, bottom = np.clip(boxes[:, 1].T, [left + 1, top + 1], [[width], [height]])
+    marks = np.zeros((height + 1, width + 1), np.int32)
+    for y, x, sign in [(top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)]:
+        np.add.at(marks, (y, x), np.int32(sign))
+    return (marks.cumsum(axis=0).cumsum(axis=1)[:-1, :-1] > 0).astype(np.uint8)
+
+
+def _jpeg(pixels: NDArray[np.uint8], quality: int = 85) -> bytes:
     """Pillow would hold the interpreter lock."""
-    return bytes(simplejpeg.encode_jpeg(pixels, quality=85, colorsubsampling="444"))
+    return bytes(simplejpeg.encode_jpeg(pixels, quality=quality, colorsubsampling="444"))

@@ -49,10 +49,14 @@ class Region:
 def read_regions(path: Path) -> list[Region]:
     try:
         text = read_text(path, _unpacked(path)).lstrip("\ufeff \t\r\n")
+        if not text:
+            raise ValueError("the file is empty")
         regions = _from_asap(text) if text.startswith("<") else _from_geojson(text)
         return [region for region in regions if len(region.outline) > 2]
     except SlideError:
         raise
+    except json.JSONDecodeError as error:
+        raise SlideError(UNREADABLE, f"{path} is not valid JSON: {error}") from error
     except _DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise SlideError(UNREADABLE, f"{path}: {cause}") from error

@@ -1,0 +1,71 @@
+"""A cohort's contact sheet: each slide's thumbnail with its tiles, the doubtful slides first."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from slidebench.errors import SlideError
+from slidebench.features.export import thumbnail
+from slidebench.features.extracted import Extracted
+from slidebench.report.contact_sheet import Card, write_pages
+from slidebench.runner.odd_slides import few_tiles, odd_resolutions
+from slidebench.slides.preview import draw_small
+
+
+def write_contact_sheet(
+    path: Path,
+    title: str,
+    source: Extracted,
+    slides: Sequence[str],
+    left_out: Mapping[str, str],
+    synthetic: bool,
+) -> int:
+    """Returns the number of doubtful slides, which includes those that were left out."""
+    stored = {slide: _stored(source, slide) for slide in dict.fromkeys([*slides, *left_out])}
+    tiled = {s: facts for s, facts in stored.items() if "geometry" in facts and s not in left_out}
+    odd = [
+        few_tiles({slide: facts["shape"][0] for slide, facts in tiled.items()}),
+        odd_resolutions({slide: facts["geometry"]["level0_mpp"] for slide, facts in tiled.items()}),
+    ]
+    cards = []
+    for slide, facts in stored.items():
+        why = left_out.get(slide) or facts.get("reason")
+        reasons = [f"left out: {why}"] if why else []
+        reasons += facts.get("doubts", [])
+        reasons += [phrases[slide] for phrases in odd if slide in phrases]
+        if lost := facts.get("lost_tiles"):
+            reasons.append(f"{_tiles(lost)} could not be read")
+        has_picture = bool(facts) and not source.slides[slide].is_ready_cut
+        if has_picture or reasons:
+            picture = source.entry(slide) if has_picture else ""
+            cards.append(Card(slide, _caption(facts), reasons, bool(why), picture))
+    cards.sort(key=lambda card: (not card.is_left_out, not card.reasons))
+
+    def draw(slide: str) -> bytes | None:
+        return thumbnail(source, slide, draw_small)
+
+    write_pages(path, title, str(source.tiling), cards, draw, synthetic)
+    return sum(bool(card.reasons) for card in cards)
+
+
+def _stored(source: Extracted, slide: str) -> Mapping[str, Any]:
+    # A slide that was left out may have no resolution, and so no name in the cache.
+    with suppress(SlideError):
+        if slide in source.slides:
+            return source.stored(slide) or {}
+    return {}
+
+
+def _caption(facts: Mapping[str, Any]) -> str:
+    if "geometry" not in facts:
+        return ""
+    geometry = facts["geometry"]
+    mpp = geometry["level0_mpp"]
+    width, height = (geometry[f"level0_{side}"] * mpp / 1000 for side in ("width", "height"))
+    size = f"{width:.1f} \N{MULTIPLICATION SIGN} {height:.1f} mm"
+    return f"{_tiles(facts['shape'][0])} · {size} · {mpp:.3g} µm/px"
+
+
+def _tiles(count: int) -> str:
+    return "1 tile" if count == 1 else f"{count:,} tiles"
