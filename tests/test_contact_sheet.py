@@ -112,8 +112,9 @@ def test_kept_tiles_show_at_any_size(side):
     """The left half of the slide is kept, in 135,000 tiles or in 54."""
     coords = np.indices((60_000 // side, 90_000 // side)).reshape(2, -1).T * side
     picture = np.array(Image.open(io.BytesIO(draw_small(OVERVIEW, coords, geometry(side)))), int)
-    greenness = picture[..., 1] - picture[..., 0]
-    assert (greenness[:, :176] > 15).mean() > 0.99 and np.abs(greenness[:, 184:]).max() < 5
+    is_bright, is_green = picture.min(axis=2) > 220, picture[..., 1] - picture[..., 0] > 40
+    assert is_bright[:, :178].mean() > 0.8 and is_green[:, 178:182].any(axis=1).all()
+    assert not (is_bright | is_green)[:, 184:].any()
 
 
 def test_ordinary_cohorts_raise_few_doubts():

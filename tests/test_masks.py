@@ -151,7 +151,7 @@ def test_label_values_and_colours_are_chosen_by_classes():
     assert np.array_equal(read("panda.tiff", "all", "-3"), ONLY_A)
     assert np.array_equal(read("panda.tiff", "-2"), 255 - ONLY_A)
     assert np.array_equal(read("panda.tiff", "0", "3"), 255 - ONLY_A)
-    assert "has 0, 2, 3" in failure("panda.tiff")
+    assert "has 2, 3" in failure("panda.tiff")
     colours = np.array([[255] * 3, [0] * 3, [255, 0, 0], [0, 0, 255]], np.uint8)
     Image.fromarray(colours[labels]).save("colours.png")
     assert np.array_equal(read("colours.png", "#FF0000"), ONLY_A)
@@ -318,6 +318,7 @@ def test_planning_stops_where_masks_could_mean_two_things():
     assert "class 'Ink'" in check("both.json", classes=["Tumor", "-Ink"])
     assert "255.png is an image" in check("Tumor.json", "255.png", classes=["Tumor"])
     assert "None of the masks can be read" in check("bad.json")
+    assert "0 (in 1), 1 (in 1)" in check(geojson([feature(A, "0"), feature(B, "1")]))
     assert "are empty" in check("0.png")
 
 

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.errors import SlideError
-from slidebench.features.export import thumbnail
 from slidebench.features.extracted import Extracted
 from slidebench.report.contact_sheet import Card, write_pages
 from slidebench.runner.odd_slides import few_tiles, odd_resolutions
-from slidebench.slides.preview import draw_small
 
 
 def write_contact_sheet(
@@ -43,6 +41,10 @@ def write_contact_sheet(
     cards.sort(key=lambda card: (not card.is_left_out, not card.reasons))
 
     def draw(slide: str) -> bytes | None:
+        # A run that changes nothing should not wait for the image libraries.
+        from slidebench.features.export import thumbnail
+        from slidebench.slides.preview import draw_small
+
         return thumbnail(source, slide, draw_small)
 
     write_pages(path, title, str(source.tiling), cards, draw, synthetic)
@@ -64,7 +66,7 @@ def _caption(facts: Mapping[str, Any]) -> str:
     mpp = geometry["level0_mpp"]
     width, height = (geometry[f"level0_{side}"] * mpp / 1000 for side in ("width", "height"))
     size = f"{width:.1f} \N{MULTIPLICATION SIGN} {height:.1f} mm"
-    return f"{_tiles(facts['shape'][0])} · {size} · {mpp:.3g} µm/px"
+    return f"{_tiles(facts['shape'][0])} · {size} · {mpp:.3g}\N{NO-BREAK SPACE}µm/px"
 
 
 def _tiles(count: int) -> str:

@@ -11,9 +11,8 @@ from PIL import Image
 _GRID_COLOUR = (0, 150, 60)
 _LARGEST = 1600
 _SMALL_SIDE = 360
-_TINT = np.column_stack([0.78 * np.eye(3), 0.22 * np.array(_GRID_COLOUR)])
-"""Mixes some of the grid's colour into a pixel."""
-_FINEST_GRID = 7
+_SHADE = 0.68
+_FINEST_GRID = 9
 """In pixels. Closer lines would hide the tissue."""
 
 
@@ -36,23 +35,24 @@ def draw_grid(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float])
 
 
 def draw_small(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float]) -> bytes:
-    """For the contact sheet. The kept area is tinted and outlined, however small its tiles are."""
+    """For the contact sheet. What was not kept is shaded, which shows however small the tiles
+    are, and leaves the kept tissue its own colours."""
     height, width, *_ = simplejpeg.decode_jpeg_header(overview)
     across, down = (max(1, side * _SMALL_SIDE // max(width, height)) for side in (width, height))
     image = simplejpeg.decode_jpeg(overview, min_width=across, min_height=down)
     image = cv2.resize(image, (across, down), interpolation=cv2.INTER_AREA)
+    shaded = cv2.convertScaleAbs(image, alpha=_SHADE)
     if geometry:
         boxes = np.rint(_boxes(image, coords, geometry)).astype(int)
         kept = _union(boxes, across, down)
-        tinted = cv2.transform(image, _TINT)
-        cv2.copyTo(tinted, kept, image)
+        cv2.copyTo(image, kept, shaded)
         if (boxes[:, 1] - boxes[:, 0]).min() >= _FINEST_GRID:
             for corner, opposite in boxes.tolist():
-                cv2.rectangle(image, corner, opposite, _GRID_COLOUR)
+                cv2.rectangle(shaded, corner, opposite, _GRID_COLOUR)
         else:
             outlines, _ = cv2.findContours(kept, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-            cv2.drawContours(image, outlines, -1, _GRID_COLOUR)
-    return _jpeg(image, quality=70)
+            cv2.drawContours(shaded, outlines, -1, _GRID_COLOUR)
+    return _jpeg(np.asarray(shaded, np.uint8), quality=70)
 
 
 def _boxes(

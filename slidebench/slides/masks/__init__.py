@@ -1,4 +1,5 @@
-"""The user's own tissue masks and regions. docs/masks.md describes them."""
+"""The user's own tissue masks and regions. docs/masks.md describes them.
+A run from the cache imports this package, so image libraries are imported only where needed."""
 
 from slidebench.slides.masks.check import check_masks
 from slidebench.slides.masks.coverage import read_mask

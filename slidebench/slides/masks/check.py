@@ -10,7 +10,6 @@ from slidebench.cache.notes import Notes
 from slidebench.errors import SlideError, UserError, raise_all, some, suggest
 from slidebench.parallel import core_count, map_ahead, thread_pool
 from slidebench.progress import progress
-from slidebench.slides.masks.labels import read_labels
 from slidebench.slides.masks.mask import (
     ALL,
     BACKGROUND,
@@ -39,22 +38,23 @@ def check_masks(masks: Mapping[str, Mask], notes: Notes) -> None:
     unseen = {class_key(name) for name in named}
     kinds: Counter[frozenset[str]] = Counter()
     known: set[str] = set()
-    errors = []
+    errors, has_area = [], False
     with closing(_contents(files, notes)) as contents:
         for content in contents:
             if isinstance(content, SlideError):
                 errors.append(content)
                 continue
             kinds[frozenset(names[0] for names in content)] += 1
-            known.update(name for names in content for name in names)
+            has_area |= any(names[0] != BACKGROUND for names in content)
+            known.update(name for names in content for name in names if name != BACKGROUND)
             unseen -= {class_key(name) for names in content for name in names}
-            if files[0].classes and not unseen and known - {BACKGROUND}:
+            if files[0].classes and not unseen and has_area:
                 break
             if not files[0].classes and kinds.total() >= _FILES_TO_LIST and is_ambiguous(kinds):
                 break
     if not kinds:
         raise UserError(f"None of the masks can be read. For example, {errors[0].detail}.")
-    if not known - {BACKGROUND}:
+    if not has_area:
         raise UserError(
             f"The masks, such as {files[0].path}, are empty or hold only points and lines."
         )
@@ -92,7 +92,9 @@ def _remembered(notes: Notes, mask: Mask) -> list[Names] | SlideError:
 
 def _names_in(mask: Mask) -> list[list[str]]:
     if mask.is_image:
-        return [[name] for name in read_labels(mask.path, _SAMPLE).names.values()]
+        from slidebench.slides.masks.labels import read_labels
+
+        return [list(names) for names in read_labels(mask.path, _SAMPLE).names.values()]
     return sorted(map(list, {tuple(region.names) for region in read_regions(mask.path)}))
 
 

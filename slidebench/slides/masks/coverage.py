@@ -1,17 +1,18 @@
 """How much of each part of a slide its mask covers."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.errors import SlideError, some
-from slidebench.slides.masks.labels import read_labels
-from slidebench.slides.masks.mask import MISFIT, Mask, Selection, is_ambiguous
+from slidebench.slides.masks.mask import BACKGROUND, MISFIT, Mask, Selection, is_ambiguous
 from slidebench.slides.masks.raster import fill
 from slidebench.slides.masks.regions import Region, Ring, read_regions
-from slidebench.slides.slide import Slide
+
+if TYPE_CHECKING:
+    from slidebench.slides.slide import Slide
 
 _SAMPLES = 2
 """Along each side of a pixel of the result."""
@@ -20,9 +21,11 @@ _MAX_OVERHANG = 0.25
 """How far a loosely drawn outline may reach past the slide, as a share of its longer side."""
 
 
-def read_mask(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.uint8]:
+def read_mask(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.uint8]:
     """From 0 to 255, over the whole of level 0, at this width and height. It is all 0 for a file
     that has none of the wanted classes."""
+    import cv2
+
     fine = size[0] * _SAMPLES, size[1] * _SAMPLES
     covered = _from_image(mask, slide, fine) if mask.is_image else _from_regions(mask, slide, fine)
     coverage = covered * np.uint8(255)
@@ -32,7 +35,9 @@ def read_mask(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.uin
     return coverage
 
 
-def _from_image(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.bool_]:
+def _from_image(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.bool_]:
+    from slidebench.slides.masks.labels import read_labels
+
     image, full = read_labels(mask.path, size), slide.levels[0]
     width, height = image.full_size
     # Either side may have been rounded by a pixel.
@@ -43,15 +48,15 @@ def _from_image(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.b
             f"{mask.path} is {width} x {height} pixels, which is not the shape of the slide's "
             f"{full.width} x {full.height}",
         )
-    _refuse_ambiguous(mask, image.names.values())
+    _refuse_ambiguous(mask, (names[0] for names in image.names.values()))
     selection, covered = Selection(mask.classes), np.zeros(image.values.shape, bool)
-    for value, name in image.names.items():
-        if selection.keeps_value(name):
+    for value, names in image.names.items():
+        if selection.keeps(names):
             covered |= image.values == value
     return covered
 
 
-def _from_regions(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.bool_]:
+def _from_regions(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.bool_]:
     regions, selection = read_regions(mask.path), Selection(mask.classes)
     full = np.array([slide.levels[0].width, slide.levels[0].height])
     origin = np.array(getattr(slide, "origin", (0, 0)))
@@ -88,7 +93,7 @@ def _refuse_outside(mask: Mask, corners: Ring, full: NDArray[np.int64]) -> None:
 
 def _refuse_ambiguous(mask: Mask, classes: Iterable[str]) -> None:
     """Planning looks at an image less closely, and may have missed a small region."""
-    found = sorted(classes)
+    found = sorted(set(classes) - {BACKGROUND})
     if not mask.classes and is_ambiguous([found]):
         raise SlideError(
             "mask has several classes",

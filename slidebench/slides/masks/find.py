@@ -54,8 +54,11 @@ def find_masks(
             candidates[name][file] = fits[name]
     masks = {}
     for name in (name for name in whole if name in candidates):
-        closest = max(candidates[name].values())[0]
-        paths = [file for file, fit in candidates[name].items() if fit[0] == closest]
+        paths = list(candidates[name])
+        # One name in several subfolders may belong to namesakes that are not in the cohort.
+        if len({path.name for path in paths}) == 1:
+            closest = max(candidates[name].values())
+            paths = [path for path in paths if candidates[name][path] == closest]
         if len(paths) > 1:
             problems.append(
                 f"The slide '{name}' has more than one mask: {some(paths)}. "

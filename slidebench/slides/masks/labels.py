@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from slidebench.errors import SlideError
-from slidebench.slides.masks.mask import TOO_LARGE, UNREADABLE
+from slidebench.slides.masks.mask import BACKGROUND, TOO_LARGE, UNREADABLE, Names
 from slidebench.slides.masks.pixels import sample_image
 
 MAX_VALUES = 32
@@ -24,7 +24,7 @@ _COLOUR = 1 << 24
 @dataclass(frozen=True)
 class LabelImage:
     values: NDArray[Any]
-    names: dict[int, str]
+    names: dict[int, Names]
     """Each value that occurs, as `classes` spells it."""
     full_size: tuple[int, int]
 
@@ -43,8 +43,14 @@ def read_labels(path: Path, most: tuple[int, int]) -> LabelImage:
         raise SlideError(TOO_LARGE, f"save {path} smaller, or as a tiled TIFF") from error
     except (OSError, SyntaxError, ValueError, RuntimeError, LookupError, TypeError) as error:
         raise SlideError(UNREADABLE, f"{path}: {error}") from error
-    names = {v: f"#{v - _COLOUR:06x}" if is_colour and v >= _COLOUR else str(v) for v in found}
+    names = {value: _names(value, is_colour) for value in found}
     return LabelImage(values, names, sample.full_size)
+
+
+def _names(value: int, is_colour: bool) -> Names:
+    if value == 0:
+        return [BACKGROUND, "0"]
+    return [f"#{value - _COLOUR:06x}" if is_colour and value >= _COLOUR else str(value)]
 
 
 def _one_channel(pixels: NDArray[Any], is_lossy: bool) -> tuple[NDArray[Any], bool]:

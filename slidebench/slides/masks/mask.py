@@ -22,8 +22,8 @@ MISFIT = "mask does not fit the slide"
 
 ALL = "all"
 UNCLASSIFIED = "unclassified"
-BACKGROUND = "0"
-"""The value of an image's black or transparent pixels."""
+BACKGROUND = ""
+"""The class of an image's black or transparent pixels. They are chosen as 0."""
 _EXCLUSIONS = {"ignore", "exclude", "excluded", "exclusion"}
 _WHITE = {"1", "255", "65535"}
 
@@ -55,12 +55,9 @@ class Selection:
     def keeps(self, names: Names) -> bool:
         if self.cuts(names):
             return False
-        return self.keeps_all or not self.kept.isdisjoint(map(class_key, names))
-
-    def keeps_value(self, name: str) -> bool:
-        """An image's background is kept only if that is asked for."""
-        is_asked_for = name != BACKGROUND or self.only_cuts or name in self.kept
-        return is_asked_for and self.keeps([name])
+        if self.only_cuts or not self.kept.isdisjoint(map(class_key, names)):
+            return True
+        return self.keeps_all and names[0] != BACKGROUND
 
     def cuts(self, names: Names) -> bool:
         if is_exclusion(names[0]) and class_key(names[0]) not in self.kept:
