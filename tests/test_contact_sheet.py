@@ -12,7 +12,7 @@ from slidebench.cache.store import Cache, Shelf
 from slidebench.errors import SlideError
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
-from slidebench.runner.contact_sheet import write_contact_sheet
+from slidebench.runner.contact_sheet import leave_contact_sheet
 from slidebench.runner.encoders import Resolver
 from slidebench.runner.odd_slides import few_tiles, odd_resolutions
 from slidebench.slides.known import KnownSlide
@@ -49,7 +49,7 @@ def add(source, slide, tiles=50, is_ready_cut=False, **facts):
 
 def write(source, slides=None, left_out=None, synthetic=False):
     slides = list(source.slides) if slides is None else slides
-    return write_contact_sheet(SHEET, "a <study>", source, slides, left_out or {}, synthetic)
+    leave_contact_sheet(SHEET.parent, "a <study>", source, slides, left_out or {}, synthetic)
 
 
 def names(page):

@@ -15,7 +15,10 @@ from slidebench.cache.notes import Notes
 from slidebench.errors import SlideError, UserError
 from slidebench.runner.task_file import parse_task
 from slidebench.slides.discover import discover, slide_at
-from slidebench.slides.masks import Mask, check_masks, find_masks, read_mask, without_masks
+from slidebench.slides.masks.check import check_masks
+from slidebench.slides.masks.coverage import read_mask
+from slidebench.slides.masks.find import find_masks, without_masks
+from slidebench.slides.masks.mask import Mask
 from slidebench.slides.slide import Level
 from slidebench.specs.task import Masks
 from slidebench.specs.yaml_file import read_yaml

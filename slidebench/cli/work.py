@@ -75,6 +75,16 @@ def extract(
     mpp: Annotated[
         float | None, Option(metavar="UM", help="Microns a pixel, for files that state none.")
     ] = None,
+    masks: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Your own masks: images, QuPath GeoJSON or ASAP XML."),
+    ] = None,
+    mask_class: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The class to take tiles from. Repeatable.")
+    ] = None,
+    tissue_only: Annotated[
+        bool, Option("--tissue-only", help="Leave out the glass and ink inside the masks.")
+    ] = False,
     weights: WeightFiles = None,
     settings: Settings = None,
     plugin: Plugins = None,
@@ -87,6 +97,7 @@ def extract(
     """Write slides' tile features."""
     shared = model_choices(weights, plugin, settings)
     shared |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
+    shared |= {"masks": masks, "mask_classes": mask_class or (), "tissue_only": tissue_only}
     done = slidebench.extract(slides, tile_encoder, out, mpp=mpp, **shared)
     if json:
         print_json({"slides": [asdict(status) for status in done]})

@@ -102,7 +102,8 @@ class SlideJob:
             raise self.error
         assert self.layout is not None
         if not (count := len(self.layout.order)):
-            raise SlideError("no tissue found", is_final=True)
+            reason = "no tile in its mask" if self.slide.mask else "no tissue found"
+            raise SlideError(reason, is_final=True)
         kept = np.setdiff1d(np.arange(count), np.setdiff1d(self.to_read, self.kept))
         lost = count - len(kept)
         if not len(kept) or lost > max(1, _MAX_LOST_SHARE * count):

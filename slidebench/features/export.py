@@ -7,10 +7,9 @@ import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.features.extracted import Extracted
+from slidebench.features.foreign_files import KEY_ATTRIBUTE, TISSUE_RULE_ATTRIBUTE
 from slidebench.files import new_hdf5, open_hdf5, write_bytes
 from slidebench.slides.preview import draw_grid
-
-_KEY = "slidebench_key"
 
 
 def export_slide(source: Extracted, slide: str, path: Path) -> None:
@@ -20,11 +19,12 @@ def export_slide(source: Extracted, slide: str, path: Path) -> None:
     bag, stored = source.load(slide), source.stored(slide) or {}
     shared = {"name": slide, "savetodir": path.parent.name}
     with new_hdf5(path) as file:
-        file.attrs.update({_KEY: facts.key, "lost_tiles": facts.lost_tiles})
+        file.attrs.update({KEY_ATTRIBUTE: facts.key, "lost_tiles": facts.lost_tiles})
         file.attrs.update({name: stored[name] for name in ("precision", "decoding")})
         file["features"] = bag.features.astype(np.float32, copy=False)
         file["features"].attrs.update(shared | {"encoder": source.name})
         if bag.coords is not None:
+            file.attrs[TISSUE_RULE_ATTRIBUTE] = source.slides[slide].tissue_rule
             file["coords"] = bag.coords
             file["coords"].attrs.update(shared | source.geometry(slide))
 
@@ -51,7 +51,7 @@ def _key_in(path: Path) -> str | None:
     """None for a file that another tool wrote."""
     try:
         with open_hdf5(path) as file:
-            key: str | None = file.attrs.get(_KEY)
+            key: str | None = file.attrs.get(KEY_ATTRIBUTE)
             return key
     except OSError:
         return "damaged"

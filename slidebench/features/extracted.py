@@ -108,7 +108,7 @@ class Extracted:
         known = self.slides[slide]
         found: dict[str, Metadata] = {}
         for rule in () if known.is_ready_cut else (TISSUE_RULE, FIRST_TISSUE_RULE):
-            if (other := replace(known, tissue_rule=rule)) != known:
+            if (other := replace(known, tissue_rule=rule, mask=None)) != known:
                 found |= self._entries(other)
         return {name: e for name, e in found.items() if "shape" in e and not self.is_lossy(e)}
 
@@ -194,7 +194,8 @@ class Extracted:
         parts = [known.digest, known.mpp, self.tiling.px, self.tiling.mpp, known.tissue_rule]
         # What the first release did not have stays out where it is unused, so that its keys hold.
         shift = known.shift if any(known.shift) else None
-        return key_of(*parts, *filter(None, [shift, known.reading]))
+        mask = known.mask and known.mask.key_parts
+        return key_of(*parts, *filter(None, [shift, known.reading, mask]))
 
     def _is_odd(self, stored: Metadata) -> bool:
         if "shape" not in stored:

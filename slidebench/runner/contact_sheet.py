@@ -7,19 +7,20 @@ from typing import Any
 
 from slidebench.errors import SlideError
 from slidebench.features.extracted import Extracted
+from slidebench.progress import log
 from slidebench.report.contact_sheet import Card, write_pages
 from slidebench.runner.odd_slides import few_tiles, odd_resolutions
 
 
-def write_contact_sheet(
-    path: Path,
+def leave_contact_sheet(
+    folder: Path,
     title: str,
     source: Extracted,
     slides: Sequence[str],
     left_out: Mapping[str, str],
     synthetic: bool,
-) -> int:
-    """Returns the number of doubtful slides, which includes those that were left out."""
+) -> None:
+    """`left_out` gives the reason for each slide that the command could not use."""
     stored = {slide: _stored(source, slide) for slide in dict.fromkeys([*slides, *left_out])}
     tiled = {s: facts for s, facts in stored.items() if "geometry" in facts and s not in left_out}
     odd = [
@@ -47,8 +48,12 @@ def write_contact_sheet(
 
         return thumbnail(source, slide, draw_small)
 
+    path = folder / "contact-sheet.html"
     write_pages(path, title, str(source.tiling), cards, draw, synthetic)
-    return sum(bool(card.reasons) for card in cards)
+    if doubtful := sum(bool(card.reasons) for card in cards):
+        log.warning("%d slide(s) are doubtful or left out. See %s.", doubtful, path)
+    elif cards:
+        log.info("The slides and their tiles are shown in %s.", path)
 
 
 def _stored(source: Extracted, slide: str) -> Mapping[str, Any]:

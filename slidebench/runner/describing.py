@@ -39,6 +39,7 @@ _PACKAGES = ("torch", "timm", "transformers", "numpy", "openslide-python", "open
 _PRIVATE_KEYS = {
     "table",
     "slides",
+    "masks",
     "features",
     "genomics",
     "join",
@@ -161,6 +162,8 @@ def _specs(done: Evaluation) -> dict[str, Any]:
     for target in question.get("targets", []):
         for key in ("map", "positive"):  # Like `recode`, they quote cells.
             target.pop(key, None)
+    if task.masks:
+        question["masks"] = task.masks.model_dump(include={"tissue_only", "others"})
     specs: dict[str, Any] = {"task": question | {"split": task.split.relevant}}
     if encoder := done.encoder:
         specs["slide_encoder"] = _model_facts(encoder.model)
@@ -216,7 +219,7 @@ def _tissue_digest(plan: Plan) -> dict[str, str]:
     tiled = [slide for slide in slides if not slide.is_ready_cut]
     if not tiled or tiled[0].tissue_rule == FIRST_TISSUE_RULE:
         return {}
-    return {TISSUE: key_of(tiled[0].tissue_rule)}
+    return {TISSUE: key_of(tiled[0].tissue_rule, [s.mask.key_parts for s in tiled if s.mask])}
 
 
 def _input_digests(done: Evaluation) -> dict[str, str]:

@@ -25,11 +25,15 @@ from slidebench.progress import log
 from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.cluster.choice import open_cluster
 from slidebench.runner.cluster.extraction import extract_on, fingerprint_on
+from slidebench.runner.contact_sheet import leave_contact_sheet
 from slidebench.runner.encoders import Resolver, by_name
+from slidebench.runner.masking import attach_masks
 from slidebench.runner.planning import as_list
 from slidebench.runner.readiness import extract_for, fetch_all, in_one_precision, unseen_checkpoints
 from slidebench.slides.discover import SlideFile, discover, slide_at
 from slidebench.slides.known import each_slide
+from slidebench.slides.masks.find import without_masks
+from slidebench.specs.task import Masks
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ def extract(
     out: Path | str,
     *,
     mpp: float | None = None,
+    masks: Path | str | None = None,
+    mask_classes: Sequence[str] | str = (),
+    tissue_only: bool = False,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
@@ -57,10 +64,13 @@ def extract(
     device: str = "auto",
     cluster: str | None = None,
 ) -> list[SlideStatus]:
-    """Write `out/<tile encoder>/<slide>.h5`, and a thumbnail of each slide's tile grid."""
+    """Write `out/<tile encoder>/<slide>.h5`, thumbnails of the tiles, and a contact sheet."""
     if mpp is not None and not 0 < mpp < float("inf"):
         raise UserError(f"--mpp must be a positive number of microns a pixel, not {mpp}.")
-    files = _find(as_list(slides, "slide"), Path(out).expanduser())
+    if masks is None and (mask_classes or tissue_only):
+        raise UserError("--mask-class and --tissue-only need --masks.")
+    mask_folder = None if masks is None else Path(masks).expanduser()
+    files = _find(as_list(slides, "slide"), Path(out).expanduser(), mask_folder)
     mode = Mode.of(exact, fast)
     with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
         resolver = Resolver(cache, plugins, weights, options)
@@ -68,6 +78,10 @@ def extract(
         resolver.refuse_unused()
         folder = ensure_folder(out)
         known, unreadable = read_headers(files, dict.fromkeys(files, mpp), cache.notes)
+        if mask_folder:
+            classes = (mask_classes,) if isinstance(mask_classes, str) else tuple(mask_classes)
+            spec = Masks(path=str(mask_folder), classes=classes, tissue_only=tissue_only)
+            unreadable |= attach_masks(known, mask_folder, spec, cache.notes)
         named = by_name(inputs, lambda each: each.model and each.model.spec)
         models = {name: each.model for name, each in named.items() if each.model}
         sources = [Extracted(name, model, known, cache, mode) for name, model in models.items()]
@@ -95,16 +109,20 @@ def extract(
         # Spare threads, since each waits for the disk twice a slide.
         with thread_pool(2 * core_count()) as pool:
             done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
-            return [status for statuses in done for status in statuses]
+            statuses = [status for per_slide in done for status in per_slide]
+        left_out = {name: error.reason for name, error in sources[0].failures.items()}
+        leave_contact_sheet(folder, folder.name, sources[0], list(files), left_out, False)
+        return statuses
 
 
-def _find(paths: Sequence[Path | str], out: Path) -> dict[str, SlideFile]:
+def _find(paths: Sequence[Path | str], out: Path, masks: Path | None) -> dict[str, SlideFile]:
     by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
     for path in (Path(each).expanduser() for each in paths):
         if not path.exists():
             raise UserError(f"{path} does not exist.")
         found = discover(path) if path.is_dir() else [slide_at(path)]
         found = [slide for slide in found if not _is_own_thumbnail(slide, out)]
+        found = without_masks(found, masks) if masks else found
         if not found:
             raise UserError(f"{path} holds no slide.")
         for slide in found:

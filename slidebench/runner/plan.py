@@ -31,12 +31,18 @@ from slidebench.features.plausibility import MIN_EMBEDDING_WIDTH, implausible
 from slidebench.models.model import Model
 from slidebench.progress import log
 from slidebench.runner.encoders import Encoder, Input
+from slidebench.runner.masking import attach_masks, attach_remembered_masks, memory_of
 from slidebench.runner.readiness import extract_for, in_one_precision, lacking
 from slidebench.runner.tasks import Task, missing_files, missing_labels
 from slidebench.slides.discover import discover
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide, each_slide
+from slidebench.slides.masks.find import without_masks
 
 MAX_FAILED_SHARE = 0.2
+
+
+class TooManyFailures(UserError):
+    """So many slides cannot be used that the rest would be another cohort."""
 
 
 class Plan:
@@ -51,7 +57,8 @@ class Plan:
         self.unlisted = 0
         """Slides or feature files that no row of the table names."""
         self._listed = self.slide_ids
-        self._failed: list[Exclusion] = []
+        self.failed: list[Exclusion] = []
+        """The slides that were left out for a fault of their own."""
         self._sources: dict[object, BagSource] = {}
         for each in (each for encoder in encoders for each in encoder.inputs):
             if _identity(each) not in self._sources:
@@ -234,7 +241,10 @@ class Plan:
             )
         root, stated = self.task.path(spec.slides), {r.slide: r.mpp for r in self.cohort.records}
         listed = Names(self._listed)
-        if found := discover(root, lambda name: bool(listed.find(name))):
+        found = discover(root, lambda name: bool(listed.find(name)))
+        if spec.masks:
+            found = without_masks(found, self.task.path(spec.masks.path))
+        if found:
             files = {s.path.relative_to(root).as_posix(): s for s in found}
             entry_of = self._join(list(files), root, "no slide file")
             wanted = {slide: files[entry_of[slide]] for slide in self.slide_ids}
@@ -253,11 +263,32 @@ class Plan:
         else:
             state = "holds no slide" if root.is_dir() else "does not exist"
             raise DataAbsent(f"The slides folder {root} {state}. {spec.get}".strip())
+        self._find_masks()
         if any(slide.is_ready_cut for slide in self.slides.values()):
             self.cohort.notes.append("Ready-cut tiles are used at their own scale, not a model's.")
         finest = min((source.tiling for source in self.extracted), key=lambda tiling: tiling.mpp)
         self._fail(
             each_slide("Checking", self.slide_ids, lambda s: self.slides[s].check(finest))[1]
+        )
+
+    def _find_masks(self) -> None:
+        if (spec := self.task.spec.masks) is None:
+            return
+        folder, notes = self.task.path(spec.path), self.cache.notes
+        subject = [*self._portable_name, Path(spec.path).name]
+        if any(slide.file for slide in self.slides.values()):
+            failures = attach_masks(self.slides, folder, spec, notes)
+            notes.put("cohort-masks", subject, memory_of(self.slides, folder))
+        elif remembered := notes.get("cohort-masks", subject):
+            failures = attach_remembered_masks(self.slides, folder, spec, notes, remembered)
+        else:
+            raise DataAbsent(
+                f"The masks in {folder} are new to the cache, so they need the slides."
+            )
+        self._fail(failures)
+        masked = sum(bool(slide.mask) for slide in self._slides_left().values())
+        self.cohort.notes.append(
+            f"The task's masks chose the tiles of {masked:,} of {len(self.slide_ids):,} slides."
         )
 
     @property
@@ -289,17 +320,17 @@ class Plan:
     def _fail(self, failures: Mapping[str, SlideError]) -> None:
         failed = [Exclusion(slide, error.reason, error.detail) for slide, error in failures.items()]
         self.cohort.exclude(failed)
-        self._failed += failed
-        total = len(self._failed) + len(self.cohort.records)
-        if len(self._failed) > MAX_FAILED_SHARE * total:
-            example = {each.reason: each for each in reversed(self._failed)}
+        self.failed += failed
+        total = len(self.failed) + len(self.cohort.records)
+        if len(self.failed) > MAX_FAILED_SHARE * total:
+            example = {each.reason: each for each in reversed(self.failed)}
             causes = "".join(
                 f"\n  {count} x {reason}, such as '{example[reason].slide}'"
                 + (f": {example[reason].detail}" if example[reason].detail else "")
-                for reason, count in Counter(each.reason for each in self._failed).items()
+                for reason, count in Counter(each.reason for each in self.failed).items()
             )
-            raise UserError(
-                f"{len(self._failed)} of the {total} slides of '{self.task.spec.name}' cannot be "
+            raise TooManyFailures(
+                f"{len(self.failed)} of the {total} slides of '{self.task.spec.name}' cannot be "
                 f"used, which is too many to leave out. Fix them, or remove their rows:{causes}"
             )
         for each in failed[:10]:

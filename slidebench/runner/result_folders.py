@@ -37,20 +37,33 @@ def folder_for(record: ResultRecord, task: Task, out: Path) -> Path:
     inner = Path(
         folder_name(record.encoder), f"{folder_name(record.protocol)}-seed{record.seed}{mode}"
     )
-    name, origins = folder_name(record.task), _origins(task, out)
-    for number in count(1):
-        top = out / (name if number == 1 else f"{name}-{number}")
-        if _digests(top / inner) == record.digests or _is_for(task, origins, top, top / inner):
-            break
-    if not top.exists() and number > 1:
+    origins = _origins(task, out)
+    top = next(
+        top
+        for top in _tops(task, out)
+        if _digests(top / inner) == record.digests or _is_for(task, origins, top, top / inner)
+    )
+    if top != (first := next(_tops(task, out))) and not any(top.glob("*/")):
         log.warning(
             "%s holds another task called '%s', so this one's results go to %s. To tell them "
             "apart on a leaderboard, give each task file its own `name:`.",
-            out / name,
+            first,
             record.task,
             top,
         )
     return top / inner
+
+
+def task_folder(task: Task, out: Path) -> Path:
+    """For what belongs to all of a task's results."""
+    origins = _origins(task, out)
+    return next(top for top in _tops(task, out) if _is_for(task, origins, top, top))
+
+
+def _tops(task: Task, out: Path) -> Iterator[Path]:
+    name = folder_name(task.spec.name)
+    yield out / name
+    yield from (out / f"{name}-{number}" for number in count(2))
 
 
 @contextmanager

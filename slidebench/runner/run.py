@@ -21,13 +21,15 @@ from slidebench.runner.cluster.choice import open_cluster
 from slidebench.runner.cluster.dispatch import Cluster
 from slidebench.runner.cluster.evaluation import evaluate_on
 from slidebench.runner.cluster.extraction import extract_plan_on, fingerprint_on
+from slidebench.runner.contact_sheet import leave_contact_sheet
 from slidebench.runner.encoders import Encoder, Resolver
 from slidebench.runner.fitting import Evaluation, Fitter, stratum_baseline
 from slidebench.runner.overlap import has_own_weights, overlap_notes, refuse_seen_patients
-from slidebench.runner.plan import Plan
+from slidebench.runner.plan import Plan, TooManyFailures
 from slidebench.runner.planning import as_list, make_plans
 from slidebench.runner.readiness import fetch_all, unseen_checkpoints
 from slidebench.runner.recording import write_result
+from slidebench.runner.result_folders import task_folder
 from slidebench.runner.scoring import metrics_of
 from slidebench.runner.site_effects import fitted_designs, site_effects, site_notes
 from slidebench.runner.trainable import check_offer
@@ -66,11 +68,11 @@ def run(
             for plan in plans:
                 fingerprint_on(workers, plan.slides)
         attempt_all(partial(_fingerprint, seed=seed, all_slides=bool(workers)), plans)
-        written = [
-            write_result(evaluation, effects, folder)
-            for plan in plans
-            for evaluation, effects in _evaluate(plan, seed, device, workers)
-        ]
+        written = []
+        for plan in plans:
+            _extract(plan, device, workers, folder)
+            for evaluation, effects in _evaluate(plan, seed, device, workers):
+                written.append(write_result(evaluation, effects, folder))
     return Results([record for record, _ in written], [folder for _, folder in written])
 
 
@@ -140,11 +142,28 @@ def _log_first(say: Callable[..., None], lines: Sequence[str], what: str) -> Non
         say("%d more %s are in result.json, and --dry-run lists them.", more, what)
 
 
+def _extract(plan: Plan, device: str, workers: Cluster | None, out: Path) -> None:
+    try:
+        plan.extract(device, partial(extract_plan_on, workers, plan) if workers else None)
+    except TooManyFailures:
+        _show_slides(plan, out)  # The pictures tell why, as when a whole cohort has no tissue.
+        raise
+    plan.report_exclusions()
+    _show_slides(plan, out)
+
+
+def _show_slides(plan: Plan, out: Path) -> None:
+    if plan.extracted:
+        task, left_out = plan.task.spec, {each.slide: each.reason for each in plan.failed}
+        folder = task_folder(plan.task, out)
+        leave_contact_sheet(
+            folder, task.name, plan.extracted[0], plan.slide_ids, left_out, task.synthetic
+        )
+
+
 def _evaluate(
     plan: Plan, seed: int, device: str, workers: Cluster | None
 ) -> Iterator[tuple[Evaluation, list[SiteEffect]]]:
-    plan.extract(device, partial(extract_plan_on, workers, plan) if workers else None)
-    plan.report_exclusions()
     design = plan.design(seed)
     refuse_seen_patients(plan, design)
     design.notes.extend(dict.fromkeys(overlap_notes(plan)))

@@ -9,6 +9,7 @@ from slidebench.errors import SlideError
 from slidebench.parallel import core_count, map_ahead, stop_if_unwanted, thread_pool
 from slidebench.progress import progress
 from slidebench.slides.discover import SlideFile
+from slidebench.slides.masks.mask import Mask
 from slidebench.slides.resolution import Resolution, refuse_coarse, settle
 from slidebench.specs.plugins import Tiling
 
@@ -32,6 +33,7 @@ class KnownSlide:
     reading: str = ""
     """As `Slide.reading`."""
     tissue_rule: int = TISSUE_RULE
+    mask: Mask | None = None
     shift: tuple[float, float] = (0, 0)
     """Moves its grid right and down, by shares of a tile. Overlapping tiles are several grids."""
 

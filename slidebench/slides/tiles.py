@@ -14,8 +14,11 @@ from slidebench.errors import SlideError
 from slidebench.slides.blocks import Pixels, UnreadableRegion
 from slidebench.slides.formats import open_slide
 from slidebench.slides.image import read_image
+from slidebench.slides.masks.coverage import read_mask
+from slidebench.slides.masks.mask import Mask
 from slidebench.slides.overview import read_overview
 from slidebench.slides.preview import compact
+from slidebench.slides.slide import Slide
 from slidebench.slides.tissue import find_tissue
 from slidebench.specs.plugins import MPP_AT_1X, Tiling
 
@@ -72,6 +75,7 @@ class GridTiles(Tiles):
         tiling: Tiling,
         shift: tuple[float, float] = (0, 0),
         coords: NDArray[np.int64] | None = None,
+        mask: Mask | None = None,
     ) -> None:
         """`shift` moves the grid right and down, by shares of a tile. With the `coords` that were
         found earlier, the tissue is not looked for again."""
@@ -86,7 +90,7 @@ class GridTiles(Tiles):
         try:
             if self._side(self._level) > _MAX_READ_PX:
                 raise SlideError("no pyramid", f"a tile would span {self.size:,} stored pixels")
-            self.coords = self._find_tiles(shift) if coords is None else coords
+            self.coords = self._find_tiles(shift, mask) if coords is None else coords
             self._shrink = self.slide.shrink_for(self._level, self._side(self._level) / tiling.px)
         except BaseException:
             self.close()
@@ -127,18 +131,23 @@ class GridTiles(Tiles):
     def _side(self, level: int) -> int:
         return round(self.tiling.px * self._downsample / self.slide.levels[level].downsample)
 
-    def _find_tiles(self, shift: tuple[float, float]) -> NDArray[np.int64]:
+    def _find_tiles(self, shift: tuple[float, float], mask: Mask | None) -> NDArray[np.int64]:
         overview, is_damaged = read_overview(self.slide, self.mpp)
         overview_mpp = self.mpp * self.slide.levels[0].width / overview.shape[1]
-        tissue = find_tissue(overview, overview_mpp)
-        coords, self.doubts = self._on_tissue(tissue.mask, shift), tissue.doubts
+        if mask:
+            coverage, self.doubts = _under_mask(mask, self.slide, overview, overview_mpp)
+        else:
+            tissue = find_tissue(overview, overview_mpp)
+            coverage, self.doubts = tissue.mask * np.uint8(255), tissue.doubts
+        coords = self._on_tissue(coverage, shift)
         if is_damaged and not len(coords):
             raise SlideError("damaged image data", "what can be read holds no tissue")
         self.overview_jpeg = compact(overview)
         return coords
 
     def _on_tissue(self, mask: NDArray[np.uint8], shift: tuple[float, float]) -> NDArray[np.int64]:
-        """Whole tiles only, row by row: one over the edge would hold filler."""
+        """`mask` is from 0 to 255. Whole tiles only, row by row: one over the edge would hold
+        filler."""
         full = self.slide.levels[0]
         x, y = (round(share * self.size) for share in shift)
         columns, rows = (full.width - x) // self.size, (full.height - y) // self.size
@@ -150,10 +159,29 @@ class GridTiles(Tiles):
             )
         down = _span(y, rows * self.size, full.height, mask.shape[0])
         across = _span(x, columns * self.size, full.width, mask.shape[1])
-        covered = mask[down, across] * np.uint8(255)
-        share = cv2.resize(covered, (columns, rows), interpolation=cv2.INTER_AREA) / 255
+        share = cv2.resize(mask[down, across], (columns, rows), interpolation=cv2.INTER_AREA) / 255
         cells = np.argwhere(share >= MIN_TISSUE)[:, ::-1].astype(np.int64)
         return cells * self.size + np.array([x, y], np.int64)
+
+
+def _under_mask(
+    mask: Mask, slide: Slide, overview: Pixels, mpp: float
+) -> tuple[NDArray[np.uint8], tuple[str, ...]]:
+    """The coverage from 0 to 255, and the doubts about it."""
+    size = overview.shape[1], overview.shape[0]
+    coverage = read_mask(mask, slide, size)
+    try:
+        found = find_tissue(overview, mpp)
+    except SlideError as error:
+        if mask.tissue_only:
+            raise
+        return coverage, (error.reason,)  # The user's word outweighs the detector's.
+    tissue = cv2.resize(found.mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
+    on_tissue = np.asarray(coverage * tissue, np.uint8)
+    # A mask that is inverted, or another slide's, lies mostly on glass.
+    is_off = on_tissue.sum() < coverage.sum() / 2
+    doubts = ("most of its mask is not on tissue",) if is_off else ()
+    return on_tissue if mask.tissue_only else coverage, doubts
 
 
 def resize_with_pillow(pixels: Pixels, side: int, mode: str) -> Pixels:

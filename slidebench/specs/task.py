@@ -46,6 +46,8 @@ class Masks(Spec):
     classes: Texts = ()
     tissue_only: bool = False
     """Whether tiles must also be on the tissue that the detector finds."""
+    others: Annotated[Literal["leave_out", "detect"], AnyCase] = "leave_out"
+    """What becomes of the slides that have no mask."""
 
 
 _SPLIT_KEYS = {

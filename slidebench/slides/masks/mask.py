@@ -36,6 +36,14 @@ class Mask:
     path: Path
     classes: tuple[str, ...] = ()
     tissue_only: bool = False
+    digest: str | None = None
+    """Of the file, once it has been read."""
+
+    @property
+    def key_parts(self) -> list[object]:
+        """All that decides which pixels it covers."""
+        classes = sorted({class_key(name) for name in self.classes})
+        return [MASK_VERSION, self.digest, classes, self.tissue_only]
 
     @property
     def is_image(self) -> bool:

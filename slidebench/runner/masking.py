@@ -1,0 +1,64 @@
+"""Giving each slide of a cohort the user's mask for it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from slidebench.cache.notes import Notes
+from slidebench.errors import SlideError
+from slidebench.slides.known import KnownSlide, each_slide
+from slidebench.slides.masks.check import check_masks
+from slidebench.slides.masks.find import find_masks
+from slidebench.slides.masks.mask import Mask
+from slidebench.specs.task import Masks
+
+
+def attach_masks(
+    slides: Mapping[str, KnownSlide], folder: Path, spec: Masks, notes: Notes
+) -> dict[str, SlideError]:
+    """Returns the slides that cannot be used."""
+    files = {name: slide.file for name, slide in slides.items() if slide.file}
+    masks = find_masks(folder, files, spec.classes, spec.tissue_only)
+    check_masks(masks, notes)
+    return _attach(slides, masks, spec, notes)
+
+
+def attach_remembered_masks(
+    slides: Mapping[str, KnownSlide],
+    folder: Path,
+    spec: Masks,
+    notes: Notes,
+    remembered: Mapping[str, list[str]],
+) -> dict[str, SlideError]:
+    """For slides that are absent. `remembered` is what `memory_of` gave when they were here."""
+    masks = {
+        name: Mask(folder / file, spec.classes, spec.tissue_only, digest)
+        for name, (file, digest) in remembered.items()
+        if name in slides
+    }
+    return _attach(slides, masks, spec, notes)
+
+
+def memory_of(slides: Mapping[str, KnownSlide], folder: Path) -> dict[str, list[str | None]]:
+    return {
+        name: [slide.mask.path.relative_to(folder).as_posix(), slide.mask.digest]
+        for name, slide in slides.items()
+        if slide.mask
+    }
+
+
+def _attach(
+    slides: Mapping[str, KnownSlide], masks: Mapping[str, Mask], spec: Masks, notes: Notes
+) -> dict[str, SlideError]:
+    def attach(name: str) -> None:
+        mask = masks[name]
+        # A mask that is here may have been edited since it was remembered.
+        if not mask.digest or mask.path.exists():
+            mask = replace(mask, digest=notes.digest([mask.path]))
+        slides[name].mask = mask
+
+    _, failures = each_slide("Fingerprinting masks", masks, attach)
+    if spec.others == "leave_out":
+        advice = "a task has the tissue of such slides found with `others: detect` under `masks`"
+        failures |= {name: SlideError("no mask", advice) for name in slides if name not in masks}
+    return failures
