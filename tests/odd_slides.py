@@ -53,3 +53,41 @@ def claim_in_jpeg(path, side):
     assert was in content
     Path(path).write_bytes(content.replace(was, frame + struct.pack(">HH", side, side)))
     return Path(path)
+
+
+def write_dicom(path, image, mpp, series=1, tile=64):
+    """One level, uncompressed. Its sequences have no stated length, as most scanners write them."""
+
+    def element(tag, kind, value):
+        value = value.encode() if isinstance(value, str) else value
+        value += bytes(len(value) % 2)
+        layout = "<2H2s2xI" if kind == "OB" else "<2H2sH"
+        return struct.pack(layout, *divmod(tag, 1 << 16), kind.encode(), len(value)) + value
+
+    def sequence(tag, content):
+        start = struct.pack("<2H2s2xi2Hi", *divmod(tag, 1 << 16), b"SQ", -1, 0xFFFE, 0xE000, -1)
+        return start + content + struct.pack("<2HI2HI", 0xFFFE, 0xE00D, 0, 0xFFFE, 0xE0DD, 0)
+
+    height, width = image.shape[:2]
+    frames = image.reshape(height // tile, tile, width // tile, tile, 3).swapaxes(1, 2)
+    slide_class, instance = "1.2.840.10008.5.1.4.1.1.77.1.6", f"2.25.{series}.{width}.{height}"
+    meta = element(0x2_0002, "UI", slide_class) + element(0x2_0003, "UI", instance)
+    meta += element(0x2_0010, "UI", "1.2.840.10008.1.2.1")
+    shorts = {0x02: 3, 0x06: 0, 0x10: tile, 0x11: tile, 0x100: 8, 0x101: 8, 0x102: 7, 0x103: 0}
+    values = {0x28_0000 + tag: ("US", struct.pack("<H", n)) for tag, n in shorts.items()} | {
+        0x08_0008: ("CS", "ORIGINAL\\PRIMARY\\VOLUME\\NONE"),
+        0x08_0016: ("UI", slide_class),
+        0x08_0018: ("UI", instance),
+        0x20_000E: ("UI", f"2.25.{series}"),
+        0x20_9311: ("CS", "TILED_FULL"),
+        0x28_0004: ("CS", "RGB "),
+        0x28_0008: ("IS", f"{height * width // tile**2:<6}"),
+        0x48_0006: ("UL", struct.pack("<I", width)),
+        0x48_0007: ("UL", struct.pack("<I", height)),
+    }
+    spacing = element(0x28_0030, "DS", f"{mpp / 1000:.6f}\\{mpp / 1000:.6f} ")
+    parts = [bytes(128), b"DICM", element(0x2_0000, "UL", struct.pack("<I", len(meta))), meta]
+    parts += [element(tag, *values[tag]) for tag in sorted(values)]
+    parts.append(sequence(0x5200_9229, sequence(0x28_9110, spacing)))
+    Path(path).write_bytes(b"".join([*parts, element(0x7FE0_0010, "OB", frames.tobytes())]))
+    return Path(path)

@@ -263,9 +263,9 @@ def test_ome_pyramids(layout):
     assert (tiles.read(5, Decoding.DIRECT) == image[512:1024:2, 1024:1536:2]).all()
 
 
-def test_sixteen_bit_images_are_refused():
+def test_greyscale_images_are_refused():
     tifffile.imwrite("a.tif", np.ones((300, 300), "uint16"), tile=(256, 256))
-    with pytest.raises(SlideError, match="not 8-bit RGB"):
+    with pytest.raises(SlideError, match="not RGB: it is greyscale"):
         open_slide(Path("a.tif"))
 
 

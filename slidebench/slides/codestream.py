@@ -19,13 +19,15 @@ _SAME_WHEN_SHRUNKEN = {0x55, 0x57, 0x58, 0x5C, 0x5D, 0x64}
 _LRCP, _RLCP, _RPCL = range(3)
 _SIZES = struct.Struct(">8IH")
 _SIZES_AT = 8
-_LEVELS_AT, _WAVELET_AT, _PRECINCTS_AT = 9, 13, 14
+_TRANSFORM_AT, _LEVELS_AT, _WAVELET_AT, _PRECINCTS_AT = 8, 9, 13, 14
 _UNSIGNED_8_BIT = b"\x07"
 
 
 class Codestream:
     def __init__(self, page: Any, data: bytes) -> None:
         """Refuses a block that claims more than the page gives it, before room is made for it."""
+        self.is_bare = data.startswith(_START)
+        """A JP2 file around the stream would name its colour space."""
         self._data = data = _unboxed(data)
         if not data.startswith(_START) or len(data) < _SIZES_AT + _SIZES.size:
             raise UnreadableRegion("a JPEG 2000 tile has no header")
@@ -46,6 +48,11 @@ class Codestream:
     @property
     def is_subsampled(self) -> bool:
         return any(step > 1 for step in self._components[1::3] + self._components[2::3])
+
+    @property
+    def has_colour_transform(self) -> bool:
+        """Whether the stream itself turns its components into RGB."""
+        return self._data[self._coding][_TRANSFORM_AT:].startswith(b"\x01")
 
     @property
     def is_reversible(self) -> bool:

@@ -2,17 +2,21 @@
 
 import math
 from typing import Any
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
 from slidebench.errors import SlideError
 from slidebench.specs.plugins import Tiling
 
 MAX_ENLARGEMENT = 1.25
 _MAX_ASPECT = 1.05
+# A 100x oil lens gives about 0.1 um a pixel, and a 20x scan that is ten times off states 0.05.
+_FINEST_MPP = 0.06
+_COARSEST_MPP = 50
 # Coarser resolution tags are print settings such as 72 or 300 dpi, not measurements.
 _COARSEST_TAG_MPP = 10
 _TIFF_UNITS = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
-_OME_UNITS = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_MICRON = ("µm", "μm", "um", "micron", "microns", "micrometer", "\\u00B5m")
+_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(_MICRON, 1.0)
 
 Resolution = tuple[float, float]
 
@@ -23,33 +27,54 @@ def resolution_of(across: Any, down: Any) -> Resolution | None:
     return float(across), float(down or across)
 
 
-def from_tiff(tiff: Any) -> Resolution | None:
-    if tiff.is_ome:
-        pixels = ElementTree.fromstring(tiff.ome_metadata).iterfind(".//{*}Pixels")
-        if (sizes := max(pixels, key=lambda p: int(p.get("SizeX", 0)), default=None)) is not None:
-            across, down = (
-                float(sizes.get(f"PhysicalSize{axis}", 0))
-                * _OME_UNITS.get(sizes.get(f"PhysicalSize{axis}Unit", "µm"), 0)
-                for axis in "XY"
-            )
-            if across:
-                return resolution_of(across, down)
-    page = tiff.pages[0]
-    unit = _TIFF_UNITS.get(page.resolutionunit)
+def microns(length: str | None, unit: str) -> float | None:
+    """None for a unit that is no length, such as OME's "reference frame"."""
+    return float(length) * _UNITS[unit] if length and unit in _UNITS else None
+
+
+def from_ome(pixels: Element) -> Resolution | None:
+    across, down = (
+        microns(pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "µm"))
+        for axis in "XY"
+    )
+    return resolution_of(across, down)
+
+
+def tag_spacing(page: Any) -> Resolution | None:
+    """A TIFF page's pixel size in the unit of its tags, whatever that is."""
+    across, down = page.resolution
+    return (1 / across, 1 / down) if min(across, down) > 0 else None
+
+
+def from_tags(page: Any) -> Resolution | None:
+    # ImageJ names in its description the units that TIFF lacks.
+    described = (page.parent.imagej_metadata or {}).get("unit")
+    unit: float | None = _TIFF_UNITS.get(page.resolutionunit)
+    if "XResolution" in page.tags:
+        unit = _UNITS.get(str(described), unit)
     if unit is None or min(page.resolution) <= unit / _COARSEST_TAG_MPP:
         return None
     return resolution_of(unit / page.resolution[0], unit / page.resolution[1])
 
 
+def is_believable(resolution: Resolution) -> bool:
+    return min(resolution) >= _FINEST_MPP and max(resolution) <= _COARSEST_MPP
+
+
 def settle(in_file: Resolution | None, stated: float | None) -> float:
-    if in_file is None:
-        if stated is None:
+    if in_file is None or not is_believable(in_file):
+        if stated is not None:
+            return stated
+        remedy = "with `mpp:` or `columns.mpp` in the task, or with --mpp for `extract`"
+        if in_file is None:
             raise SlideError(
-                "no resolution",
-                "the file does not state its microns a pixel. State them with `mpp:` or "
-                "`columns.mpp` in the task, or with --mpp for `extract`",
+                "no resolution", f"the file does not state its microns a pixel. State them {remedy}"
             )
-        return stated
+        raise SlideError(
+            "implausible resolution",
+            f"the file states {in_file[0]:.4g} by {in_file[1]:.4g} um a pixel, which no slide "
+            f"scanner gives. State the true value {remedy}",
+        )
     across, down = in_file
     if max(across, down) > min(across, down) * _MAX_ASPECT:
         raise SlideError("pixels are not square", f"{across:.3g} by {down:.3g} um")

@@ -1,74 +1,100 @@
 """OME-TIFF and plain TIFF, through tifffile."""
 
 import logging
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
-from PIL import Image
 
-from slidebench.errors import SlideError
-from slidebench.slides.blocks import WHITE, BlockGrid, Pixels, UnreadableRegion, check_jpeg
-from slidebench.slides.codestream import Codestream
-from slidebench.slides.jpeg2000 import JPEG_2000
-from slidebench.slides.limits import check_page
-from slidebench.slides.resolution import from_tiff
-from slidebench.slides.slide import Level, Slide, on_white
+from slidebench.slides.blocks import Pixels
+from slidebench.slides.canvas import Canvas, Scene
+from slidebench.slides.depth import not_brightfield, refuse_fluorescence, significant_bits
+from slidebench.slides.limits import check_levels
+from slidebench.slides.padding import nominal, without_padding
+from slidebench.slides.resolution import is_believable
+from slidebench.slides.slide import Slide
+from slidebench.slides.tiff_detail import sharpest
+from slidebench.slides.tiff_images import TiffImage, images_in
+from slidebench.slides.tiff_plane import Plane
+from slidebench.slides.tiff_scan import scenes_of
 
 # It reports each oddity of a vendor's tags; a slide that cannot be read gets a reason instead.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
+_MIN_SAMPLED_SIDE = 256
+_MAX_SAMPLED_SCENES = 8
 
-class TiffSlide(Slide):
+
+class TiffSlide(Canvas):
     """TIFFs from no scanner that OpenSlide knows. It would miss OME's pyramids and resolution."""
 
     def load(self) -> None:
         tiff = self.resources.enter_context(tifffile.TiffFile(self.path))
-        self.mpp = from_tiff(tiff)
-        series = max(tiff.series, key=lambda each: each.keyframe.imagewidth)
-        self._planes = [self._rgb_planes(level) for level in series.levels]
-        self._grids = [
-            BlockGrid(planes[0].keyframe, partial(self._decode, planes)) for planes in self._planes
+        images = scenes_of(images_in(tiff, self.file))
+        for image in images:
+            _check(image)
+        self._pyramids = [_in_focus(image) for image in images]
+        self._bits = self._settle_depth()
+        self.mpp = max((image.mpp for image in images if image.mpp), default=None)
+        mpp = self.mpp[0] if self.mpp else 1
+        scenes = [
+            Scene(image.levels, image.position, nominal(mpp / image.mpp[0]) if image.mpp else 1)
+            for image in images
         ]
-        full = self._grids[0]
-        self.levels = [
-            Level(g.width, g.height, (full.width / g.width + full.height / g.height) / 2)
-            for g in self._grids
-        ]
+        self.arrange(scenes, mpp if self.mpp and is_believable(self.mpp) else None)
+        self.reading = self._name_reading(tiff)
 
-    @staticmethod
-    def _rgb_planes(level: Any) -> list[Any]:
-        page, pages = level.keyframe, list(level.pages)
-        channels = page.samplesperpixel * len(pages)
-        is_rgb = page.samplesperpixel in (3, 4) and len(pages) == 1
-        if page.dtype != np.uint8 or not (is_rgb or (channels == 3 and "C" in level.axes)):
-            raise SlideError("not 8-bit RGB", f"it has {channels} planes of {page.dtype}")
-        check_page(page)
-        return pages
+    def open_scene(self, index: int) -> Slide:
+        scene = _Pyramid(self.path, self._pyramids[index], self._bits)
+        scene.load()
+        return scene
 
-    def _decode(self, planes: list[Any], index: int, _shrink: int) -> Pixels:
-        page = planes[0].keyframe
-        runs = page.samplesperpixel if page.planarconfig == tifffile.PLANARCONFIG.SEPARATE else 1
-        step = len(page.dataoffsets) // runs
-        parts = []
-        for plane in planes:
-            for place in range(index, runs * step, step):
-                try:
-                    data = self.file.block(plane, place) or None
-                    if data and page.compression == tifffile.COMPRESSION.JPEG:
-                        check_jpeg(page, data)
-                    elif data and page.compression in JPEG_2000:
-                        Codestream(page, data)  # Checks its size and its end.
-                    part, _, shape = page.decode(data, place, jpegtables=plane.jpegtables)
-                except (ValueError, RuntimeError, IndexError) as error:
-                    raise UnreadableRegion(str(error)) from error
-                parts.append(np.full(shape[1:], WHITE, np.uint8) if part is None else part[0])
-        block: Pixels = np.concatenate(parts, axis=2)
-        return block if block.shape[2] == 3 else on_white(Image.fromarray(block))
+    def _settle_depth(self) -> int:
+        """Also refuses fluorescence, which scaling or the canvas's white would disguise."""
+        first = self._pyramids[0][0]
+        if not (first.is_deep or first.is_channels or len(self._pyramids) > 1):
+            return 8
+        samples = []
+        for planes in self._pyramids[:: -(-len(self._pyramids) // _MAX_SAMPLED_SCENES)]:
+            large = [plane for plane in planes if plane.page.imagewidth >= _MIN_SAMPLED_SIDE]
+            samples.append((large or planes[:1])[-1].sample())
+        sample = np.concatenate(samples)
+        refuse_fluorescence(sample)
+        return significant_bits(sample)
+
+    def _name_reading(self, tiff: Any) -> str:
+        """The first release took the widest series, if it was 8-bit RGB, with its samples as they
+        came and the ratios of its sizes as factors."""
+        series = max(tiff.series, key=lambda series: series.keyframe.imagewidth)
+        planes = self._pyramids[0]
+        if not all(map(_was_accepted, series.levels)) or planes[0].is_subsampled:
+            return ""
+        then = [[page and page.dataoffsets[:1] for page in level.pages] for level in series.levels]
+        now = [[page.dataoffsets[:1] for page in plane.pages] for plane in planes]
+        if len(self._pyramids) > 1 or now[0][0] not in then[0]:
+            return "scenes"
+        if now[0] != then[0] or not all(plane.is_plain for plane in planes):
+            return "colours"
+        if now != then:
+            return "levels"
+        sizes = [(plane.page.imagewidth, plane.page.imagelength) for plane in planes]
+        return "" if sizes == [(lv.width, lv.height) for lv in self.levels] else "spacing"
+
+
+class _Pyramid(Slide):
+    """One scene in one focal plane."""
+
+    def __init__(self, path: Path, planes: list[Plane], bits: int) -> None:
+        super().__init__(path)
+        self._planes, self._bits = planes, bits
+
+    def load(self) -> None:
+        self.levels = without_padding([plane.stored for plane in self._planes])
+        self._grids = [plane.grid(self._bits) for plane in self._planes]
 
     def page_of(self, level: int) -> Any:
-        return self._planes[level][0].keyframe
+        return self._planes[level].page
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         return self.read_grid(self._grids[level], level, x, y, width, height, 1)
@@ -76,3 +102,23 @@ class TiffSlide(Slide):
     def close(self) -> None:
         self._grids = []
         super().close()
+
+
+def _check(image: TiffImage) -> None:
+    if image.is_fluorescence:
+        raise not_brightfield("its channels are of fluorescence")
+    for stack in image.stacks:
+        stack[0].check()
+    check_levels(image.levels)
+
+
+def _in_focus(image: TiffImage) -> list[Plane]:
+    plane = sharpest(image.stacks[0])
+    return [stack[plane] for stack in image.stacks]
+
+
+def _was_accepted(level: Any) -> bool:
+    page, count = level.keyframe, len(level.pages)
+    is_rgb = page.samplesperpixel in (3, 4) and count == 1
+    is_channels = page.samplesperpixel * count == 3 and "C" in level.axes
+    return bool(page.dtype == np.uint8 and (is_rgb or is_channels))

@@ -1,23 +1,30 @@
 """Scanners' own formats, through OpenSlide."""
 
+from dataclasses import replace
 from typing import Any
 
 import openslide
 import tifffile
 
 from slidebench.slides.blocks import Pixels, UnreadableRegion
+from slidebench.slides.dicom_spacing import level_spacings
 from slidebench.slides.jpeg2000 import check_region, is_plain_jpeg2000
 from slidebench.slides.limits import check_page
-from slidebench.slides.resolution import from_tiff, resolution_of
+from slidebench.slides.padding import StoredLevel, without_padding
+from slidebench.slides.resolution import from_tags, resolution_of, tag_spacing
 from slidebench.slides.slide import Level, Slide, as_slide_error, on_white
 
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
+_MAX_LEAD_PIXELS = 24
 
 
 class VendorSlide(Slide):
     def load(self) -> None:
         self._handle = openslide.OpenSlide(self.path)
-        sizes = zip(self._handle.level_dimensions, self._handle.level_downsamples, strict=True)
+        self._sizes = self._handle.level_dimensions
+        self._assumed = self._handle.level_downsamples
+        """The factors by which OpenSlide divides a position."""
+        sizes = zip(self._sizes, self._assumed, strict=True)
         self.levels = [Level(*size, downsample) for size, downsample in sizes]
         properties = self._handle.properties
         vendor = properties[openslide.PROPERTY_NAME_VENDOR]
@@ -26,19 +33,44 @@ class VendorSlide(Slide):
         if vendor in _PLAIN_TIFF_VENDORS:
             tiff: Any = self.resources.enter_context(tifffile.TiffFile(self.path))
             if vendor == "generic-tiff":
-                self.mpp = from_tiff(tiff)
+                self.mpp = from_tags(tiff.pages[0])
             self._pages = [page for page in tiff.pages if page.is_tiled]
         for page in self._pages:
             check_page(page)
+        # For the other formats, Philips TIFF among them, OpenSlide knows the true factors.
+        if vendor in (*_PLAIN_TIFF_VENDORS, "dicom"):
+            self._remove_padding(vendor)
+
+    def _remove_padding(self, vendor: str) -> None:
+        properties, stored = self._handle.properties, []
+        for index, size in enumerate(self._sizes):
+            tile = f"openslide.level[{index}].tile"
+            across, down = (int(properties.get(f"{tile}-{s}", 0)) for s in ("width", "height"))
+            stored.append(StoredLevel(*size, (across, down)))
+        if not any(level.is_whole_tiles for level in stored[1:]):
+            return
+        spacings = {(page.imagewidth, page.imagelength): tag_spacing(page) for page in self._pages}
+        if vendor == "dicom":
+            spacings |= level_spacings(self.path.parent, properties["dicom.SeriesInstanceUID"])
+        stored = [replace(lv, spacing=spacings.get((lv.width, lv.height))) for lv in stored]
+        for index, level in enumerate(without_padding(stored)):
+            if (level.width, level.height) != self._sizes[index]:
+                self.levels[index], self.reading = level, "spacing"
 
     def page_of(self, level: int) -> Any:
-        shape = (self.levels[level].height, self.levels[level].width, 3)
-        return next((page for page in self._pages if page.shape == shape), None)
+        width, height = self._sizes[level]
+        return next((page for page in self._pages if page.shape == (height, width, 3)), None)
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
+        scale = self.levels[level].downsample
         if (page := self.page_of(level)) is not None and is_plain_jpeg2000(page):
-            scale = self.levels[level].downsample
             check_region(self.file, page, x / scale, y / scale, width, height)
+        if scale == self._assumed[level]:
+            return self._read_region(level, x, y, width, height)
+        (x, left), (y, top) = (_start(p / scale, self._assumed[level]) for p in (x, y))
+        return self._read_region(level, x, y, left + width, top + height)[top:, left:].copy()
+
+    def _read_region(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         try:
             return on_white(self._handle.read_region((x, y), level, (width, height)))
         except openslide.OpenSlideError:
@@ -58,3 +90,14 @@ class VendorSlide(Slide):
     def close(self) -> None:
         self.__dict__.pop("_handle", None)
         super().close()
+
+
+def _start(pixel: float, assumed: float) -> tuple[int, int]:
+    """The position to ask OpenSlide for, and how many of the level's pixels early that is.
+    It takes whole positions only, and blurs a region that then starts between two pixels."""
+    starts = [
+        (pixel - lead) * assumed for lead in range(min(abs(int(pixel)), _MAX_LEAD_PIXELS) + 1)
+    ]
+    errors = [abs(start - round(start)) for start in starts]
+    lead = errors.index(min(errors))
+    return round(starts[lead]), lead
