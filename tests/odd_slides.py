@@ -91,3 +91,17 @@ def write_dicom(path, image, mpp, series=1, tile=64):
     parts.append(sequence(0x5200_9229, sequence(0x28_9110, spacing)))
     Path(path).write_bytes(b"".join([*parts, element(0x7FE0_0010, "OB", frames.tobytes())]))
     return Path(path)
+
+
+def philips_description(spacings):
+    """The XML on the first page of a Philips TIFF, with each level's microns a pixel."""
+    spacing = '<Attribute Name="DICOM_PIXEL_SPACING">"{0}" "{0}"</Attribute>'.format
+    levels = "".join(
+        f'<DataObject ObjectType="PixelDataRepresentation">{spacing(mpp / 1000)}</DataObject>'
+        for mpp in spacings
+    )
+    return f"""<?xml version="1.0"?><DataObject ObjectType="DPUfsImport">
+<Attribute Name="PIM_DP_SCANNED_IMAGES"><Array><DataObject ObjectType="DPScannedImage">
+<Attribute Name="PIM_DP_IMAGE_TYPE">WSI</Attribute>{spacing(spacings[0] / 1000)}
+<Attribute Name="PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE"><Array>{levels}</Array></Attribute>
+</DataObject></Array></Attribute></DataObject>"""

@@ -14,7 +14,7 @@ import tifffile
 from PIL import Image
 
 from made_up import damage, glass, tissue
-from odd_slides import claim, write_dicom
+from odd_slides import claim, philips_description, write_dicom
 from slidebench import Tiling
 from slidebench.errors import SlideError
 from slidebench.slides.formats import open_slide
@@ -30,7 +30,8 @@ TILED = {"tile": (64, 64), "photometric": "rgb"}
 
 def reduced(image, factor):
     size = image.shape[1] // factor, image.shape[0] // factor
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+    whole = image[: size[1] * factor, : size[0] * factor]
+    return cv2.resize(whole, size, interpolation=cv2.INTER_AREA)
 
 
 def padded(image, factor, tile=64):
@@ -98,7 +99,7 @@ WIDE = picture(128, 640, 2)
         ([series(WIDE, 3.4), series(A)], [A], "scenes"),
         ([series(WIDE, None), series(A)], [A], "scenes"),
         ([series(WIDE, 0.5, "a.vsi - Overview"), series(A, 0.5, "label.vsi - 20x")], [A], "scenes"),
-        ([series(B, 9), series(A, None)], [A], ""),
+        ([series(picture(256, 640, 4), 9), series(A, None)], [A], "scenes"),
         ([series(A, name="macrophages"), series(B, name="label image")], [A], ""),
         ([series(A, 0.25, levels=[reduced(A, 2)]), series(reduced(A, 2)[2:], 0.5)], [A], ""),
         ([series(A), series(B, 0.25)], [A], ""),
@@ -146,8 +147,8 @@ def test_flattened_pyramids_are_levels(mpp):
         ([(A, {}), (B, {})], [A, B], "scenes"),
         ([(A, {}), (picture(256, 384, 5), {})], [A, picture(256, 384, 5)], ""),
         ([(A, {}), (picture(128, 192, 3), {})], [A, picture(128, 192, 3)], "scenes"),
-        ([(A, {}), (reduced(A, 2), {}), (reduced(A, 7), {})], [A], ""),
-        ([(A, {}), (B, {"tile": None}), (reduced(A, 5), {"tile": None})], [A], ""),
+        ([(A, {}), (reduced(A, 2), {}), (reduced(A, 8), {})], [A], ""),
+        ([(A, {}), (B, {"tile": None}), (reduced(A, 8), {"tile": None})], [A], ""),
         ([(A, {}), (WIDE, {"description": "Macro"})], [A], "scenes"),
         ([(cv2.blur(A, (5, 5)), {}), (A, {}), (cv2.blur(A, (9, 9)), {})], [A], ""),
     ],
@@ -209,6 +210,9 @@ def write_padded(kind, factors):
     if kind == "ome":
         return write_ome(series(LONG, levels=[image for image, _ in levels[1:]]))
     options = {"description": "Aperio\n|MPP = 0.5"} if kind == "aperio" else {}
+    if kind == "philips":
+        description = philips_description([mpp for _, mpp in levels])
+        options = {"description": description, "software": "Philips DP v1.0"}
     pages = [
         (image, options | tags(mpp if "tags" in kind else 0.5) | {"subfiletype": int(mpp > 0.5)})
         for image, mpp in levels
@@ -223,6 +227,7 @@ def write_padded(kind, factors):
         ("dicom", (1, 3), "spacing"),
         ("ome", (1, 2, 4, 8), "spacing"),
         ("ome", (1, 4, 16), "spacing"),
+        ("philips", (1, 2, 4), ""),
         ("aperio", (1, 4), "spacing"),
         ("tags in svs", (1, 3), "spacing"),
         ("tags", (1, 3), "levels"),

@@ -12,8 +12,8 @@ from slidebench.errors import SlideError
 Samples = NDArray[Any]
 """[height, width, samples] as stored, or [pixels, 3] for a sample of a slide."""
 
-_DARK, _PALE = 0.4, 0.5
-"""Shares of the slide's brightest value."""
+_DARK, _PALE = 0.3, 0.5
+"""Shares of the slide's brightest value. Dense tissue from a linear camera has a median of 0.4."""
 _MIN_PALE_SHARE = 0.01
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 from xml.etree import ElementTree
@@ -46,7 +47,7 @@ class TiffImage:
     def middle(self, level: int) -> Plane:
         return self.stacks[level][len(self.stacks[level]) // 2]
 
-    @property
+    @cached_property
     def size(self) -> tuple[int, int]:
         page = self.stacks[0][0].page
         return page.imagewidth, page.imagelength

@@ -71,7 +71,8 @@ class Plane:
             return f"its samples are {page.bitspersample} bits of type {page.dtype}"
         if self.is_channels and self.count - (self._alpha is not None) != 3:
             return "it is greyscale" if self.count == 1 else f"it has {self.count} channels"
-        if not 0 < self._colours <= self.count or page.tags.valueof("InkSet", 1) != 1:
+        has_other_inks = self._colours == 4 and page.tags.valueof("InkSet", 1) != 1
+        if has_other_inks or not 0 < self._colours <= self.count:
             return f"its colour space is {getattr(page.photometric, 'name', page.photometric)}"
         if page.imagedepth > 1:
             return "it is stored as a volume. Save it as an OME-TIFF"

@@ -22,15 +22,16 @@ def scenes_of(images: list[TiffImage]) -> list[TiffImage]:
     images = [image for image in images if not image.is_associated] or images
     images = [image for image in images if not image.is_reduced] or images
     measured = [image for image in images if image.mpp]
-    largest = max(images, key=lambda image: (image.plane.page.is_tiled, _pixels(image)))
-    if not measured or (not largest.mpp and min(map(_mpp, measured)) > _OVERVIEW_MPP):
-        return [
-            image
-            for image in images
-            if not image.mpp
-            and _is_stored_alike(image, largest)
-            and (len(image.stacks) > 1) == (len(largest.stacks) > 1)
-        ]
+    unmeasured = [image for image in images if not image.mpp]
+    if unmeasured and all(_mpp(image) > _OVERVIEW_MPP for image in measured):
+        model = max(unmeasured, key=_prominence)
+        if model.plane.page.is_tiled or model is max(images, key=_prominence):
+            return [
+                image
+                for image in unmeasured
+                if _is_stored_alike(image, model)
+                and (len(image.stacks) > 1) == (len(model.stacks) > 1)
+            ]
     finest = min(measured, key=_mpp)
     limit = _mpp(finest) * (1 + _SAME_MPP)
     if finest.mpp and is_believable(finest.mpp):
@@ -40,7 +41,7 @@ def scenes_of(images: list[TiffImage]) -> list[TiffImage]:
     main = _widest_magnification(scans)
     # Some writers give every page the scan's resolution tags, and leave the label in strips.
     if not finest.plane.page.parent.is_ome:
-        model = max(main, key=lambda image: (image.plane.page.is_tiled, _pixels(image)))
+        model = max(main, key=_prominence)
         main = [image for image in main if _is_stored_alike(image, model)]
     chosen = set(main)
     for scan in sorted(scans, key=_mpp):
@@ -55,15 +56,22 @@ def _with_flattened_levels(images: list[TiffImage]) -> list[TiffImage]:
     places = {image: place for place, image in enumerate(images)}
     grown: dict[TiffImage, TiffImage] = {}
     for image in sorted(images, key=_pixels, reverse=True):
-        larger = [] if image.is_associated else [o for o in grown if _pixels(o) > _pixels(image)]
+        larger = [] if image.is_associated else [o for o in grown if o.size[0] > image.size[0]]
         # Levels follow their own scene, which settles it for pictures without any detail.
         larger.sort(key=lambda other: (places[image] - places[other]) % len(images))
-        owner = next((other for other in larger if is_reduction(grown[other], image)), None)
+        # Comparing the pixels of every pair would take minutes for the cores of an array.
+        likely = larger[:1] + [other for other in larger[1:] if _is_multiple(other, image)]
+        owner = next((other for other in likely if is_reduction(grown[other], image)), None)
         if owner is None:
             grown[image] = image
         elif len(owner.stacks) == 1 and _can_be_level(image, grown[owner]):
             grown[owner] = replace(owner, stacks=grown[owner].stacks + image.stacks)
     return [grown[image] for image in images if image in grown]
+
+
+def _is_multiple(image: TiffImage, smaller: TiffImage) -> bool:
+    factor = max(2, round(image.size[0] / smaller.size[0]))
+    return all(abs(image.size[axis] / factor - smaller.size[axis]) < 2 for axis in (0, 1))
 
 
 def _can_be_level(image: TiffImage, owner: TiffImage) -> bool:
@@ -101,6 +109,10 @@ def _is_stored_alike(one: TiffImage, other: TiffImage) -> bool:
         (plane.page.is_tiled, plane.page.dtype, plane.count) for plane in (one.plane, other.plane)
     }
     return len(kinds) == 1
+
+
+def _prominence(image: TiffImage) -> tuple[bool, int]:
+    return image.plane.page.is_tiled, _pixels(image)
 
 
 def _pixels(image: TiffImage) -> int:
