@@ -50,6 +50,7 @@ def add(source, slide, tiles=50, is_ready_cut=False, **facts):
 def write(source, slides=None, left_out=None, synthetic=False):
     slides = list(source.slides) if slides is None else slides
     leave_contact_sheet(SHEET.parent, "a <study>", source, slides, left_out or {}, synthetic)
+    return SHEET.read_text() if SHEET.exists() else ""
 
 
 def names(page):

@@ -14,6 +14,7 @@ from slidebench.parallel import core_count
 from slidebench.progress import log
 from slidebench.slides.discover import SlideFile
 from slidebench.slides.known import KnownSlide, each_slide
+from slidebench.slides.resolution import is_believable
 
 
 def read_headers(
@@ -35,6 +36,7 @@ def read_headers(
         name
         for name, slide in known.items()
         if slide.resolution
+        and is_believable(slide.resolution)
         and slide.stated_mpp
         and abs(slide.resolution[0] / slide.stated_mpp - 1) > 0.1
     ]:

@@ -1,6 +1,7 @@
 """An open slide. Positions are level-0 pixels; sizes are pixels of the level that is read."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,9 @@ class Slide(ABC):
     levels: list[Level]
     mpp: tuple[float, float] | None = None
     """Microns a pixel across and down, if the file states them."""
+    scenes: Sequence[tuple[int, int, int, int]] = ()
+    """The left, top, width and height of each separately scanned region, in level-0 pixels.
+    Each is tiled from its own corner. With none, the whole slide is one."""
     reading: str = ""
     """Names the way that the file is read, and is part of the key of its features. It is empty
     where the first release gave the same pixels at the same places, so that those keys hold."""

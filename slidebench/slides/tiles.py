@@ -16,7 +16,7 @@ from slidebench.slides.formats import open_slide
 from slidebench.slides.image import read_image
 from slidebench.slides.masks.coverage import read_mask
 from slidebench.slides.masks.mask import Mask
-from slidebench.slides.overview import read_overview
+from slidebench.slides.overview import Box, read_overview
 from slidebench.slides.preview import compact
 from slidebench.slides.slide import Slide
 from slidebench.slides.tissue import find_tissue
@@ -146,17 +146,28 @@ class GridTiles(Tiles):
         return coords
 
     def _on_tissue(self, mask: NDArray[np.uint8], shift: tuple[float, float]) -> NDArray[np.int64]:
-        """`mask` is from 0 to 255. Whole tiles only, row by row: one over the edge would hold
-        filler."""
+        """`mask` is from 0 to 255."""
         full = self.slide.levels[0]
-        x, y = (round(share * self.size) for share in shift)
-        columns, rows = (full.width - x) // self.size, (full.height - y) // self.size
-        if columns < 1 or rows < 1:
+        scenes = self.slide.scenes or [(0, 0, full.width, full.height)]
+        grids = [self._in_scene(scene, mask, shift) for scene in scenes]
+        if not (found := [grid for grid in grids if grid is not None]):
+            _, _, width, height = max(scenes, key=lambda scene: min(scene[2:]))
             raise SlideError(
                 "smaller than one tile",
-                f"it is {full.width} x {full.height} pixels and a tile is {self.size}",
+                f"it is {width} x {height} pixels and a tile is {self.size}",
                 is_final=True,
             )
+        return np.concatenate(found)
+
+    def _in_scene(
+        self, scene: Box, mask: NDArray[np.uint8], shift: tuple[float, float]
+    ) -> NDArray[np.int64] | None:
+        """Whole tiles only, row by row: one over the edge would hold filler, or another scene."""
+        full, (left, top, width, height) = self.slide.levels[0], scene
+        x, y = left + round(shift[0] * self.size), top + round(shift[1] * self.size)
+        columns, rows = (left + width - x) // self.size, (top + height - y) // self.size
+        if columns < 1 or rows < 1:
+            return None
         down = _span(y, rows * self.size, full.height, mask.shape[0])
         across = _span(x, columns * self.size, full.width, mask.shape[1])
         share = cv2.resize(mask[down, across], (columns, rows), interpolation=cv2.INTER_AREA) / 255
