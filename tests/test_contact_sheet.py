@@ -66,7 +66,7 @@ def test_doubtful_slides_come_first_with_their_reasons(source):
     add(source, "blank", 0)
     source.slides["vague"] = KnownSlide(None, False, digest="vague")
     left_out = {"blank": "no tissue found", "gone": "no slide file", "vague": "no resolution"}
-    assert write(source, left_out=left_out, synthetic=True) == 6
+    assert "9 slides, 6 of them doubtful" in write(source, left_out=left_out, synthetic=True)
     assert names(SHEET) == ["blank", "ink", "small", "torn", "a", "&lt;script&gt;", "c"]
     text = SHEET.read_text()
     reasons = ["no tissue found", "much ink", "median of 50", "3 tiles could not be read"]
@@ -83,7 +83,7 @@ def test_only_what_changed_is_drawn_and_stale_pages_go(source, monkeypatch):
     monkeypatch.setattr("slidebench.report.contact_sheet.PAGE_SIZE", 2)
     for slide in "abcde":
         add(source, slide)
-    assert write(source) == 0
+    assert "none of them doubtful" in write(source)
     pages = [SHEET, *(SHEET.with_stem(f"contact-sheet-{n}") for n in (2, 3))]
     assert [names(page) for page in pages] == [["a", "b"], ["c", "d"], ["e"]]
     assert "SIMULATED" not in SHEET.read_text() and "contact-sheet-3.html" in SHEET.read_text()
@@ -103,9 +103,9 @@ def test_only_what_changed_is_drawn_and_stale_pages_go(source, monkeypatch):
 
 def test_ready_cut_slides_get_a_sheet_only_for_a_reason(source):
     add(source, "a", is_ready_cut=True)
-    assert write(source) == 0 and not SHEET.parent.exists()
+    assert not write(source) and not SHEET.parent.exists()
     add(source, "b", is_ready_cut=True, lost_tiles=1)
-    assert write(source) == 1 and "1 tile could not be read (1)</summary>b" in SHEET.read_text()
+    assert "1 tile could not be read (1)</summary>b" in write(source)
 
 
 @pytest.mark.parametrize("side", [200, 10_000])

@@ -1,0 +1,131 @@
+"""Features that were cached under another choice of tiles.
+
+The first release made the stored sample from drawn slides. Each has two tiles of H&E and one of red
+ink, which it kept. The first four also have a tile of marker-negative tissue, which it dropped.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+import slidebench
+from made_up import read_h5, tissue, write_svs, write_task
+from slidebench.cache.store import Cache
+from slidebench.extraction.tile_model import TileModel
+from slidebench.runner.reopening import StoredResult
+from test_extract import plugin
+
+STORED = Path(__file__).parent / "stored"
+
+
+def run(**options):
+    return slidebench.run("mean:tiny.py", "task.yaml", options={"c": 1.0}, exact=True, **options)
+
+
+@pytest.fixture
+def earlier():
+    """The entries of the first rule."""
+    shutil.copytree(STORED / "first-tissue-rule", ".", dirs_exist_ok=True)
+    for name in ("task.yaml", "tiny.py", "tiny.safetensors"):
+        shutil.copy(STORED / "v1" / name, ".")
+    return {path: path.read_bytes() for path in Path("cache").rglob("*.h5")}
+
+
+def test_only_the_missing_tiles_are_encoded_and_nothing_is_lost(earlier, reads, monkeypatch):
+    (record,) = run().records
+    assert len(reads) == 4 and record.counts["tiles"] == 4 * 3 + 4 * 2
+    assert all(path.read_bytes() == content for path, content in earlier.items())
+    assert Path("results/task/contact-sheet.html").read_text().count("<img") == 8
+    with pytest.raises(slidebench.UserError, match="different tissue rules"):
+        renamed = json.loads(Path("result/result.json").read_text()) | {"encoder": "other"}
+        Path("other.json").write_text(json.dumps(renamed))
+        slidebench.leaderboard(["other.json", "results"])
+
+    # The earlier result still finds the features that it was scored on.
+    stored = StoredResult.read(Path("result"))
+    stored.checked_design(plan := stored.plan(Cache()))
+    assert plan.extracted[0].load("s00").coords[:, 0].tolist() == [256, 512, 1280]
+
+    slidebench.extract("slides", "tiny.py", "patched", exact=True)
+    assert len(reads) == 4
+    monkeypatch.setenv("SLIDEBENCH_CACHE", "empty")
+    for status in slidebench.extract("slides", "tiny.py", "fresh", exact=True):
+        fresh, patched = read_h5(status.file), read_h5(f"patched/tiny/{status.slide}.h5")
+        assert patched["coords"].tolist() == fresh["coords"].tolist()
+        assert patched["features"] == pytest.approx(fresh["features"], abs=1e-6)
+
+    write_task("imported.yaml", features={"f": "patched/tiny"}, split={"folds": 2})
+    with h5py.File("patched/tiny/s03.h5", "r+") as file:
+        del file.attrs["slidebench_tissue_rule"]
+    with pytest.raises(slidebench.UserError, match=r"earlier tissue rule .*\(s03\)"):
+        slidebench.run("mean:f", "imported.yaml")
+
+
+def test_without_the_slides_one_rule_serves_for_all(earlier):
+    slidebench.extract(["slides/s00.tif", "slides/s01.tif"], "tiny.py", "out", exact=True)
+    shutil.rmtree("slides")
+    (record,) = run().records
+    stored = json.loads(Path("result/result.json").read_text())
+    assert record.digests == stored["digests"] and record.counts["tiles"] == 24
+    assert any("first tissue rule" in note for note in record.notes)
+
+
+def write_mask(slide, *columns, width=7, height=3, row=1):
+    """One pixel a tile."""
+    mask = np.zeros((height, width), "uint8")
+    mask[row, list(columns)] = 255
+    Path("masks").mkdir(exist_ok=True)
+    Image.fromarray(mask.repeat(8, 0).repeat(8, 1)).save(f"masks/{slide}_mask.png")
+
+
+def test_a_tasks_masks_choose_the_tiles_with_or_without_the_slides(earlier, reads):
+    for number in range(7):
+        write_mask(f"s{number:02}", 2, 5)
+    write_task(slides="slides", split={"folds": 2}, masks="masks")
+    (record,) = run().records
+    assert not reads and record.counts["tiles"] == 14 and record.excluded == {"no mask": 1}
+    assert "path" not in record.specs["task"]["masks"]
+
+    masks = {"path": "masks", "tissue_only": True, "others": "detect"}
+    write_task(slides="slides", split={"folds": 2}, masks=masks)
+    (narrower,) = run().records
+    assert narrower.counts["tiles"] == 7 + 2 and not narrower.excluded
+    assert narrower.digests["tissue"] != record.digests["tissue"]
+
+    shutil.rmtree("slides")
+    write_mask("s00", 1)
+    assert run().records[0].excluded == {"neither slide nor features are here": 1}
+    shutil.rmtree("masks")
+    assert run().records[0].digests == narrower.digests
+
+
+@pytest.mark.parametrize(("precision", "encoded"), [(None, 2 + 6), ("int8", 6 + 6)])
+def test_each_model_gets_the_tiles_that_it_lacks(precision, encoded, cli, monkeypatch):
+    """A mask adds a column of glass. A cached precision that no model gives cannot serve."""
+    image = np.full((512, 1024, 3), 243, "uint8")
+    image[:, :512] = tissue(512, 512)
+    write_svs("a.svs", image)
+    first, second = plugin("first", "x.mean((2, 3))"), plugin("second", "x.mean((2, 3)) + 0")
+    slidebench.extract("a.svs", first, "out", fast=True)
+    if precision:
+        (entry,) = Path("cache").rglob("*.h5")
+        with h5py.File(entry, "r+") as file:
+            facts = json.loads(file.attrs["facts"]) | {"precision": precision}
+            file.attrs["facts"] = json.dumps(facts)
+    sizes, encode = [], TileModel.encode
+    monkeypatch.setattr(
+        TileModel, "encode", lambda m, tiles: sizes.append(sum(map(len, tiles))) or encode(m, tiles)
+    )
+    write_mask("a", 0, 1, 2, width=4, height=2, row=slice(None))
+    said = cli(
+        f"extract a.svs --tile-encoder {first} --tile-encoder {second} --out out --fast --masks masks"
+    )
+    one, other = (read_h5(f"out/{name}-fast/a.h5") for name in ("first", "second"))
+    assert one["coords"].tolist() == [[x, y] for y in (0, 256) for x in (0, 256, 512)], said.err
+    assert one["features"] == pytest.approx(other["features"], abs=1e-2)
+    assert sum(sizes) == encoded
