@@ -1,0 +1,117 @@
+"""Olympus VSI, through slideio. The .vsi file holds previews, and the folder beside it the scan."""
+
+import json
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from slidebench.errors import SlideError
+from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
+from slidebench.slides.resolution import resolution_of
+from slidebench.slides.slide import Level, Slide
+
+_CONVERT = "convert it to OME-TIFF, with QuPath or with bioformats2raw and `raw2ometiff --rgb`"
+_GAP = 2048
+"""Level-0 pixels of white between scenes, so that a tile does not span two."""
+_SAME_RESOLUTION = 1.02
+_SCAN_STACK_TYPE = "0"
+_COMPRESSIONS = {"Jpeg", "Jpeg2000"}
+"""The library gives uncompressed colour as blank white, without an error."""
+
+
+class VsiSlide(Slide):
+    """The colour scenes of the finest resolution, one below another."""
+
+    reading = "vsi"
+
+    def load(self) -> None:
+        folder = self.path.with_name(f"_{self.path.stem}_")
+        if not any(folder.glob("stack*/*.ets")):
+            raise SlideError(
+                "slide data missing",
+                f"a .vsi file holds only previews, and there is no .ets file below {folder}. "
+                f"Copy that folder too, or rename it as you did the file. If none came, {_CONVERT}",
+            )
+        try:
+            import slideio
+        except ImportError as error:
+            raise SlideError(
+                "no reader", f"for VSI, run `pip install slideio`, or {_CONVERT}"
+            ) from error
+        file = self.resources.enter_context(slideio.open_slide(str(self.path), "VSI"))
+        scenes = [file.get_scene(index) for index in range(file.num_scenes)]
+        # The library passes over a scene whose data it cannot find or read.
+        if len(scenes) < (stated := max(1, _scans_listed(json.loads(file.raw_metadata)))):
+            raise SlideError(
+                "slide data missing",
+                f"{folder} holds {len(scenes)} of its {stated} scanned regions. The rest is "
+                "missing or damaged, or the file is only an overview",
+            )
+        if not (scenes := [scene for scene in scenes if _is_colour(scene)]):
+            raise SlideError("not a brightfield scan", "none of its images is in 24-bit colour")
+        if odd := {scene.compression.name for scene in scenes} - _COMPRESSIONS:
+            raise SlideError(
+                "no reader", f"slideio cannot read VSI that is {min(odd)}, so {_CONVERT}"
+            )
+        finest = min(scene.resolution[0] for scene in scenes)
+        scenes = [scene for scene in scenes if scene.resolution[0] <= finest * _SAME_RESOLUTION]
+        # The library gives them in the order of the folder's entries, which a copy may change.
+        self._scenes = sorted(scenes, key=lambda scene: (scene.name, scene.size, scene.resolution))
+        self.mpp = resolution_of(*(metres * 1e6 for metres in self._scenes[0].resolution))
+        *self._tops, end = accumulate((s.size[1] + _GAP for s in self._scenes), initial=0)
+        width, height = max(scene.size[0] for scene in scenes), end - _GAP
+        self.levels = [
+            Level(max(1, width >> level), max(1, height >> level), 2**level)
+            for level in range(max(scene.num_zoom_levels for scene in scenes))
+        ]
+
+    def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
+        pixels, scale = np.full((height, width, 3), WHITE, np.uint8), 2**level
+        for scene, top in zip(self._scenes, self._tops, strict=True):
+            # In pixels of the level, from the scene's corner.
+            left, upper = x // scale, (y - top) // scale
+            first = max(0, upper)
+            across = min(width, scene.size[0] // scale - left)
+            down = min(upper + height, scene.size[1] // scale) - first
+            if across <= 0 or down <= 0:
+                continue
+            area = tuple(scale * value for value in (left, first, across, down))
+            middle = scene.num_z_slices // 2
+            try:
+                part = scene.read_block(area, (across, down), slices=(middle, middle + 1))
+            except RuntimeError as error:
+                raise UnreadableRegion(str(error)) from error
+            pixels[first - upper : first - upper + down, :across] = part
+        return pixels
+
+    def close(self) -> None:
+        self._scenes = []
+        super().close()
+
+
+def _is_colour(scene: Any) -> bool:
+    return bool(scene.num_channels == 3 and scene.get_channel_data_type(0) == np.uint8)
+
+
+def _scans_listed(metadata: Any) -> int:
+    """How many of its images are scans with a data file, rather than overviews or focus maps."""
+    count, has_file = 0, False
+    for name, value in _tags_in(metadata):
+        if name == "External file present":
+            has_file = value == "1"
+        elif name == "Stack type":  # It comes after the image's other tag.
+            count += has_file and value == _SCAN_STACK_TYPE
+            has_file = False
+    return count
+
+
+def _tags_in(node: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(node, dict):
+        if isinstance(node.get("value"), str | int):
+            yield node.get("name", ""), str(node["value"])
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _tags_in(child)
