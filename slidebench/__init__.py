@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from slidebench.contracts import Bag, Biomarker, Predictor, PretrainingData, Profile, TrainingData
-from slidebench.errors import UserError
+from slidebench.errors import SlideError, UserError
 from slidebench.registry.hooks import hookimpl
 from slidebench.specs.plugins import (
     BuiltinTask,
     Pretraining,
     ProtocolSpec,
     SlideEncoderSpec,
+    SlideReaderSpec,
     TileEncoderFamily,
     TileEncoderSpec,
     Tiling,
@@ -30,21 +31,28 @@ if TYPE_CHECKING:
     from slidebench.runner.leaderboard import leaderboard
     from slidebench.runner.pretrain import pretrain
     from slidebench.runner.run import run
+    from slidebench.slides.blocks import UnreadableRegion
+    from slidebench.slides.slide import Level, Slide
 
 __all__ = [
     "Bag",
     "Biomarker",
     "BuiltinTask",
+    "Level",
     "Predictor",
     "Pretraining",
     "PretrainingData",
     "Profile",
     "ProtocolSpec",
+    "Slide",
     "SlideEncoderSpec",
+    "SlideError",
+    "SlideReaderSpec",
     "TileEncoderFamily",
     "TileEncoderSpec",
     "Tiling",
     "TrainingData",
+    "UnreadableRegion",
     "UserError",
     "Weights",
     "__version__",
@@ -61,10 +69,16 @@ __all__ = [
     "pretrain",
     "run",
 ]
+_FOR_READERS = {
+    "Level": "slides.slide",
+    "Slide": "slides.slide",
+    "UnreadableRegion": "slides.blocks",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # The commands load on first use, so that listing plugins stays quick.
+    # These load on first use, so that listing plugins stays quick.
     if name in __all__:
-        return getattr(import_module(f"slidebench.runner.{name}"), name)
+        module = _FOR_READERS.get(name, f"runner.{name}")
+        return getattr(import_module(f"slidebench.{module}"), name)
     raise AttributeError(f"module 'slidebench' has no attribute {name!r}")

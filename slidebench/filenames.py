@@ -1,26 +1,36 @@
 """How slides and their feature files are named on disk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff")
+OPENSLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".bif", ".svslide", ".avs", ".dcm")
 SLIDE_SUFFIXES = (
+    *(".ome.tif", ".ome.tiff", ".mrxs", ".vms", ".vmu", ".czi", ".vsi"),
     *IMAGE_SUFFIXES,
-    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".avs", ".czi", ".dcm"),
-    *(".ome.tif", ".ome.tiff", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"),
+    *TIFF_SUFFIXES,
+    *OPENSLIDE_SUFFIXES,
     # Nothing here reads these. They are listed so that they get a reason, not silence.
-    *(".isyntax", ".vsi", ".kfb", ".sdpc"),
+    *(".isyntax", ".kfb", ".sdpc"),
 )
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".pth")
-_SUFFIXES = SLIDE_SUFFIXES + FEATURE_SUFFIXES
+_suffixes: tuple[str, ...] = SLIDE_SUFFIXES + FEATURE_SUFFIXES
+"""Where one ends with another, the longer comes first."""
+
+
+def add_suffixes(suffixes: Iterable[str]) -> None:
+    """A plugin's suffixes come off names wherever IDs are compared, as the built-in ones do."""
+    global _suffixes
+    _suffixes = tuple(sorted({*_suffixes, *suffixes}, key=len, reverse=True))
 
 
 def without_suffix(name: str) -> str:
     """Only a known suffix goes, since IDs hold dots too."""
-    if not (lower := name.lower()).endswith(_SUFFIXES):
+    if not (lower := name.lower()).endswith(_suffixes):
         return name
-    return name[: -len(next(suffix for suffix in _SUFFIXES if lower.endswith(suffix)))]
+    return name[: -len(next(suffix for suffix in _suffixes if lower.endswith(suffix)))]
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:

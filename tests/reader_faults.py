@@ -49,7 +49,7 @@ def by_slide_name(fault):
 
         setattr(owner, name, faulty)
 
-    before(formats, "open_slide", lambda path: path.stem == "header")
+    before(formats, "open_slide", lambda path, *_: path.stem == "header")
     before(keys, "files_digest", lambda paths: paths[0].stem == "digest")
     before(OpenFile, "block", lambda _, page, __: page.parent.filename == "overview.svs")
     before(GridTiles, "read", lambda tiles, *_: tiles.slide.path.stem == "tile")

@@ -1,6 +1,14 @@
-"""The built-in models and protocols. They register exactly as a third party's do."""
+"""The built-in models, protocols and readers. They register exactly as a third party's do."""
 
-from slidebench import ProtocolSpec, SlideEncoderSpec, TileEncoderFamily, TileEncoderSpec, hookimpl
+from slidebench import (
+    ProtocolSpec,
+    SlideEncoderSpec,
+    SlideReaderSpec,
+    TileEncoderFamily,
+    TileEncoderSpec,
+    hookimpl,
+)
+from slidebench.slides.reader_choice import built_in_readers
 from slidebench_plugins import protocols, slide_encoders, tile_encoders
 
 
@@ -17,3 +25,8 @@ def slidebench_slide_encoders() -> list[SlideEncoderSpec]:
 @hookimpl
 def slidebench_protocols() -> list[ProtocolSpec]:
     return protocols.SPECS
+
+
+@hookimpl
+def slidebench_slide_readers() -> list[SlideReaderSpec]:
+    return [*built_in_readers()]

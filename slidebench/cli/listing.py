@@ -15,6 +15,7 @@ from slidebench.specs.plugins import (
     ModelSpec,
     ProtocolSpec,
     SlideEncoderSpec,
+    SlideReaderSpec,
     TileEncoderFamily,
     TileEncoderSpec,
 )
@@ -24,6 +25,7 @@ class Section(StrEnum):
     TILE_ENCODERS = "tile-encoders"
     SLIDE_ENCODERS = "slide-encoders"
     PROTOCOLS = "protocols"
+    SLIDE_READERS = "slide-readers"
     TASKS = "tasks"
 
 
@@ -56,6 +58,10 @@ _SECTIONS: dict[Section, tuple[type, Callable[[Any], dict[str, Any]]]] = {
         ProtocolSpec,
         lambda spec: {"options": ", ".join(spec.options), "description": spec.description},
     ),
+    Section.SLIDE_READERS: (
+        SlideReaderSpec,
+        lambda spec: {"suffixes": " ".join(spec.suffixes), "description": spec.description},
+    ),
     Section.TASKS: (
         BuiltinTask,
         lambda spec: {
@@ -72,7 +78,7 @@ def show(
     plugin: Plugins = None,
     json: Json = False,
 ) -> None:
-    """Show the encoders, protocols and tasks that are installed."""
+    """Show the encoders, protocols, slide readers and tasks that are installed."""
     registry = Registry.installed(plugin or ())
     entries = {
         each: [entry for entry in registry.entries if isinstance(entry.spec, _SECTIONS[each][0])]

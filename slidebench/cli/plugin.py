@@ -30,18 +30,24 @@ def new(name: str) -> None:
 @app.command(cls=Command)
 def check(
     name: Annotated[
-        str, Argument(help="A model, an installed package, a plugin file or a hub id.")
+        str,
+        Argument(help="A model, a slide reader, an installed package, a plugin file or a hub id."),
     ],
     weights: WeightFiles = None,
     plugin: Plugins = None,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Check the architecture without its checkpoint.")
     ] = False,
+    slide: Annotated[
+        Path | None, Option(metavar="FILE", help="A slide to check a slide reader on.")
+    ] = None,
     device: Device = "auto",
 ) -> None:
-    """Test a model's shape, determinism and precision. Exits with 1 if a check fails."""
+    """Test a model's output or a slide reader's pixels. Exits with 1 if a check fails."""
     shared = model_choices(weights, plugin)
-    report = slidebench.check(name, random_weights=random_weights, device=device, **shared)
+    report = slidebench.check(
+        name, random_weights=random_weights, slide=slide, device=device, **shared
+    )
     for model, findings in report.items():
         rows = ([f.check, "ok" if f.passed else "FAILED", f.detail] for f in findings)
         print(table([printable(model), "", ""], rows), end="\n\n")

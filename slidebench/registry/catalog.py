@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import pluggy
 
 from slidebench.errors import UserError, suggest
+from slidebench.filenames import add_suffixes
 from slidebench.registry import hooks
 from slidebench.registry.code import load_code
 from slidebench.registry.local import specs_in_file
@@ -20,17 +21,26 @@ from slidebench.specs.plugins import (
     CodeSpec,
     ProtocolSpec,
     SlideEncoderSpec,
+    SlideReaderSpec,
     TileEncoderFamily,
     TileEncoderSpec,
 )
 
-AnySpec = TileEncoderSpec | TileEncoderFamily | SlideEncoderSpec | ProtocolSpec | BuiltinTask
+AnySpec = (
+    TileEncoderSpec
+    | TileEncoderFamily
+    | SlideEncoderSpec
+    | ProtocolSpec
+    | SlideReaderSpec
+    | BuiltinTask
+)
 SpecT = TypeVar("SpecT", bound=AnySpec | CodeSpec)
 
 _HOOKS: dict[str, tuple[type, ...]] = {
     "slidebench_tile_encoders": (TileEncoderSpec, TileEncoderFamily),
     "slidebench_slide_encoders": (SlideEncoderSpec,),
     "slidebench_protocols": (ProtocolSpec,),
+    "slidebench_slide_readers": (SlideReaderSpec,),
     "slidebench_tasks": (BuiltinTask,),
 }
 
@@ -73,7 +83,7 @@ class Registry:
         except (Exception, SystemExit) as error:
             self.broken[package] = f"{type(error).__name__}: {error}"
         else:
-            self.entries += [Entry(spec, package) for spec in specs]
+            self._enter(specs, package)
         finally:
             for registered in self._manager.get_plugins():
                 self._manager.unregister(registered)
@@ -83,7 +93,7 @@ class Registry:
         place = path.expanduser().resolve()
         if place not in self._files:
             self._files[place] = specs_in_file(path.expanduser(), self.tile_encoder)
-            self.entries += [Entry(spec, path.name) for spec in self._files[place]]
+            self._enter(self._files[place], path.name)
         return self._files[place]
 
     def all(self, kind: type[SpecT]) -> list[SpecT]:
@@ -124,6 +134,12 @@ class Registry:
             except UserError as error:
                 problems.append(str(error))
         return problems
+
+    def _enter(self, specs: list[Any], package: str) -> None:
+        self.entries += [Entry(spec, package) for spec in specs]
+        for spec in specs:
+            if isinstance(spec, SlideReaderSpec):
+                add_suffixes(spec.suffixes)
 
     def _call(self, hook: str) -> list[AnySpec]:
         specs: list[Any] = []

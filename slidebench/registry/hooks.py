@@ -8,6 +8,7 @@ from slidebench.specs.plugins import (
     BuiltinTask,
     ProtocolSpec,
     SlideEncoderSpec,
+    SlideReaderSpec,
     TileEncoderFamily,
     TileEncoderSpec,
 )
@@ -32,6 +33,12 @@ def slidebench_slide_encoders() -> Iterable[SlideEncoderSpec]:
 @hookspec
 def slidebench_protocols() -> Iterable[ProtocolSpec]:
     """Ways to fit a predictor."""
+    return ()
+
+
+@hookspec
+def slidebench_slide_readers() -> Iterable[SlideReaderSpec]:
+    """Ways to get pixels from a slide's file."""
     return ()
 
 

@@ -33,7 +33,9 @@ class Backdrop:
         if slide in plan.slides or not plan.task.spec.slides:
             return cls(plan.slides.get(slide))
         root = plan.task.path(plan.task.spec.slides)
-        found = [each for each in discover(root) if not each.is_tile_folder]
+        listed = Names(plan.slide_ids)
+        found = discover(root, lambda name: bool(listed.find(name)), plan.readers)
+        found = [each for each in found if not each.is_tile_folder]
         files = {each.path.relative_to(root).as_posix(): each for each in found}
         if len(names := Names(files).find(slide)) != 1:
             return cls(None)
@@ -67,7 +69,7 @@ class Backdrop:
         left, top, width, height = box = box_around(members)
         if not file:
             return Scene(box, None, mpp), members
-        with open_slide(file.files[0]) as slide:
+        with open_slide(file.files[0], file.reader) as slide:
             full, tile = slide.levels[0], max(tiles.tile_size or 0 for tiles in members)
             # Other tools let their last tiles hang over the edge.
             if max(left + width - full.width, top + height - full.height, -left, -top) > tile:
@@ -84,7 +86,7 @@ class Backdrop:
     def crops(self, tiles: TileScores, chosen: Sequence[int]) -> list[Pixels]:
         assert self.slide and self.slide.file and tiles.coords is not None and tiles.tile_size
         side = tiles.tile_size
-        with open_slide(self.slide.file.files[0]) as slide:
+        with open_slide(self.slide.file.files[0], self.slide.file.reader) as slide:
             full = slide.levels[0]
             corners = tiles.coords[list(chosen)].tolist()
             boxes = [_within((x, y, side, side), 0, full.width, full.height) for x, y in corners]

@@ -13,19 +13,25 @@ from slidebench.features.imported import open_features
 from slidebench.runner.init_report import InitReport
 from slidebench.slides.discover import SlideFile, discover
 from slidebench.slides.known import KnownSlide
+from slidebench.slides.reader_choice import SlideReaders
 
 NOT_STATED = "not stated"
 
 
 class Files:
-    def __init__(self, slides: Path | None, features: Mapping[str, Path], notes: Notes) -> None:
-        self._root, self._notes = slides, notes
+    def __init__(
+        self, slides: Path | None, features: Mapping[str, Path], notes: Notes, readers: SlideReaders
+    ) -> None:
+        self._root, self._notes, self._readers = slides, notes, readers
         self._entries = {p: open_features(n, p, notes).entries for n, p in features.items()}
         self._slides: dict[str, SlideFile] = {}
         self.examples = [entry for entries in self._entries.values() for entry in entries]
         if slides:
             # Until the IDs are known, images may be slides, or the tiles of one.
-            self.examples[:0] = [*_found(slides, Names([])), *_found(slides, None)]
+            self.examples[:0] = [
+                *_found(slides, Names([]), readers),
+                *_found(slides, None, readers),
+            ]
             if len(self.examples) == sum(map(len, self._entries.values())):
                 state = "holds no slide" if slides.is_dir() else "does not exist"
                 raise UserError(f"The slides folder {slides} {state}.")
@@ -34,7 +40,7 @@ class Files:
     def join(self, ids: Sequence[str], report: InitReport) -> list[Exclusion]:
         """The IDs that lack a slide or features."""
         entries, lacking = dict(self._entries), []
-        files = _found(self._root, Names(ids)) if self._root else {}
+        files = _found(self._root, Names(ids), self._readers) if self._root else {}
         entries |= {self._root: list(files)} if self._root else {}
         for place, names in entries.items():
             matched = match(ids, names, str(place))
@@ -58,8 +64,8 @@ class Files:
             )
 
 
-def _found(root: Path, ids: Names | None) -> dict[str, SlideFile]:
-    slides = discover(root, (lambda name: bool(ids.find(name))) if ids else None)
+def _found(root: Path, ids: Names | None, readers: SlideReaders) -> dict[str, SlideFile]:
+    slides = discover(root, (lambda name: bool(ids.find(name))) if ids else None, readers)
     return {slide.path.relative_to(root).as_posix(): slide for slide in slides}
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
 from slidebench.contracts import LabelKind
-from slidebench.specs.base import Spec
+from slidebench.specs.base import AnyCase, Spec
 
 
 def _as_reference(code: Any) -> Any:
@@ -17,6 +17,8 @@ Code = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$"), BeforeValidator(_as_ref
 """`module:attribute`. A top-level function or class may be given in its place."""
 
 Name = Annotated[str, Field(pattern=r"^\w[\w./-]*$")]
+
+Suffix = Annotated[str, Field(pattern=r"^(\.[\w-]+)+$"), AnyCase]
 
 MPP_AT_1X = 10.0
 
@@ -194,6 +196,19 @@ class ProtocolSpec(CodeSpec):
     """It is cheap enough to also predict the site, with its many classes, from the embedding."""
     thread_safe: bool = False
     """Its fits may run side by side in threads, each on one BLAS thread."""
+
+
+class SlideReaderSpec(CodeSpec):
+    """`build(path, **options)` gives a `Slide`, so it is usually a subclass of that."""
+
+    kind = "slide reader"
+    descriptive = CodeSpec.descriptive | {"suffixes", "companions"}
+
+    suffixes: tuple[Suffix, ...] = Field(min_length=1)
+    """Of the files that it reads, in any letter case. It may take over a built-in reader's."""
+    companions: tuple[Annotated[str, Field(pattern=r"^[^/]*\{stem\}")], ...] = ()
+    """Glob patterns, from the file's folder, of the other files that a slide is made of. `{stem}`
+    is the file's name without its suffix."""
 
 
 class BuiltinTask(Spec):

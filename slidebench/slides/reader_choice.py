@@ -1,0 +1,146 @@
+"""Which reader a slide's file gets. Nothing here imports a reader's code before it is needed."""
+
+import glob
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from slidebench.errors import UserError
+from slidebench.filenames import IMAGE_SUFFIXES, OPENSLIDE_SUFFIXES, SLIDE_SUFFIXES, TIFF_SUFFIXES
+from slidebench.registry.code import load_code, source_of
+from slidebench.specs.plugins import SlideReaderSpec
+
+if TYPE_CHECKING:
+    from slidebench.registry.catalog import Registry
+
+
+@cache
+def built_in_readers() -> tuple[SlideReaderSpec, ...]:
+    """They are made on first use, which a reader's process is spared."""
+    return (
+        SlideReaderSpec(
+            name="openslide",
+            description="Aperio, Hamamatsu, Leica, Ventana, Sakura and DICOM, through OpenSlide",
+            suffixes=OPENSLIDE_SUFFIXES,
+            build="slidebench.slides.formats:vendor_slide",
+        ),
+        SlideReaderSpec(
+            name="mirax",
+            description="3DHISTECH, with its data folder, through OpenSlide",
+            suffixes=(".mrxs",),
+            companions=("{stem}/*",),
+            build="slidebench.slides.formats:mirax_slide",
+        ),
+        SlideReaderSpec(
+            name="vms",
+            description="Hamamatsu's older formats, with their image files, through OpenSlide",
+            suffixes=(".vms", ".vmu"),
+            companions=("{stem}[._(]*",),
+            build="slidebench.slides.formats:vendor_slide",
+        ),
+        SlideReaderSpec(
+            name="tiff",
+            description="OME-TIFF and plain TIFF through tifffile; scanners' through OpenSlide",
+            suffixes=TIFF_SUFFIXES,
+            build="slidebench.slides.formats:tiff_slide",
+        ),
+        SlideReaderSpec(
+            name="image",
+            description="Plain images, through Pillow",
+            suffixes=IMAGE_SUFFIXES,
+            build="slidebench.slides.formats:image_slide",
+        ),
+        SlideReaderSpec(
+            name="czi",
+            description="Zeiss, through pylibCZIrw",
+            suffixes=(".czi",),
+            build="slidebench.slides.czi:CziSlide",
+        ),
+        SlideReaderSpec(
+            name="vsi",
+            description="Olympus, with its data folder, through slideio (the `vsi` extra)",
+            suffixes=(".vsi",),
+            companions=("_{stem}_/stack*/[!.]*",),
+            build="slidebench.slides.vsi:VsiSlide",
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class SlideReader:
+    """A reader in the form that travels to other processes and machines."""
+
+    spec: SlideReaderSpec
+    key: str = ""
+    """Stands for a plugin's code. A built-in reader has none, so that stored keys hold."""
+    plugin_file: Path | None = None
+    """The local plugin that another process must run to get the code."""
+
+    @classmethod
+    def of(cls, spec: SlideReaderSpec) -> "SlideReader":
+        if spec in built_in_readers():
+            return cls(spec)
+        # Readers' processes import this module, and start sooner without these.
+        from slidebench.cache.keys import spec_key
+        from slidebench.registry.local import LOCAL_PLUGINS
+
+        is_local = spec.build.partition(":")[0] in LOCAL_PLUGINS
+        return cls(spec, spec_key(spec), source_of(spec.build) if is_local else None)
+
+    def code(self) -> Callable[..., Any]:
+        module = self.spec.build.partition(":")[0]
+        if self.plugin_file and module not in sys.modules:
+            from slidebench.registry.catalog import Registry
+
+            Registry().add_file(self.plugin_file)
+            if module not in sys.modules:  # Its name stands for its content.
+                raise UserError(f"{self.plugin_file} has changed since the run began. Run again.")
+        return load_code(self.spec.build)
+
+
+class SlideReaders:
+    """The longest suffix wins, and for the same suffix a plugin's reader beats a built-in one."""
+
+    def __init__(self, specs: Iterable[SlideReaderSpec] | None = None) -> None:
+        self._claims: dict[str, list[SlideReaderSpec]] = {}
+        for spec in built_in_readers() if specs is None else specs:
+            for suffix in set(spec.suffixes):
+                self._claims.setdefault(suffix, []).append(spec)
+        self.suffixes = (*SLIDE_SUFFIXES, *self._claims)
+        """Of all files that count as slides, whether or not anything reads them."""
+        self.suffixes_with_companions = tuple(
+            suffix for suffix, claims in self._claims.items() if any(c.companions for c in claims)
+        )
+        self._chosen: dict[str, SlideReader] = {}
+
+    @classmethod
+    def of(cls, registry: "Registry") -> "SlideReaders":
+        return cls(registry.all(SlideReaderSpec))
+
+    def for_name(self, name: str) -> SlideReader | None:
+        if (suffix := self._suffix_of(name)) and suffix not in self._chosen:
+            claims = self._claims[suffix]
+            plugins = [spec for spec in claims if spec not in built_in_readers()]
+            if len(plugins) > 1:
+                names = " and ".join(f"'{spec.name}'" for spec in plugins)
+                raise UserError(f"The slide readers {names} both read {suffix}. Remove one.")
+            self._chosen[suffix] = SlideReader.of((plugins or claims)[0])
+        return self._chosen.get(suffix)
+
+    def companions_of(self, path: Path) -> list[Path]:
+        """A reader that takes over a suffix need not say again what its slides are made of."""
+        suffix = self._suffix_of(path.name)
+        stem = glob.escape(path.name[: -len(suffix)])
+        found = {
+            file
+            for spec in self._claims.get(suffix, ())
+            for pattern in spec.companions
+            for file in path.parent.glob(pattern.replace("{stem}", stem))
+        }
+        return sorted(file for file in found if file != path and not file.is_dir())
+
+    def _suffix_of(self, name: str) -> str:
+        return max(filter(name.lower().endswith, self._claims), key=len, default="")
