@@ -51,8 +51,8 @@ def write_czi(path, blocks, mpp=0.5, compression="jpegxr", about=""):
     """Returns where each subblock's data lie, as (offset, length)."""
 
     def segment(name, body):
-        body += bytes(-len(body) % 32)
-        return struct.pack("<16sqq", name, len(body), len(body)) + body
+        padded = body + bytes(-len(body) % 32)
+        return struct.pack("<16sqq", name, len(padded), len(body)) + padded
 
     code, encode = CZI_COMPRESSIONS[compression]
     content, entries, spans = bytearray(544), [], []
