@@ -115,7 +115,9 @@ def test_czi_gives_the_middle_of_a_z_stack_and_its_colour_channel():
 def test_fluorescence_czi_is_refused():
     channel = "<Channel><ContrastMethod>Fluorescence</ContrastMethod></Channel>"
     about, bright = f"<Dimensions><Channels>{channel}</Channels></Dimensions>", IMAGE[:64, :64]
-    for image in (bright[..., 0], bright // 8):
+    dark = np.full_like(bright, 6)
+    dark[::8, ::8] = 20, 250, 20
+    for image in (bright[..., 0], dark):
         write_czi(CZI, czi_scene(image), about=about)
         with pytest.raises(SlideError, match=r"not a brightfield scan.*fluorescence"):
             open_slide(CZI)

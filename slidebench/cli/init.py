@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import slidebench
-from slidebench.cli.options import Json, pairs, print_json
+from slidebench.cli.options import Json, Plugins, pairs, print_json
 from slidebench.report.tables import printable
 
 Many = list[str] | None
@@ -24,6 +24,7 @@ def init(
     positive: Annotated[str | None, Option(metavar="VALUE", help="The positive class.")] = None,
     mpp: Annotated[float | None, Option(metavar="UM", help="For files that state none.")] = None,
     sheet: Annotated[str | None, Option(metavar="NAME", help="The workbook's sheet.")] = None,
+    plugin: Plugins = None,
     json: Json = False,
 ) -> None:
     """Write a task for your own cohort."""
@@ -38,7 +39,9 @@ def init(
         positive=positive,
         mpp=mpp,
         sheet=sheet,
+        plugins=plugin or (),
     )
     encoder = f"mean:{next(iter(imported), 'resnet50')}"
-    command = shlex.join(["slidebench", "run", "--encoder", encoder, "--task", str(out)])
+    plugins = [word for file in plugin or () for word in ("--plugin", str(file))]
+    command = shlex.join(["slidebench", "run", "--encoder", encoder, "--task", str(out), *plugins])
     print_json(asdict(report)) if json else print(f"{report}\nNext: {printable(command)}")

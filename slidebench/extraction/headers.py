@@ -25,7 +25,8 @@ def read_headers(
         known = KnownSlide(file, file.is_tile_folder, stated_mpp[name])
         if not file.is_tile_folder:
             read = partial(readers.call, name, _header_of, file)
-            resolution, known.reading = notes.about_files("headers", file.files, read)
+            topic = f"headers{file.reader_key}"
+            resolution, known.reading = notes.about_files(topic, file.files, read)
             known.resolution = tuple(resolution) or None
         known.digest = notes.known_digest(file.files)
         return known
@@ -49,7 +50,7 @@ def read_headers(
 def _header_of(file: SlideFile) -> tuple[list[float], str]:
     from slidebench.slides.formats import open_slide
 
-    with open_slide(file.files[0]) as slide:
+    with open_slide(file.files[0], file.reader) as slide:
         return list(slide.mpp or ()), slide.reading
 
 

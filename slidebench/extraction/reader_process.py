@@ -114,7 +114,7 @@ def open_tiles(
         _tiles = FolderTiles(slide.file.files)
         return Layout(np.arange(_tiles.count))
     _tiles = grid = GridTiles(
-        slide.file.files[0], slide.mpp, tiling, slide.shift, coords, slide.mask
+        slide.file.files[0], slide.mpp, tiling, slide.shift, coords, slide.mask, slide.file.reader
     )
     order, geometry = grid.reading_order(), grid.geometry()
     return Layout(order, grid.can_scale, grid.coords, geometry, grid.overview_jpeg, grid.doubts)

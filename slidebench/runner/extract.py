@@ -33,6 +33,7 @@ from slidebench.runner.readiness import extract_for, fetch_all, in_one_precision
 from slidebench.slides.discover import SlideFile, discover, slide_at
 from slidebench.slides.known import each_slide
 from slidebench.slides.masks.find import without_masks
+from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import Masks
 
 
@@ -70,12 +71,13 @@ def extract(
     if masks is None and (mask_classes or tissue_only):
         raise UserError("--mask-class and --tissue-only need --masks.")
     mask_folder = None if masks is None else Path(masks).expanduser()
-    files = _find(as_list(slides, "slide"), Path(out).expanduser(), mask_folder)
     mode = Mode.of(exact, fast)
     with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
         resolver = Resolver(cache, plugins, weights, options)
         inputs = attempt_all(resolver.tile, as_list(tile_encoders, "tile encoder"))
         resolver.refuse_unused()
+        readers = SlideReaders.of(resolver.registry)
+        files = _find(as_list(slides, "slide"), Path(out).expanduser(), mask_folder, readers)
         folder = ensure_folder(out)
         known, unreadable = read_headers(files, dict.fromkeys(files, mpp), cache.notes)
         if mask_folder:
@@ -115,12 +117,14 @@ def extract(
         return statuses
 
 
-def _find(paths: Sequence[Path | str], out: Path, masks: Path | None) -> dict[str, SlideFile]:
+def _find(
+    paths: Sequence[Path | str], out: Path, masks: Path | None, readers: SlideReaders
+) -> dict[str, SlideFile]:
     by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
     for path in (Path(each).expanduser() for each in paths):
         if not path.exists():
             raise UserError(f"{path} does not exist.")
-        found = discover(path) if path.is_dir() else [slide_at(path)]
+        found = discover(path, None, readers) if path.is_dir() else [slide_at(path, readers)]
         found = [slide for slide in found if not _is_own_thumbnail(slide, out)]
         found = without_masks(found, masks) if masks else found
         if not found:

@@ -12,10 +12,12 @@ from slidebench.cohort.survey.sheet import read_sheet, slide_column
 from slidebench.cohort.table import ARCHIVES
 from slidebench.errors import UserError
 from slidebench.files import ensure_folder
+from slidebench.registry.catalog import Registry
 from slidebench.runner.drafting import draft_task
 from slidebench.runner.init_files import NOT_STATED, Files
 from slidebench.runner.init_report import InitReport
 from slidebench.runner.task_text import seen_from, task_text
+from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import YamlFile
 
@@ -33,6 +35,7 @@ def init(
     positive: str | None = None,
     mpp: float | None = None,
     sheet: str | None = None,
+    plugins: Sequence[Path | str] = (),
 ) -> InitReport:
     """Write a commented task to `out`, which must not exist, and report on the cohort."""
     table, out = Path(table).expanduser(), Path(out).expanduser()
@@ -47,7 +50,7 @@ def init(
         raise UserError("--positive goes with one --target.")
     report = InitReport(out)
     with Cache() as cache:
-        files = Files(root, imported, cache.notes)
+        files = Files(root, imported, cache.notes, SlideReaders.of(Registry.installed(plugins)))
         whole = read_sheet(table, sheet, files.names)
         given = {role: whole.column(name) for role, name in (columns or {}).items()}
         slide = given.pop("slide", None) or slide_column(whole, files.names, files.examples)

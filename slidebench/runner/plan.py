@@ -37,6 +37,7 @@ from slidebench.runner.tasks import Task, missing_files, missing_labels
 from slidebench.slides.discover import discover
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide, each_slide
 from slidebench.slides.masks.find import without_masks
+from slidebench.slides.reader_choice import SlideReaders
 
 MAX_FAILED_SHARE = 0.2
 
@@ -46,7 +47,15 @@ class TooManyFailures(UserError):
 
 
 class Plan:
-    def __init__(self, task: Task, encoders: Sequence[Encoder], cache: Cache, mode: Mode) -> None:
+    def __init__(
+        self,
+        task: Task,
+        encoders: Sequence[Encoder],
+        cache: Cache,
+        mode: Mode,
+        readers: SlideReaders,
+    ) -> None:
+        self.readers = readers
         self.task, self.encoders, self.cache, self.mode = task, encoders, cache, mode
         self._refuse_missing_files()
         self.genomics: Genomics | None = None
@@ -241,7 +250,7 @@ class Plan:
             )
         root, stated = self.task.path(spec.slides), {r.slide: r.mpp for r in self.cohort.records}
         listed = Names(self._listed)
-        found = discover(root, lambda name: bool(listed.find(name)))
+        found = discover(root, lambda name: bool(listed.find(name)), self.readers)
         if spec.masks:
             found = without_masks(found, self.task.path(spec.masks.path))
         if found:

@@ -12,6 +12,7 @@ from slidebench.runner.plan import Plan
 from slidebench.runner.readiness import unseen_checkpoints
 from slidebench.runner.suites import Suites
 from slidebench.runner.tasks import Task
+from slidebench.slides.reader_choice import SlideReaders
 
 Item = TypeVar("Item")
 
@@ -44,7 +45,9 @@ def make_plans(
         task, encoders = pair
         if mode == Mode.FAST:
             encoders = [encoder.named_fast() for encoder in encoders]
-        prepare(made := Plan(task, encoders, resolver.cache, mode))
+        prepare(
+            made := Plan(task, encoders, resolver.cache, mode, SlideReaders.of(resolver.registry))
+        )
         return made
 
     try:

@@ -18,6 +18,13 @@ from numpy.typing import NDArray
 from slidebench.errors import SlideError
 from slidebench.grouping import grouped
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
+from slidebench.slides.depth import (
+    not_brightfield,
+    refuse_fluorescence,
+    sample_of,
+    significant_bits,
+    to_eight_bits,
+)
 from slidebench.slides.limits import MAX_STRIP_PIXELS
 from slidebench.slides.resolution import resolution_of
 from slidebench.slides.slide import Level, Slide
@@ -32,7 +39,7 @@ _KEPT_SUBBLOCKS = range(4, 49)
 _CHUNK = 2048
 _SMALL_SCENE = 4096
 _FRAMES_SAMPLED = 5
-_DARK = 64
+_COLOURS_A_FRAME = 20_000
 
 
 @dataclass(frozen=True)
@@ -99,8 +106,7 @@ class CziSlide(Slide):
             for layer in sorted({1}.union(*(scene.boxes for scene in self._scenes)))
             if all(scene.serves(layer) for scene in self._scenes)
         ]
-        self._white = self._white_level(metadata)
-        self._refuse_fluorescence(metadata, self._scenes[0].plane.get("C", 0))
+        self._bits = self._bits_used(metadata)
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         """Only what a scene has scanned is taken from it. Its pyramid has filler around that,
@@ -189,9 +195,7 @@ class CziSlide(Slide):
         return stored[: max(1, (bottom - top) // layer), : max(1, (right - left) // layer)]
 
     def _as_rgb(self, stored: NDArray[Any]) -> Pixels:
-        if stored.dtype != np.uint8:
-            stored = cv2.convertScaleAbs(stored, alpha=WHITE / self._white)
-        return np.asarray(cv2.cvtColor(stored, cv2.COLOR_BGR2RGB), np.uint8)
+        return to_eight_bits(cv2.cvtColor(stored, cv2.COLOR_BGR2RGB), self._bits)
 
     def _sample(self) -> Iterator[NDArray[Any]]:
         """A few frames from all over the slide."""
@@ -203,23 +207,18 @@ class CziSlide(Slide):
             except UnreadableRegion:
                 continue
 
-    def _white_level(self, metadata: ElementTree.Element) -> int:
-        """Cameras fill 10 to 14 of the 16 bits, and not every writer says how many."""
-        if self._pixel_type == "Bgr24":
-            return WHITE
-        bits = int(metadata.findtext("Metadata/Information/Image/ComponentBitCount") or 16)
-        if not 8 <= bits < 16:
-            brightest = max((int(frame.max()) for frame in self._sample()), default=2**16 - 1)
-            bits = next(bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
-        return (1 << bits) - 1
-
-    def _refuse_fluorescence(self, metadata: ElementTree.Element, channel: int) -> None:
-        """A colour camera may record it too. The pixels must agree, as the field can be stale."""
-        place = f"Metadata/Information/Image/Dimensions/Channels/Channel[{channel + 1}]"
-        if metadata.findtext(f"{place}/ContrastMethod") == "Fluorescence":
-            medians = [np.median(self._as_rgb(frame)) for frame in self._sample()]
-            if medians and max(medians) < _DARK:
-                raise SlideError("not a brightfield scan", "it is a fluorescence image")
+    def _bits_used(self, metadata: ElementTree.Element) -> int:
+        """Refuses fluorescence, which a colour camera may record too."""
+        image = "Metadata/Information/Image"
+        channel = f"{image}/Dimensions/Channels/Channel[{self._scenes[0].plane.get('C', 0) + 1}]"
+        says_fluorescence = metadata.findtext(f"{channel}/ContrastMethod") == "Fluorescence"
+        if self._pixel_type == "Bgr24" and not says_fluorescence:
+            return 8
+        colours = [sample_of(frame, _COLOURS_A_FRAME) for frame in self._sample()]
+        sample = np.concatenate(colours) if colours else np.zeros((1, 3), np.uint16)
+        refuse_fluorescence(sample)
+        stated = int(metadata.findtext(f"{image}/ComponentBitCount") or 16)
+        return stated if 8 <= stated < 16 else significant_bits(sample)
 
 
 def _subblocks_of(reader: Any) -> list[_Subblock]:
@@ -254,8 +253,7 @@ def _in_colour(subblocks: list[_Subblock]) -> list[_Subblock]:
     for channel in sorted(channels):
         if channels[channel][0].pixel_type in _BYTES_A_PIXEL:
             return channels[channel]
-    raise SlideError(
-        "not a brightfield scan",
+    raise not_brightfield(
         f"it has {len(channels)} channel(s) of {subblocks[0].pixel_type}, as a fluorescence or "
         "monochrome image does, and none of 24-bit or 48-bit colour",
     )

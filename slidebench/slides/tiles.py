@@ -18,6 +18,7 @@ from slidebench.slides.masks.coverage import read_mask
 from slidebench.slides.masks.mask import Mask
 from slidebench.slides.overview import Box, read_overview
 from slidebench.slides.preview import compact
+from slidebench.slides.reader_choice import SlideReader
 from slidebench.slides.slide import Slide
 from slidebench.slides.tissue import find_tissue
 from slidebench.specs.plugins import MPP_AT_1X, Tiling
@@ -76,12 +77,13 @@ class GridTiles(Tiles):
         shift: tuple[float, float] = (0, 0),
         coords: NDArray[np.int64] | None = None,
         mask: Mask | None = None,
+        reader: SlideReader | None = None,
     ) -> None:
         """`shift` moves the grid right and down, by shares of a tile. With the `coords` that were
         found earlier, the tissue is not looked for again."""
         self.overview_jpeg = b""
         self.doubts: tuple[str, ...] = ()
-        self.slide = open_slide(path)
+        self.slide = open_slide(path, reader)
         self.mpp, self.tiling, self.px = mpp, tiling, tiling.px
         self._downsample = tiling.mpp / mpp
         self._level = self.slide.level_for(self._downsample)

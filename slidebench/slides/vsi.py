@@ -9,12 +9,13 @@ import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
+from slidebench.slides.depth import not_brightfield
 from slidebench.slides.resolution import resolution_of
 from slidebench.slides.slide import Level, Slide
 
 _CONVERT = "convert it to OME-TIFF, with QuPath or with bioformats2raw and `raw2ometiff --rgb`"
 _GAP = 2048
-"""Level-0 pixels of white between scenes, so that a tile does not span two."""
+"""Level-0 pixels of white between scenes, which keeps their tissue apart."""
 _SAME_RESOLUTION = 1.02
 _SCAN_STACK_TYPE = "0"
 _COMPRESSIONS = {"Jpeg", "Jpeg2000"}
@@ -50,7 +51,7 @@ class VsiSlide(Slide):
                 "missing or damaged, or the file is only an overview",
             )
         if not (scenes := [scene for scene in scenes if _is_colour(scene)]):
-            raise SlideError("not a brightfield scan", "none of its images is in 24-bit colour")
+            raise not_brightfield("none of its images is in 24-bit colour")
         if odd := {scene.compression.name for scene in scenes} - _COMPRESSIONS:
             raise SlideError(
                 "no reader", f"slideio cannot read VSI that is {min(odd)}, so {_CONVERT}"
@@ -62,6 +63,8 @@ class VsiSlide(Slide):
         self.mpp = resolution_of(*(metres * 1e6 for metres in self._scenes[0].resolution))
         *self._tops, end = accumulate((s.size[1] + _GAP for s in self._scenes), initial=0)
         width, height = max(scene.size[0] for scene in scenes), end - _GAP
+        places = zip(self._scenes, self._tops, strict=True)
+        self.scenes = [(0, top, scene.size[0], scene.size[1]) for scene, top in places]
         self.levels = [
             Level(max(1, width >> level), max(1, height >> level), 2**level)
             for level in range(max(scene.num_zoom_levels for scene in scenes))

@@ -75,7 +75,9 @@ def extract_on(
     if waiting := lacking(sources, slides):
         fetch_tile_weights(waiting)
         files = _files_of(sources[0].slides, (n for n in slides if lacking(waiting, [n])))
-        needs = Needs(_seen(files).files, [source.model for source in waiting])
+        readers = (slide.file and slide.file.reader for slide in sources[0].slides.values())
+        plugins = {reader.key: reader.spec for reader in readers if reader and reader.key}
+        needs = Needs(_seen(files).files, [s.model for s in waiting], list(plugins.values()))
         label = f"Encoding slides ({', '.join(source.name for source in waiting)})"
         work = _Encoding(waiting, cluster.device)
         stage = Stage(label, work, needs, True, logging.INFO, work.undone)
