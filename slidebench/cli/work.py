@@ -75,6 +75,9 @@ def extract(
     mpp: Annotated[
         float | None, Option(metavar="UM", help="Microns a pixel, for files that state none.")
     ] = None,
+    override_mpp: Annotated[
+        bool, Option("--override-mpp", help="Use --mpp for the files that state one too.")
+    ] = False,
     masks: Annotated[
         Path | None,
         Option(metavar="DIR", help="Your own masks: images, QuPath GeoJSON or ASAP XML."),
@@ -97,8 +100,9 @@ def extract(
     """Write slides' tile features."""
     shared = model_choices(weights, plugin, settings)
     shared |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
+    shared |= {"mpp": mpp, "override_mpp": override_mpp}
     shared |= {"masks": masks, "mask_classes": mask_class or (), "tissue_only": tissue_only}
-    done = slidebench.extract(slides, tile_encoder, out, mpp=mpp, **shared)
+    done = slidebench.extract(slides, tile_encoder, out, **shared)
     if json:
         print_json({"slides": [asdict(status) for status in done]})
     else:

@@ -18,7 +18,10 @@ from slidebench.slides.resolution import is_believable
 
 
 def read_headers(
-    files: Mapping[str, SlideFile], stated_mpp: Mapping[str, float | None], notes: Notes
+    files: Mapping[str, SlideFile],
+    stated_mpp: Mapping[str, float | None],
+    notes: Notes,
+    override_mpp: bool = False,
 ) -> tuple[dict[str, KnownSlide], dict[str, SlideError]]:
     def know(name: str) -> KnownSlide:
         file = files[name]
@@ -27,7 +30,8 @@ def read_headers(
             read = partial(readers.call, name, _header_of, file)
             topic = f"headers{file.reader_key}"
             resolution, known.reading = notes.about_files(topic, file.files, read)
-            known.resolution = tuple(resolution) or None
+            if not (override_mpp and known.stated_mpp):
+                known.resolution = tuple(resolution) or None
         known.digest = notes.known_digest(file.files)
         return known
 
@@ -42,7 +46,9 @@ def read_headers(
         and abs(slide.resolution[0] / slide.stated_mpp - 1) > 0.1
     ]:
         log.warning(
-            "These state another resolution than you did, and keep it: %s.", some(overruled)
+            "These state another resolution than you did, and keep it: %s. If theirs is wrong, add "
+            "`override_mpp: true` to the task, or --override-mpp to `extract`.",
+            some(overruled),
         )
     return known, failed
 

@@ -40,7 +40,8 @@ class Backdrop:
         if len(names := Names(files).find(slide)) != 1:
             return cls(None)
         stated = {record.slide: record.mpp for record in plan.cohort.records}
-        known, _ = read_headers({slide: files[names.pop()]}, stated, plan.cache.notes)
+        wanted = {slide: files[names.pop()]}
+        known, _ = read_headers(wanted, stated, plan.cache.notes, plan.task.spec.override_mpp)
         return cls(known.get(slide))
 
     @property

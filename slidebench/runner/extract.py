@@ -54,6 +54,7 @@ def extract(
     out: Path | str,
     *,
     mpp: float | None = None,
+    override_mpp: bool = False,
     masks: Path | str | None = None,
     mask_classes: Sequence[str] | str = (),
     tissue_only: bool = False,
@@ -68,6 +69,8 @@ def extract(
     """Write `out/<tile encoder>/<slide>.h5`, thumbnails of the tiles, and a contact sheet."""
     if mpp is not None and not 0 < mpp < float("inf"):
         raise UserError(f"--mpp must be a positive number of microns a pixel, not {mpp}.")
+    if override_mpp and mpp is None:
+        raise UserError("--override-mpp needs --mpp.")
     if masks is None and (mask_classes or tissue_only):
         raise UserError("--mask-class and --tissue-only need --masks.")
     mask_folder = None if masks is None else Path(masks).expanduser()
@@ -79,7 +82,9 @@ def extract(
         readers = SlideReaders.of(resolver.registry)
         files = _find(as_list(slides, "slide"), Path(out).expanduser(), mask_folder, readers)
         folder = ensure_folder(out)
-        known, unreadable = read_headers(files, dict.fromkeys(files, mpp), cache.notes)
+        known, unreadable = read_headers(
+            files, dict.fromkeys(files, mpp), cache.notes, override_mpp
+        )
         if mask_folder:
             classes = (mask_classes,) if isinstance(mask_classes, str) else tuple(mask_classes)
             spec = Masks(path=str(mask_folder), classes=classes, tissue_only=tissue_only)

@@ -257,7 +257,7 @@ class Plan:
             files = {s.path.relative_to(root).as_posix(): s for s in found}
             entry_of = self._join(list(files), root, "no slide file")
             wanted = {slide: files[entry_of[slide]] for slide in self.slide_ids}
-            known, failures = read_headers(wanted, stated, self.cache.notes)
+            known, failures = read_headers(wanted, stated, self.cache.notes, spec.override_mpp)
             self.slides.update(known)
             self._fail(failures)
         elif portable := self.cache.notes.get("cohorts", self._portable_name):

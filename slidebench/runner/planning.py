@@ -40,14 +40,13 @@ def make_plans(
     raise_all([f"Two tasks are called '{n}'. Rename one." for n in names if names.count(n) > 1])
     resolved = attempt_all(lambda task: resolver.encoders(encoders, task, protocol), loaded)
     resolver.refuse_unused()
+    readers = SlideReaders.of(resolver.registry)
 
     def plan(pair: tuple[Task, list[Encoder]]) -> Plan:
         task, encoders = pair
         if mode == Mode.FAST:
             encoders = [encoder.named_fast() for encoder in encoders]
-        prepare(
-            made := Plan(task, encoders, resolver.cache, mode, SlideReaders.of(resolver.registry))
-        )
+        prepare(made := Plan(task, encoders, resolver.cache, mode, readers))
         return made
 
     try:

@@ -53,6 +53,7 @@ class Canvas(Slide):
         self._parts = scenes
         self.scenes = _by_stage(scenes, mpp) or _side_by_side([scene.size for scene in scenes])
         self.levels = scenes[0].levels if len(scenes) == 1 else _levels(scenes, self.scenes)
+        self.origin = (0, 0) if len(scenes) == 1 else None
 
     def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         return self.read_level(level, x, y, width, height, None)

@@ -100,7 +100,8 @@ class CziSlide(Slide):
         by_scene = grouped(subblocks, lambda block: block.scene or 0)
         self._scenes = [_Scene(by_scene[index], step) for index in sorted(by_scene)]
         left, top, right, bottom = _around(np.array([scene.box for scene in self._scenes]))
-        self._origin = left, top
+        self._corner = left, top
+        self.origin = (0, 0) if len(self._scenes) == 1 else None
         self.levels = [
             Level(max(1, (right - left) // layer), max(1, (bottom - top) // layer), layer)
             for layer in sorted({1}.union(*(scene.boxes for scene in self._scenes)))
@@ -112,7 +113,7 @@ class CziSlide(Slide):
         """Only what a scene has scanned is taken from it. Its pyramid has filler around that,
         which may be black, and may lie over another scene's tissue."""
         scale = round(self.levels[level].downsample)
-        left, top = x + self._origin[0], y + self._origin[1]
+        left, top = x + self._corner[0], y + self._corner[1]
         wanted = left, top, left + width * scale, top + height * scale
         pixels = np.full((height, width, 3), WHITE, np.uint8)
         for scene in self._scenes:

@@ -42,6 +42,8 @@ class Slide(ABC):
     scenes: Sequence[tuple[int, int, int, int]] = ()
     """The left, top, width and height of each separately scanned region, in level-0 pixels.
     Each is tiled from its own corner. With none, the whole slide is one."""
+    origin: tuple[int, int] | None = (0, 0)
+    """The position from which QuPath counts. None where it opens each scene as its own image."""
     reading: str = ""
     """Names the way that the file is read, and is part of the key of its features. It is empty
     where the first release gave the same pixels at the same places, so that those keys hold."""

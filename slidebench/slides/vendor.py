@@ -29,6 +29,8 @@ class VendorSlide(Slide):
         properties = self._handle.properties
         vendor = properties[openslide.PROPERTY_NAME_VENDOR]
         self.mpp = resolution_of(*(properties.get(f"openslide.mpp-{axis}") for axis in "xy"))
+        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.origin = left, top
         self._pages: list[Any] = []
         if vendor in _PLAIN_TIFF_VENDORS:
             tiff: Any = self.resources.enter_context(tifffile.TiffFile(self.path))

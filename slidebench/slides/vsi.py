@@ -65,6 +65,7 @@ class VsiSlide(Slide):
         width, height = max(scene.size[0] for scene in scenes), end - _GAP
         places = zip(self._scenes, self._tops, strict=True)
         self.scenes = [(0, top, scene.size[0], scene.size[1]) for scene, top in places]
+        self.origin = (0, 0) if len(self.scenes) == 1 else None
         self.levels = [
             Level(max(1, width >> level), max(1, height >> level), 2**level)
             for level in range(max(scene.num_zoom_levels for scene in scenes))

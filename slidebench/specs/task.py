@@ -132,6 +132,8 @@ class TaskSpec(Reading):
     slides: Text | None = None
     masks: Annotated[Masks, short_for("path")] | None = None
     mpp: PositiveFloat | None = None
+    override_mpp: bool = False
+    """Whether a stated resolution also replaces that of a file."""
     features: dict[
         Annotated[str, Field(pattern=FEATURES_NAME)], Annotated[Features, short_for("path")]
     ] = Field(default_factory=dict)
@@ -187,6 +189,8 @@ class TaskSpec(Reading):
         split = self.split
         if not self.slides and not self.features:
             raise ValueError("a task needs `slides`, `features` or both")
+        if self.override_mpp and not (self.mpp or self.columns.mpp):
+            raise ValueError("`override_mpp` needs `mpp`, or `mpp` under `columns`")
         if self.masks and not self.slides:
             raise ValueError("`masks` needs `slides`, since precomputed features are already tiled")
         if split.group == "site" and not self.columns.site:

@@ -59,7 +59,13 @@ def _from_image(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np
 def _from_regions(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.bool_]:
     regions, selection = read_regions(mask.path), Selection(mask.classes)
     full = np.array([slide.levels[0].width, slide.levels[0].height])
-    origin = np.array(getattr(slide, "origin", (0, 0)))
+    if slide.origin is None and any(region.is_from_qupath for region in regions):
+        raise SlideError(
+            MISFIT,
+            f"the slide has several scenes, and {mask.path} does not say in which of them QuPath "
+            "drew it. Paint a mask image over the slide's thumbnail from `extract` instead",
+        )
+    origin = np.array(slide.origin or (0, 0))
     if regions:
         outlines = [region.outline + origin * region.is_from_qupath for region in regions]
         _refuse_outside(mask, np.concatenate(outlines), full)
