@@ -1,7 +1,9 @@
-"""Where a slide has tissue. Colour rules with fixed limits: a threshold fitted to each slide
+"""Where a slide has tissue: whatever is darker than its glass and has grain or the pink of H&E,
+with the fat between, less the ink. The limits are fixed, since a threshold fitted to each slide
 would drop pale tissue beside dark tissue, and split an image that is all tissue in two."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -9,10 +11,29 @@ from numpy.typing import NDArray
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels
+from slidebench.slides.ink import find_ink
+from slidebench.slides.morphology import (
+    Mask,
+    closed,
+    dilated,
+    eroded,
+    local_share,
+    opened,
+    pieces_with,
+    shrunk,
+    square,
+)
 from slidebench.slides.overview import OVERVIEW_MPP
 
+# These are in grey levels, once the glass is white.
 _MIN_CHROMA = 10
-_STRIP_ROWS = 128
+_MIN_DARKNESS = 14
+_MIN_GRAIN = 3
+_MIN_WALL = 4
+
+_FAT_CELL_UM = 110
+_MIN_COLOURLESS_UM = 200
+"""Dust and the edge of a coverslip are colourless too, but narrower."""
 
 
 @dataclass(frozen=True)
@@ -23,48 +44,117 @@ class Tissue:
     """Reasons to look at the slide's thumbnail."""
 
 
+class _Glass(NamedTuple):
+    colour: tuple[float, ...]
+    noise: float
+    """The mean grain, in grey levels."""
+
+
+class _Picture:
+    """An image, and what is measured at each of its pixels."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        self.pixels = pixels
+        self.red, self.green, self.blue = cv2.split(pixels)
+        self.darkest = np.minimum(np.minimum(self.red, self.green), self.blue)
+        self.brightest = np.maximum(np.maximum(self.red, self.green), self.blue)
+        self.chroma = self.brightest - self.darkest
+        # A median follows edges and slopes, so what it misses is fine texture alone.
+        self.grain = np.asarray(cv2.absdiff(pixels, cv2.medianBlur(pixels, 3)), np.uint8)
+        self.green_grain = cv2.extractChannel(self.grain, 1)
+
+
 def find_tissue(overview: Pixels, mpp: float) -> Tissue:
     """`mpp` is the overview's."""
     if mpp < 0.95 * OVERVIEW_MPP:
-        size = [max(1, round(side * mpp / OVERVIEW_MPP)) for side in overview.shape[1::-1]]
-        overview = np.asarray(cv2.resize(overview, size, interpolation=cv2.INTER_AREA), np.uint8)
-    sample = overview[::4, ::4].reshape(-1, 3)
-    if (sample.max(axis=1) < 50).mean() > 0.5 and (sample.min(axis=1) > 120).mean() < 0.01:
+        overview, mpp = shrunk(overview, OVERVIEW_MPP / mpp), OVERVIEW_MPP
+    picture = _Picture(overview)
+    if _is_dark_field(picture):
         detail = "its background is dark, as in fluorescence"
         raise SlideError("not a brightfield scan", detail, is_final=True)
-    gain = (WHITE / _glass_colour(sample)).astype(np.float32)
-    strips = np.array_split(overview, -(-len(overview) // _STRIP_ROWS))
-    stained, ink = np.concatenate([_classify(strip, gain) for strip in strips], axis=1)
-    square = np.ones((3, 3), np.uint8)
-    # Closing joins the thin walls of fat and alveoli; opening drops dust.
-    tissue = cv2.morphologyEx(stained, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))
-    tissue = cv2.morphologyEx(tissue, cv2.MORPH_OPEN, square)
-    tissue[cv2.dilate(cv2.morphologyEx(ink, cv2.MORPH_OPEN, square), square) > 0] = 0
-    return Tissue(np.asarray(tissue, np.uint8))
+    black_filler = dilated(opened(picture.brightest <= 8, 5), 5)
+    glass = _find_glass(picture)
+    noise = glass.noise if glass else 0
+    if glass:
+        gains = np.diag(WHITE / np.array(glass.colour))
+        picture = _Picture(np.asarray(cv2.transform(overview, gains), np.uint8))
+    ink = find_ink(picture.pixels, picture.grain, black_filler, mpp)
+    visible = ~(ink | black_filler)
+    solid = _solid_tissue(picture, visible, noise, mpp)
+    tissue = (solid | _fat(picture, visible, solid, noise, mpp)) & visible
+    doubts = _doubts(picture, tissue, ink, visible, glass is not None, mpp)
+    return Tissue(tissue.view(np.uint8), doubts)
 
 
-def _glass_colour(sample: Pixels) -> NDArray[np.float64]:
-    """Scanners tint their glass. Pure white is usually filler for what was not scanned."""
-    darkest, brightest = sample.min(axis=1), sample.max(axis=1)
-    glass = sample[(darkest > 190) & (darkest < 254) & (brightest - darkest < 18)]
-    if len(glass) < 0.02 * len(sample):
-        return np.full(3, float(WHITE))
+def _is_dark_field(picture: _Picture) -> bool:
+    """Inside black filler, a brightfield scan is solid and passes some light of every colour.
+    Fluorescence is speckled, or of pure colours, and fades into its background."""
+    dark = picture.brightest < 50
+    if np.count_nonzero(dark) < 0.25 * dark.size:
+        return False
+    floor = int(np.median(picture.brightest[dark][::7])) + 10
+    solid = eroded((picture.darkest > floor) & ~dark, 5)
+    return bool(np.count_nonzero(solid) <= 0.5 * np.count_nonzero(picture.brightest > floor))
+
+
+def _find_glass(picture: _Picture) -> _Glass | None:
+    """Glass is the smooth, pale surface beside the tissue. Farther off there may be filler."""
+    spread = cv2.morphologyEx(cv2.blur(picture.green, (3, 3)), cv2.MORPH_GRADIENT, square(5))
+    clear = (spread <= 5) & (picture.darkest > 130) & (picture.chroma < 40)
+    if np.count_nonzero(clear) < 0.005 * clear.size:
+        return None
+    beside = clear & dilated(local_share(picture.green_grain >= 6, 5) > 0.25, 41)
+    near = beside if np.count_nonzero(beside) >= 50 else clear
+    # Pure white is filler too, unless there is little else.
+    scanned = picture.darkest < WHITE - 1
+    if np.count_nonzero(near & scanned) > 0.25 * np.count_nonzero(near):
+        near, clear = near & scanned, clear & scanned
+    where = np.flatnonzero(near)
+    sample = picture.pixels.reshape(-1, 3)[where[:: 1 + len(where) // 20_000]]
     # The brighter half, in case pale tissue is among it.
-    brightness = glass.min(axis=1)
-    return np.asarray(np.median(glass[brightness >= np.median(brightness)], axis=0))
+    brightness = sample.min(axis=1)
+    colour = np.median(sample[brightness >= np.median(brightness)], axis=0)
+    return _Glass(tuple(colour), cv2.mean(picture.green_grain, clear.view(np.uint8))[0])
 
 
-def _classify(pixels: Pixels, gain: NDArray[np.float32]) -> NDArray[np.uint8]:
-    red, green, blue = (pixels[..., channel] * gain[channel] for channel in range(3))
-    brightest = np.maximum(np.maximum(red, green), blue)
-    darkest = np.minimum(np.minimum(red, green), blue)
-    chroma = brightest - darkest
-    # Haematoxylin and eosin both absorb green most. Marker pens do not.
-    ink = (
-        (green > red + 30)
-        | ((green > red + 8) & (green > blue + 4))
-        | ((brightest < 110) & (chroma < 20))
-        | ((red > green + 130) & (blue < green + 15))
-    )
-    stained = (chroma >= _MIN_CHROMA) & (darkest < WHITE - _MIN_CHROMA) & ~ink
-    return np.stack([stained, ink]).astype(np.uint8)
+def _solid_tissue(picture: _Picture, visible: Mask, noise: float, mpp: float) -> Mask:
+    darkness = WHITE - picture.darkest
+    grainy = local_share(picture.green_grain >= _MIN_GRAIN + int(2 * noise), 7) > 0.2
+    grainy &= visible & (darkness > _MIN_DARKNESS)
+    # Haematoxylin and eosin both absorb green most. They count without grain, as in colloid.
+    red_and_blue = cv2.addWeighted(picture.red, 0.5, picture.blue, 0.5, 0)
+    pink = (cv2.subtract(red_and_blue, picture.green) >= 6) & (picture.green - picture.darkest < 3)
+    coloured = (picture.chroma >= _MIN_CHROMA) & (picture.chroma > darkness // 8)
+    stained = coloured & visible & (pink | grainy)
+    return opened(closed(stained, 5), 3) | opened(closed(grainy, 5), _MIN_COLOURLESS_UM / mpp)
+
+
+def _fat(picture: _Picture, visible: Mask, solid: Mask, noise: float, mpp: float) -> Mask:
+    """Fat is as clear as glass, but for a net of faint walls."""
+    depth = cv2.morphologyEx(picture.green, cv2.MORPH_BLACKHAT, square(5))
+    walls = (depth >= _MIN_WALL + int(5 * noise)) & visible
+    # Scratches are dark and grey, dust lies alone, and JPEG rings around every section.
+    walls &= (picture.darkest > 200) | (picture.chroma >= _MIN_CHROMA)
+    walls &= (local_share(walls, 9) > 0.07) & ~dilated(opened(solid, 7), 11)
+    net = opened(closed(walls | solid, _FAT_CELL_UM / mpp), _MIN_COLOURLESS_UM / mpp)
+    # A smudge on the glass is such a net too, but nowhere stained.
+    return pieces_with(net, solid | (picture.chroma >= _MIN_CHROMA), 0.02)
+
+
+def _doubts(
+    picture: _Picture, tissue: Mask, ink: Mask, visible: Mask, has_glass: bool, mpp: float
+) -> tuple[str, ...]:
+    area = np.count_nonzero(tissue)
+    inked = np.count_nonzero(ink)
+    covered = np.count_nonzero(ink & closed(tissue, 1000 / mpp)) if inked else 0
+    darkness = WHITE - picture.darkest
+    left_out = np.count_nonzero(opened(visible & ~tissue & (darkness > 60), 300 / mpp))
+    checks = {
+        "ink over tissue": covered > 0.01 * area,
+        "much ink": inked > 0.1 * area,
+        "no glass found": not has_glass,
+        "very little tissue": area * mpp**2 < 0.25e6 and area < 0.1 * tissue.size,
+        "very pale": np.count_nonzero(tissue & (darkness > 30)) < 0.05 * area,
+        "much left out that is not glass": left_out > 0.25 * area,
+    }
+    return tuple(doubt for doubt, holds in checks.items() if holds)

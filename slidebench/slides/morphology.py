@@ -1,0 +1,56 @@
+"""Operations on boolean masks. Windows are squares, whose `side` is in pixels."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+
+
+def square(side: float) -> NDArray[np.uint8]:
+    """The nearest odd size, so that the window has a centre."""
+    return np.ones((int(side) // 2 * 2 + 1,) * 2, np.uint8)
+
+
+def dilated(mask: Mask, side: float) -> Mask:
+    return cv2.dilate(mask.view(np.uint8), square(side)).view(np.bool_)
+
+
+def eroded(mask: Mask, side: float) -> Mask:
+    return cv2.erode(mask.view(np.uint8), square(side)).view(np.bool_)
+
+
+def opened(mask: Mask, side: float) -> Mask:
+    """The mask without its parts that are narrower than `side`."""
+    return dilated(eroded(mask, side), side)
+
+
+def closed(mask: Mask, side: float) -> Mask:
+    """The mask without its gaps that are narrower than `side`."""
+    return eroded(dilated(mask, side), side)
+
+
+def local_share(mask: Mask, side: float) -> NDArray[np.float32]:
+    return np.asarray(
+        cv2.boxFilter(mask.view(np.uint8), cv2.CV_32F, square(side).shape), np.float32
+    )
+
+
+def resized(mask: Mask, shape: tuple[int, ...]) -> Mask:
+    size = shape[1], shape[0]
+    return cv2.resize(mask.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT).view(
+        np.bool_
+    )
+
+
+def shrunk(image: NDArray[np.uint8], factor: float) -> NDArray[np.uint8]:
+    size = [max(1, round(side / factor)) for side in image.shape[1::-1]]
+    return np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def pieces_with(mask: Mask, marks: Mask, min_share: float) -> Mask:
+    """The connected pieces of the mask of which more than `min_share` is marked."""
+    count, labels = cv2.connectedComponents(mask.view(np.uint8))
+    areas = np.bincount(labels[mask], minlength=count)
+    marked = np.bincount(labels[mask & marks], minlength=count)
+    return np.asarray((marked > min_share * areas).take(labels))
