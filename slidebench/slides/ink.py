@@ -2,112 +2,134 @@
 trichrome as blue as a blue one. But ink lies on the coverslip, out of focus, so it absorbs light
 without adding grain."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.slides.blocks import WHITE, Pixels
-from slidebench.slides.morphology import (
-    Mask,
-    closed,
-    dilated,
-    opened,
-    pieces_with,
-    resized,
-    shrunk,
-)
+from slidebench.slides.blocks import WHITE
+from slidebench.slides.morphology import Mask, closed, dilated, opened, pieces_with, resized, shrunk
+from slidebench.slides.picture import Picture
 
 Plane = NDArray[np.float32]
 
-# Roughness is grain over optical density. Most tissue is above the last of these.
-_BARE_INK, _INK_OVER_TISSUE, _THIN_INK = 0.012, 0.03, 0.06
+# These are limits of roughness. Nearly all tissue is above the last.
+_BARE_INK = 0.012
+_INK_OVER_TISSUE = 0.03
+_THIN_INK = 0.06
+
 _FLARE = 8
+"""Stray light, in grey levels. It keeps the density of black finite."""
 _MAX_STROKE_UM = 2000
+_SPECKS_UM = 600
 _FRINGE_UM = 40
-_SPECKS_UM = 1200
-_MIN_SHARE = 0.1
+
+
+class _Channel(NamedTuple):
+    density: Plane
+    """The optical density, in natural logarithms."""
+    roughness: Plane
+    """The share of that density which is grain."""
 
 
 class _Pen(NamedTuple):
-    coloured: Mask
-    """What has this pen's colour, be it ink or not."""
-    likely: Mask
-    """What is ink, if the pen was used on this slide."""
-    certain: Mask
-    faint: Mask
+    hue: Mask
     """What has the pen's hue, however pale."""
+    coloured: Mask
+    """What has more of the pen's colour than this slide's tissue has."""
+    likely: Mask
+    """What of that is ink, if the pen was used on this slide."""
+    certain: Mask
+    """What of that is too smooth to be tissue."""
 
 
-def find_ink(balanced: Pixels, grain: Pixels, filler: Mask, mpp: float) -> Mask:
-    """`balanced` has white glass, and `grain` is its fine texture."""
-    # Strokes are wide, so half the resolution is enough.
-    light = shrunk(balanced, 2).astype(np.float32) + _FLARE
-    density = cv2.log((WHITE + _FLARE) / light)
-    mean_grain = cv2.blur(shrunk(cv2.multiply(grain, (4,) * 4), 2).astype(np.float32), (5, 5)) / 4
-    roughness = mean_grain / cv2.blur(light * (density + 0.1), (5, 5))
-    scanned = ~resized(filler, light.shape)
-    marked = cv2.extractChannel(cv2.max(density, density[..., [1, 0, 2]]), 0) > 0.08
-    ink = np.zeros_like(scanned)
-    for pen in _pens(density, roughness):
-        ink |= _strokes(pen, scanned, marked, 2 * mpp)
-    return dilated(resized(ink, balanced.shape), 2 * _FRINGE_UM / mpp)
+def find_ink(picture: Picture, black_filler: Mask, mpp: float) -> Mask:
+    """The picture's glass must be white."""
+    red, green, blue = map(_measure, picture.channels, picture.grain)
+    scanned = ~resized(black_filler, red.density.shape)
+    marked = scanned & ((red.density > 0.08) | (green.density > 0.08))
+    ink = np.zeros_like(marked)
+    for pen in _pens(red, green, blue):
+        ink |= _strokes(pen, marked, 2 * mpp)
+    return dilated(resized(ink, black_filler.shape), 2 * _FRINGE_UM / mpp)
 
 
-def _pens(density: Plane, roughness: Plane) -> list[_Pen]:
-    red, green, blue = cv2.split(density)
-    in_red, _, in_blue = cv2.split(roughness)
+def _measure(channel: NDArray[np.uint8], grain: NDArray[np.uint8]) -> _Channel:
+    """Strokes are wide, so half the resolution is enough."""
+    light = shrunk(channel, 2) + np.float32(_FLARE)
+    density = np.log((WHITE + _FLARE) / light)
+    mean_grain = shrunk(cv2.boxFilter(grain, -1, (2, 2), normalize=False), 2) / np.float32(4)
+    roughness = cv2.blur(mean_grain, (5, 5)) / cv2.blur(light * (density + 0.1), (5, 5))
+    return _Channel(density, np.asarray(roughness, np.float32))
+
+
+def _pens(*channels: _Channel) -> Iterator[_Pen]:
+    """Each pen is judged in a channel that it absorbs and eosin does not."""
+    (red, rough_in_red), (green, _), (blue, rough_in_blue) = channels
     least = np.minimum(np.minimum(red, green), blue)
     most = np.maximum(np.maximum(red, green), blue)
-    tissue = (in_red > _THIN_INK) & (most > 0.15)
+    plainly_tissue = (rough_in_red > _THIN_INK) & (most > 0.15)
 
-    def exceeds(amount: Plane, floor: float, margin: float) -> Mask:
-        usual = amount[::3, ::3][tissue[::3, ::3]]
-        return amount > max(floor, np.median(usual) + margin if len(usual) else 0)
+    def exceeds_tissue(amount: Plane, margin: float) -> Mask:
+        usual = amount[::3, ::3][plainly_tissue[::3, ::3]]
+        return amount > (float(np.median(usual)) if len(usual) else 0) + margin
 
-    redness, blueness = blue - red, red - green
+    # Blue and green pens absorb more red light than green.
+    blueness = red - green
+    is_blue = blueness > 0.15
+    is_deep_green = (blueness > 0.6) & (blue > 0.6 * green)
+    # Dense collagen in trichrome is as smooth as ink over tissue.
+    has_blue_stain = np.count_nonzero(is_blue & plainly_tissue) > 0.1 * plainly_tissue.sum()
+    limit = _BARE_INK if has_blue_stain else _INK_OVER_TISSUE
+    yield _Pen(
+        hue=blueness > 0,
+        coloured=(blueness > 0.03) & exceeds_tissue(blueness, 0.1),
+        likely=rough_in_red < 2 * limit,
+        certain=(is_blue & (rough_in_red < limit)) | (is_deep_green & (rough_in_red < 2 * limit)),
+    )
+    # A red pen absorbs blue light nearly as it does green. Eosin absorbs less of it, and DAB more.
+    redness = blue - red
+    is_red = (redness > 0.5 * (green - red)) & (blue < 1.15 * green) & (red < 1)
+    yield _Pen(
+        hue=redness > 0.6 * (green - red),
+        coloured=is_red & (redness > 0.12) & exceeds_tissue(redness, 0.2),
+        likely=rough_in_blue < _THIN_INK,
+        certain=((rough_in_blue < _BARE_INK) & (redness > 0.4))
+        | ((rough_in_blue < 1.5 * _INK_OVER_TISSUE) & (redness > 1.1)),
+    )
+    # A black pen absorbs every colour, where a stain lets one through.
     is_brown = (blue > green) & (redness > 0.25 * blue)
-    blue_or_green = _Pen(
-        coloured=exceeds(blueness, 0.03, 0.1) & (red > 0.1),
-        likely=in_red < 2 * _THIN_INK,
-        certain=(in_red < _INK_OVER_TISSUE) & (blueness > 0.15),
-        faint=blueness > 0,
+    is_dark = (least > 0.85) & ~is_brown
+    is_grey = least > 0.65 * most
+    yield _Pen(
+        hue=is_grey,
+        coloured=(least > 0.45) & (least > 0.42 * most) & exceeds_tissue(least, 0.3),
+        likely=(rough_in_red < _THIN_INK) & is_dark,
+        certain=((rough_in_red < _BARE_INK) & is_grey)
+        | ((rough_in_red < _INK_OVER_TISSUE) & is_dark),
     )
-    red_pen = _Pen(
-        coloured=exceeds(redness, 0.12, 0.2)
-        & (redness > 0.5 * (green - red))
-        & (blue < 1.15 * green),
-        likely=in_blue < _THIN_INK,
-        certain=(in_blue < _BARE_INK) & (redness > 0.4)
-        | (in_blue < _INK_OVER_TISSUE) & (redness > 1.1),
-        faint=redness > 0.6 * (green - red),
-    )
-    black = _Pen(
-        coloured=exceeds(least, 0.45, 0.3) & (least > 0.42 * most),
-        likely=(in_red < _THIN_INK) & (least > 0.8) & ~is_brown,
-        certain=(in_red < _BARE_INK) & (least > 0.6 * most)
-        | (in_red < _INK_OVER_TISSUE) & (least > 0.9) & ~is_brown,
-        faint=least > 0.7 * most,
-    )
-    return [blue_or_green, red_pen, black]
 
 
-def _strokes(pen: _Pen, scanned: Mask, marked: Mask, mpp: float) -> Mask:
-    coloured = pen.coloured & scanned
+def _strokes(pen: _Pen, marked: Mask, mpp: float) -> Mask:
+    """A stroke is judged whole, so its smooth parts give away those that lie over tissue."""
+    coloured = pen.coloured & marked
     coloured &= ~_wider_than_a_pen(coloured, mpp)
-    certain = opened(pen.certain & coloured, 3)
-    if not certain.any():
-        return certain
-    bodies = opened(closed(coloured, 3), 3)
-    ink = pieces_with(bodies, certain, _MIN_SHARE)
-    if ink.sum() > 0.25 * bodies.sum():
-        ink |= pieces_with(bodies, pen.likely, 2 * _MIN_SHARE)
+    shapes = opened(closed(coloured, 3), 3)
+    ink = pieces_with(shapes, pen.certain & coloured, 0.1)
+    if not ink.any():
+        return ink
+    was_used = np.count_nonzero(ink) > 0.25 * np.count_nonzero(shapes)
+    if was_used:
+        ink |= pieces_with(shapes, pen.likely, 0.2)
     ink |= coloured & dilated(ink, 7)
-    # A dry pen leaves specks along its stroke.
-    return ink | pieces_with(
-        marked & scanned & ~ink, pen.faint & dilated(ink, _SPECKS_UM / mpp), 0.5
-    )
+    if was_used:
+        # A dry pen leaves pale specks along its stroke.
+        rest = marked & ~ink
+        specks = pen.hue & dilated(ink, 2 * _SPECKS_UM / mpp) & ~opened(rest, 9)
+        ink |= pieces_with(rest, specks, 0.5)
+    return ink
 
 
 def _wider_than_a_pen(mask: Mask, mpp: float) -> Mask:

@@ -30,10 +30,10 @@ def closed(mask: Mask, side: float) -> Mask:
     return eroded(dilated(mask, side), side)
 
 
-def local_share(mask: Mask, side: float) -> NDArray[np.float32]:
-    return np.asarray(
-        cv2.boxFilter(mask.view(np.uint8), cv2.CV_32F, square(side).shape), np.float32
-    )
+def crowded(mask: Mask, side: int, min_share: float) -> Mask:
+    """Where the mask covers more than `min_share` of the window."""
+    share = cv2.blur(mask * np.uint8(255), (side, side))
+    return np.asarray(share > round(255 * min_share))
 
 
 def resized(mask: Mask, shape: tuple[int, ...]) -> Mask:
@@ -50,7 +50,6 @@ def shrunk(image: NDArray[np.uint8], factor: float) -> NDArray[np.uint8]:
 
 def pieces_with(mask: Mask, marks: Mask, min_share: float) -> Mask:
     """The connected pieces of the mask of which more than `min_share` is marked."""
-    count, labels = cv2.connectedComponents(mask.view(np.uint8))
-    areas = np.bincount(labels[mask], minlength=count)
-    marked = np.bincount(labels[mask & marks], minlength=count)
-    return np.asarray((marked > min_share * areas).take(labels))
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+    marked = np.bincount(labels[mask & marks], minlength=len(stats))
+    return np.asarray((marked > min_share * stats[:, cv2.CC_STAT_AREA])[labels])

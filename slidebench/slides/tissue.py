@@ -15,15 +15,16 @@ from slidebench.slides.ink import find_ink
 from slidebench.slides.morphology import (
     Mask,
     closed,
+    crowded,
     dilated,
     eroded,
-    local_share,
     opened,
     pieces_with,
     shrunk,
     square,
 )
 from slidebench.slides.overview import OVERVIEW_MPP
+from slidebench.slides.picture import Picture
 
 # These are in grey levels, once the glass is white.
 _MIN_CHROMA = 10
@@ -32,7 +33,8 @@ _MIN_GRAIN = 3
 _MIN_WALL = 4
 
 _FAT_CELL_UM = 110
-_MIN_COLOURLESS_UM = 200
+_MIN_FAT_UM = 200
+_MIN_COLOURLESS_UM = 120
 """Dust and the edge of a coverslip are colourless too, but narrower."""
 
 
@@ -50,25 +52,11 @@ class _Glass(NamedTuple):
     """The mean grain, in grey levels."""
 
 
-class _Picture:
-    """An image, and what is measured at each of its pixels."""
-
-    def __init__(self, pixels: Pixels) -> None:
-        self.pixels = pixels
-        self.red, self.green, self.blue = cv2.split(pixels)
-        self.darkest = np.minimum(np.minimum(self.red, self.green), self.blue)
-        self.brightest = np.maximum(np.maximum(self.red, self.green), self.blue)
-        self.chroma = self.brightest - self.darkest
-        # A median follows edges and slopes, so what it misses is fine texture alone.
-        self.grain = np.asarray(cv2.absdiff(pixels, cv2.medianBlur(pixels, 3)), np.uint8)
-        self.green_grain = cv2.extractChannel(self.grain, 1)
-
-
 def find_tissue(overview: Pixels, mpp: float) -> Tissue:
     """`mpp` is the overview's."""
     if mpp < 0.95 * OVERVIEW_MPP:
         overview, mpp = shrunk(overview, OVERVIEW_MPP / mpp), OVERVIEW_MPP
-    picture = _Picture(overview)
+    picture = Picture(cv2.split(overview))
     if _is_dark_field(picture):
         detail = "its background is dark, as in fluorescence"
         raise SlideError("not a brightfield scan", detail, is_final=True)
@@ -76,9 +64,11 @@ def find_tissue(overview: Pixels, mpp: float) -> Tissue:
     glass = _find_glass(picture)
     noise = glass.noise if glass else 0
     if glass:
-        gains = np.diag(WHITE / np.array(glass.colour))
-        picture = _Picture(np.asarray(cv2.transform(overview, gains), np.uint8))
-    ink = find_ink(picture.pixels, picture.grain, black_filler, mpp)
+        picture = Picture(
+            cv2.convertScaleAbs(channel, alpha=WHITE / level)
+            for channel, level in zip(picture.channels, glass.colour, strict=True)
+        )
+    ink = find_ink(picture, black_filler, mpp)
     visible = ~(ink | black_filler)
     solid = _solid_tissue(picture, visible, noise, mpp)
     tissue = (solid | _fat(picture, visible, solid, noise, mpp)) & visible
@@ -86,40 +76,46 @@ def find_tissue(overview: Pixels, mpp: float) -> Tissue:
     return Tissue(tissue.view(np.uint8), doubts)
 
 
-def _is_dark_field(picture: _Picture) -> bool:
+def _is_dark_field(picture: Picture) -> bool:
     """Inside black filler, a brightfield scan is solid and passes some light of every colour.
     Fluorescence is speckled, or of pure colours, and fades into its background."""
-    dark = picture.brightest < 50
+    dark = (picture.brightest < 50) | (picture.darkest < 4)
     if np.count_nonzero(dark) < 0.25 * dark.size:
         return False
-    floor = int(np.median(picture.brightest[dark][::7])) + 10
+    floor = int(np.median(picture.darkest[dark][::7])) + 10
     solid = eroded((picture.darkest > floor) & ~dark, 5)
     return bool(np.count_nonzero(solid) <= 0.5 * np.count_nonzero(picture.brightest > floor))
 
 
-def _find_glass(picture: _Picture) -> _Glass | None:
+def _find_glass(picture: Picture) -> _Glass | None:
     """Glass is the smooth, pale surface beside the tissue. Farther off there may be filler."""
-    spread = cv2.morphologyEx(cv2.blur(picture.green, (3, 3)), cv2.MORPH_GRADIENT, square(5))
-    clear = (spread <= 5) & (picture.darkest > 130) & (picture.chroma < 40)
-    if np.count_nonzero(clear) < 0.005 * clear.size:
+    pale = (picture.darkest > 130) & (picture.chroma < 40)
+    grain = cv2.boxFilter(picture.green_grain, -1, (7, 7), normalize=False)
+    # Pale tissue would pass for noisy glass, so the smoothest surface has the first claim.
+    for mean_grain in (1, 2, 3):
+        smooth = grain <= mean_grain * 7 * 7
+        clear = eroded(pale & smooth, 7)
+        if np.count_nonzero(clear) > 0.002 * clear.size:
+            break
+    else:
         return None
-    beside = clear & dilated(local_share(picture.green_grain >= 6, 5) > 0.25, 41)
+    beside = clear & dilated(opened(~smooth, 9), 41)
     near = beside if np.count_nonzero(beside) >= 50 else clear
     # Pure white is filler too, unless there is little else.
     scanned = picture.darkest < WHITE - 1
     if np.count_nonzero(near & scanned) > 0.25 * np.count_nonzero(near):
         near, clear = near & scanned, clear & scanned
-    where = np.flatnonzero(near)
-    sample = picture.pixels.reshape(-1, 3)[where[:: 1 + len(where) // 20_000]]
+    step = 1 + np.count_nonzero(near) // 20_000
+    sample = np.stack([channel[near][::step] for channel in picture.channels], axis=1)
     # The brighter half, in case pale tissue is among it.
     brightness = sample.min(axis=1)
     colour = np.median(sample[brightness >= np.median(brightness)], axis=0)
     return _Glass(tuple(colour), cv2.mean(picture.green_grain, clear.view(np.uint8))[0])
 
 
-def _solid_tissue(picture: _Picture, visible: Mask, noise: float, mpp: float) -> Mask:
+def _solid_tissue(picture: Picture, visible: Mask, noise: float, mpp: float) -> Mask:
     darkness = WHITE - picture.darkest
-    grainy = local_share(picture.green_grain >= _MIN_GRAIN + int(2 * noise), 7) > 0.2
+    grainy = crowded(picture.green_grain >= _MIN_GRAIN + int(2 * noise), 7, 0.2)
     grainy &= visible & (darkness > _MIN_DARKNESS)
     # Haematoxylin and eosin both absorb green most. They count without grain, as in colloid.
     red_and_blue = cv2.addWeighted(picture.red, 0.5, picture.blue, 0.5, 0)
@@ -129,28 +125,29 @@ def _solid_tissue(picture: _Picture, visible: Mask, noise: float, mpp: float) ->
     return opened(closed(stained, 5), 3) | opened(closed(grainy, 5), _MIN_COLOURLESS_UM / mpp)
 
 
-def _fat(picture: _Picture, visible: Mask, solid: Mask, noise: float, mpp: float) -> Mask:
+def _fat(picture: Picture, visible: Mask, solid: Mask, noise: float, mpp: float) -> Mask:
     """Fat is as clear as glass, but for a net of faint walls."""
     depth = cv2.morphologyEx(picture.green, cv2.MORPH_BLACKHAT, square(5))
     walls = (depth >= _MIN_WALL + int(5 * noise)) & visible
     # Scratches are dark and grey, dust lies alone, and JPEG rings around every section.
     walls &= (picture.darkest > 200) | (picture.chroma >= _MIN_CHROMA)
-    walls &= (local_share(walls, 9) > 0.07) & ~dilated(opened(solid, 7), 11)
-    net = opened(closed(walls | solid, _FAT_CELL_UM / mpp), _MIN_COLOURLESS_UM / mpp)
+    walls &= crowded(walls, 9, 0.08) & ~dilated(opened(solid, 7), 11)
+    net = opened(closed(walls | solid, _FAT_CELL_UM / mpp), _MIN_FAT_UM / mpp)
     # A smudge on the glass is such a net too, but nowhere stained.
     return pieces_with(net, solid | (picture.chroma >= _MIN_CHROMA), 0.02)
 
 
 def _doubts(
-    picture: _Picture, tissue: Mask, ink: Mask, visible: Mask, has_glass: bool, mpp: float
+    picture: Picture, tissue: Mask, ink: Mask, visible: Mask, has_glass: bool, mpp: float
 ) -> tuple[str, ...]:
     area = np.count_nonzero(tissue)
     inked = np.count_nonzero(ink)
-    covered = np.count_nonzero(ink & closed(tissue, 1000 / mpp)) if inked else 0
+    cut_by_ink_um = np.count_nonzero(ink & dilated(tissue, 3)) * mpp
     darkness = WHITE - picture.darkest
-    left_out = np.count_nonzero(opened(visible & ~tissue & (darkness > 60), 300 / mpp))
+    stained = (darkness > 60) & (picture.chroma >= _MIN_CHROMA)
+    left_out = np.count_nonzero(opened(stained & visible & ~tissue, 300 / mpp))
     checks = {
-        "ink over tissue": covered > 0.01 * area,
+        "ink over tissue": cut_by_ink_um > 1000,
         "much ink": inked > 0.1 * area,
         "no glass found": not has_glass,
         "very little tissue": area * mpp**2 < 0.25e6 and area < 0.1 * tissue.size,

@@ -1,0 +1,22 @@
+"""An overview, with what the tissue and ink rules measure at each of its pixels."""
+
+from collections.abc import Iterable
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Picture:
+    def __init__(self, channels: Iterable[ArrayLike]) -> None:
+        self.channels = [np.asarray(channel, np.uint8) for channel in channels]
+        self.red, self.green, self.blue = self.channels
+        self.darkest = np.minimum(np.minimum(self.red, self.green), self.blue)
+        self.brightest = np.maximum(np.maximum(self.red, self.green), self.blue)
+        self.chroma = self.brightest - self.darkest
+        # A median follows edges and slopes, so what it misses is fine texture alone.
+        self.grain = [
+            np.asarray(cv2.absdiff(channel, cv2.medianBlur(channel, 3)), np.uint8)
+            for channel in self.channels
+        ]
+        self.green_grain = self.grain[1]
