@@ -1,9 +1,10 @@
 """What the tissue detector keeps of real images, and how long it takes.
 
-    python benchmarks/tissue.py DATA [--earlier TISSUE.py] [--pictures FOLDER]
+    python benchmarks/tissue.py DATA [--earlier TISSUE.py] [--pen-slides FOLDER] [--pictures FOLDER]
 
 DATA holds `overviews`, `slides` and `panda`, which docs/tissue.md describes. TISSUE.py is another
-version of slidebench/slides/tissue.py, to compare with. The ink masks are HistoQC's authors'. The
+version of slidebench/slides/tissue.py, to compare with. `--pen-slides` names the thumbnails of
+PenAnnotationExtractor. The ink masks are HistoQC's authors'. The
 outlines below are model-labelled: a language model drew them by eye on the bare images.
 """
 
@@ -133,6 +134,19 @@ def mosaic(folder):
     return image, tile_shares(row[..., 1] < 220, image.shape, MPP) > 0.5
 
 
+def score_pen_slide(detector, path):
+    """[ink, tissue] x [tiles kept, tiles]. These thumbnails have no ink masks, so plain colour
+    rules label the clear cases: nearly black or deep blue, and pink with no such pixel near."""
+    image, mpp = read(path), 20
+    red, green, blue = cv2.split(image.astype("int16"))
+    ink = ((image.max(axis=2) < 90) | (blue > red + 70)).astype("uint8")
+    pink = (np.minimum(red, blue) > green + 10) & (red > 140)
+    near_ink = tile_shares(cv2.dilate(ink, np.ones((9, 9))), image.shape, mpp) > 0
+    ink, pink = (tile_shares(mask, image.shape, mpp) > 0.5 for mask in (ink, pink))
+    kept = kept_tiles(detector, image, mpp)
+    return np.array([[(kept & tiles).sum(), tiles.sum()] for tiles in (ink, pink & ~near_ink)])
+
+
 def he_images(data):
     """The name, overview and scale of each real H&E file, and its ink mask if it has one."""
     for name, mpp in SLIDES.items():
@@ -171,6 +185,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--earlier")
+    parser.add_argument("--pen-slides", type=Path)
     parser.add_argument("--pictures", type=Path)
     options = parser.parse_args()
     cv2.setNumThreads(1)
@@ -188,6 +203,11 @@ def main():
         show(title, rows, *columns)
         kept = sum((kept_tiles(detector, image, MPP) & tiles).sum() for image, tiles in mosaics)
         print("PANDA mosaics:", share(kept, sum(tiles.sum() for _, tiles in mosaics)))
+        if options.pen_slides:
+            # Every eighth was at hand while the limits were set.
+            files = [f for f in options.pen_slides.glob("*.jpg") if int(f.stem[-5:]) % 8 != 1]
+            ink, tissue = sum(score_pen_slide(detector, file) for file in files)
+            print(f"{len(files)} held-out pen slides: ink {share(*ink)}, tissue {share(*tissue)}")
         started = process_time()
         detector(large, MPP)
         print(f"{large.size / 3e6:.1f} megapixels with ink: {process_time() - started:.2f} s\n")
@@ -203,8 +223,11 @@ def main():
             now, before = (kept_tiles(detector, image, mpp) for detector in detectors.values())
             if ink is not None:
                 before &= tile_shares(ink, image.shape, mpp) == 0
-            rows.append([name, share((now & before).sum(), before.sum()), now.sum()])
-        show("H&E", rows, "Earlier ink-free tiles kept", "Tiles now")
+            rows.append([name, share((now & before).sum(), before.sum()), ""])
+            if name in OUTLINES:
+                before &= ~labelled_tiles(data / "overviews" / name, image.shape, mpp)[2]
+                rows[-1][2] = share((now & before).sum(), before.sum())
+        show("H&E", rows, "Earlier ink-free tiles kept", "Of those that touch the outline")
     if options.pictures:
         save_pictures(data, options.pictures)
 

@@ -60,17 +60,20 @@ def _measure(channel: NDArray[np.uint8], grain: NDArray[np.uint8]) -> _Channel:
     """Strokes are wide, so half the resolution is enough."""
     light = shrunk(channel, 2) + np.float32(_FLARE)
     density = np.log((WHITE + _FLARE) / light)
-    mean_grain = shrunk(cv2.boxFilter(grain, -1, (2, 2), normalize=False), 2) / np.float32(4)
+    # The grain is counted in quarters, lest faint grain be rounded away.
+    mean_grain = shrunk(np.minimum(grain, 63) * np.uint8(4), 2) / np.float32(4)
     roughness = cv2.blur(mean_grain, (5, 5)) / cv2.blur(light * (density + 0.1), (5, 5))
     return _Channel(density, np.asarray(roughness, np.float32))
 
 
 def _pens(*channels: _Channel) -> Iterator[_Pen]:
     """Each pen is judged in a channel that it absorbs and eosin does not."""
-    (red, rough_in_red), (green, _), (blue, rough_in_blue) = channels
+    (red, rough_in_red), (green, rough_in_green), (blue, rough_in_blue) = channels
     least = np.minimum(np.minimum(red, green), blue)
     most = np.maximum(np.maximum(red, green), blue)
-    plainly_tissue = (rough_in_red > _THIN_INK) & (most > 0.15)
+    roughest = np.maximum(rough_in_red, rough_in_green)
+    plainly_tissue = (roughest > _THIN_INK) & (most > 0.15)
+    is_bare = roughest < _BARE_INK
 
     def exceeds_tissue(amount: Plane, margin: float) -> Mask:
         usual = amount[::3, ::3][plainly_tissue[::3, ::3]]
@@ -80,15 +83,13 @@ def _pens(*channels: _Channel) -> Iterator[_Pen]:
     blueness = red - green
     is_blue = blueness > 0.15
     is_deep_green = (blueness > 0.6) & (blue > 0.6 * green)
-    # Dense collagen in trichrome is as smooth as ink over tissue.
-    has_blue_stain = np.count_nonzero(is_blue & plainly_tissue) > 0.1 * plainly_tissue.sum()
-    limit = _BARE_INK if has_blue_stain else _INK_OVER_TISSUE
-    yield _Pen(
-        hue=blueness > 0,
-        coloured=(blueness > 0.03) & exceeds_tissue(blueness, 0.1),
-        likely=rough_in_red < 2 * limit,
-        certain=(is_blue & (rough_in_red < limit)) | (is_deep_green & (rough_in_red < 2 * limit)),
-    )
+    # Dense collagen is as smooth as ink over tissue, so on trichrome only bare ink is told.
+    if np.count_nonzero(is_blue & plainly_tissue) > 0.1 * np.count_nonzero(plainly_tissue):
+        likely = certain = is_blue & is_bare
+    else:
+        likely = rough_in_red < _THIN_INK
+        certain = (is_blue & (rough_in_red < _INK_OVER_TISSUE)) | (is_deep_green & likely)
+    yield _Pen(blueness > 0, (blueness > 0.03) & exceeds_tissue(blueness, 0.1), likely, certain)
     # A red pen absorbs blue light nearly as it does green. Eosin absorbs less of it, and DAB more.
     redness = blue - red
     is_red = (redness > 0.5 * (green - red)) & (blue < 1.15 * green) & (red < 1)
@@ -107,8 +108,7 @@ def _pens(*channels: _Channel) -> Iterator[_Pen]:
         hue=is_grey,
         coloured=(least > 0.45) & (least > 0.42 * most) & exceeds_tissue(least, 0.3),
         likely=(rough_in_red < _THIN_INK) & is_dark,
-        certain=((rough_in_red < _BARE_INK) & is_grey)
-        | ((rough_in_red < _INK_OVER_TISSUE) & is_dark),
+        certain=(is_bare & is_grey) | ((roughest < _INK_OVER_TISSUE) & is_dark),
     )
 
 

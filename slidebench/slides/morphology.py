@@ -52,4 +52,6 @@ def pieces_with(mask: Mask, marks: Mask, min_share: float) -> Mask:
     """The connected pieces of the mask of which more than `min_share` is marked."""
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
     marked = np.bincount(labels[mask & marks], minlength=len(stats))
-    return np.asarray((marked > min_share * stats[:, cv2.CC_STAT_AREA])[labels])
+    return np.asarray(
+        (marked > min_share * stats[:, cv2.CC_STAT_AREA])[np.asarray(labels, np.int32)]
+    )

@@ -93,13 +93,12 @@ def _find_glass(picture: Picture) -> _Glass | None:
     grain = cv2.boxFilter(picture.green_grain, -1, (7, 7), normalize=False)
     # Pale tissue would pass for noisy glass, so the smoothest surface has the first claim.
     for mean_grain in (1, 2, 3):
-        smooth = grain <= mean_grain * 7 * 7
-        clear = eroded(pale & smooth, 7)
+        clear = eroded(pale & (grain <= mean_grain * 7 * 7), 7)
         if np.count_nonzero(clear) > 0.002 * clear.size:
             break
     else:
         return None
-    beside = clear & dilated(opened(~smooth, 9), 41)
+    beside = clear & dilated(opened(crowded(picture.green_grain >= _MIN_GRAIN, 9, 0.08), 17), 41)
     near = beside if np.count_nonzero(beside) >= 50 else clear
     # Pure white is filler too, unless there is little else.
     scanned = picture.darkest < WHITE - 1
@@ -107,9 +106,9 @@ def _find_glass(picture: Picture) -> _Glass | None:
         near, clear = near & scanned, clear & scanned
     step = 1 + np.count_nonzero(near) // 20_000
     sample = np.stack([channel[near][::step] for channel in picture.channels], axis=1)
-    # The brighter half, in case pale tissue is among it.
+    # The brightest quarter, in case pale tissue is among it.
     brightness = sample.min(axis=1)
-    colour = np.median(sample[brightness >= np.median(brightness)], axis=0)
+    colour = np.median(sample[brightness >= np.quantile(brightness, 0.75)], axis=0)
     return _Glass(tuple(colour), cv2.mean(picture.green_grain, clear.view(np.uint8))[0])
 
 
