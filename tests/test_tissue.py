@@ -114,6 +114,20 @@ def test_a_pen_on_the_glass_does_not_cost_tissue_of_its_colour(pen, stain):
     assert found.doubts == ("much ink",)
 
 
+def test_a_long_line_of_ink_is_left_out_of_rough_tissue():
+    stroke = ring(105, 14)
+    image = inked(stained(STAINS["H&E"], roughness=0.2), stroke, "blue")
+    mask = find(image, mpp=20).mask
+    assert not mask[stroke].any() and mask[~grown(stroke, 8)].all()
+
+
+def test_a_core_that_crosses_a_broad_blurred_stroke_is_kept_beyond_it():
+    core = area(np.s_[116:140, 160:250])
+    image = np.where(core[..., None], stained(STAINS["H&E"]), GLASS)
+    amount = cv2.GaussianBlur(ring(50, 24).astype(float), (0, 0), 8)[..., None]
+    assert find(image * 0.15**amount).mask[118:138, 220:248].all()
+
+
 def test_colloid_and_a_lake_of_blood_are_tissue_without_grain():
     image = slide()
     image[80:180, 80:180] = (235, 190, 215)

@@ -2,7 +2,6 @@
 trichrome as blue as a blue one. But ink lies on the coverslip, out of focus, so it absorbs light
 without adding grain."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import cv2
@@ -15,23 +14,37 @@ from slidebench.slides.picture import Picture
 
 Plane = NDArray[np.float32]
 
-# These are limits of roughness. Nearly all tissue is above the last.
+# These are limits of roughness. Most tissue is above the last.
 _BARE_INK = 0.012
 _INK_OVER_TISSUE = 0.03
 _THIN_INK = 0.06
 
+_SHRINK = 2
+"""Strokes are wide, so half the resolution is enough."""
 _FLARE = 8
 """Stray light, in grey levels. It keeps the density of black finite."""
 _MAX_STROKE_UM = 2000
+_LONG_LINE_UM = 3000
 _SPECKS_UM = 600
 _FRINGE_UM = 40
 
 
-class _Channel(NamedTuple):
-    density: Plane
-    """The optical density, in natural logarithms."""
-    roughness: Plane
-    """The share of that density which is grain."""
+class _Density:
+    """The optical density of each colour, and its roughness: the share of it that is grain."""
+
+    def __init__(self, picture: Picture) -> None:
+        self.red, self.rough_in_red = _measure(picture.red, picture.grain[0])
+        self.green, rough_in_green = _measure(picture.green, picture.grain[1])
+        self.blue, self.rough_in_blue = _measure(picture.blue, picture.grain[2])
+        self.least = np.minimum(np.minimum(self.red, self.green), self.blue)
+        self.most = np.maximum(np.maximum(self.red, self.green), self.blue)
+        self.roughness = np.maximum(self.rough_in_red, rough_in_green)
+        self.is_tissue = (self.roughness > _THIN_INK) & (self.most > 0.15)
+
+    def usual(self, amount: Plane) -> float:
+        """The median over what is plainly tissue."""
+        sample = amount[::3, ::3][self.is_tissue[::3, ::3]]
+        return float(np.median(sample)) if len(sample) else 0
 
 
 class _Pen(NamedTuple):
@@ -47,68 +60,67 @@ class _Pen(NamedTuple):
 
 def find_ink(picture: Picture, black_filler: Mask, mpp: float) -> Mask:
     """The picture's glass must be white."""
-    red, green, blue = map(_measure, picture.channels, picture.grain)
-    scanned = ~resized(black_filler, red.density.shape)
-    marked = scanned & ((red.density > 0.08) | (green.density > 0.08))
+    density = _Density(picture)
+    marked = (density.most > 0.08) & ~resized(black_filler, density.most.shape)
     ink = np.zeros_like(marked)
-    for pen in _pens(red, green, blue):
-        ink |= _strokes(pen, marked, 2 * mpp)
+    for pen in (_blue_or_green_pen(density, _SHRINK * mpp), _red_pen(density), _black_pen(density)):
+        ink |= _strokes(pen, marked, _SHRINK * mpp)
     return dilated(resized(ink, black_filler.shape), 2 * _FRINGE_UM / mpp)
 
 
-def _measure(channel: NDArray[np.uint8], grain: NDArray[np.uint8]) -> _Channel:
-    """Strokes are wide, so half the resolution is enough."""
-    light = shrunk(channel, 2) + np.float32(_FLARE)
+def _measure(channel: NDArray[np.uint8], grain: NDArray[np.uint8]) -> tuple[Plane, Plane]:
+    light = shrunk(channel, _SHRINK) + np.float32(_FLARE)
     density = np.log((WHITE + _FLARE) / light)
     # The grain is counted in quarters, lest faint grain be rounded away.
-    mean_grain = shrunk(np.minimum(grain, 63) * np.uint8(4), 2) / np.float32(4)
+    mean_grain = shrunk(np.minimum(grain, 63) * np.uint8(4), _SHRINK) / np.float32(4)
     roughness = cv2.blur(mean_grain, (5, 5)) / cv2.blur(light * (density + 0.1), (5, 5))
-    return _Channel(density, np.asarray(roughness, np.float32))
+    return density, np.asarray(roughness, np.float32)
 
 
-def _pens(*channels: _Channel) -> Iterator[_Pen]:
-    """Each pen is judged in a channel that it absorbs and eosin does not."""
-    (red, rough_in_red), (green, rough_in_green), (blue, rough_in_blue) = channels
-    least = np.minimum(np.minimum(red, green), blue)
-    most = np.maximum(np.maximum(red, green), blue)
-    roughest = np.maximum(rough_in_red, rough_in_green)
-    plainly_tissue = (roughest > _THIN_INK) & (most > 0.15)
-    is_bare = roughest < _BARE_INK
-
-    def exceeds_tissue(amount: Plane, margin: float) -> Mask:
-        usual = amount[::3, ::3][plainly_tissue[::3, ::3]]
-        return amount > (float(np.median(usual)) if len(usual) else 0) + margin
-
-    # Blue and green pens absorb more red light than green.
-    blueness = red - green
+def _blue_or_green_pen(density: _Density, mpp: float) -> _Pen:
+    """It absorbs more red light than green, unlike H&E."""
+    blueness = density.red - density.green
     is_blue = blueness > 0.15
-    is_deep_green = (blueness > 0.6) & (blue > 0.6 * green)
-    # Dense collagen is as smooth as ink over tissue, so on trichrome only bare ink is told.
-    if np.count_nonzero(is_blue & plainly_tissue) > 0.1 * np.count_nonzero(plainly_tissue):
-        likely = certain = is_blue & is_bare
+    coloured = (blueness > 0.03) & (blueness > density.usual(blueness) + 0.1)
+    likely = density.rough_in_red < _THIN_INK
+    if _is_all_long_lines(coloured, mpp):
+        certain = is_blue & likely
+    elif np.count_nonzero(is_blue & density.is_tissue) > 0.1 * np.count_nonzero(density.is_tissue):
+        # The stain is blue, and dense collagen in trichrome is as smooth as ink over tissue.
+        certain = likely = is_blue & (density.roughness < _BARE_INK)
     else:
-        likely = rough_in_red < _THIN_INK
-        certain = (is_blue & (rough_in_red < _INK_OVER_TISSUE)) | (is_deep_green & likely)
-    yield _Pen(blueness > 0, (blueness > 0.03) & exceeds_tissue(blueness, 0.1), likely, certain)
-    # A red pen absorbs blue light nearly as it does green. Eosin absorbs less of it, and DAB more.
-    redness = blue - red
-    is_red = (redness > 0.5 * (green - red)) & (blue < 1.15 * green) & (red < 1)
-    yield _Pen(
-        hue=redness > 0.6 * (green - red),
-        coloured=is_red & (redness > 0.12) & exceeds_tissue(redness, 0.2),
-        likely=rough_in_blue < _THIN_INK,
-        certain=((rough_in_blue < _BARE_INK) & (redness > 0.4))
-        | ((rough_in_blue < 1.5 * _INK_OVER_TISSUE) & (redness > 1.1)),
+        greener_than_a_stain = (blueness > 0.6) & (density.blue > 0.6 * density.green)
+        certain = is_blue & (density.rough_in_red < _INK_OVER_TISSUE)
+        certain |= greener_than_a_stain & likely
+    return _Pen(blueness > 0, coloured, likely, certain)
+
+
+def _red_pen(density: _Density) -> _Pen:
+    """It absorbs blue light nearly as it does green. Eosin absorbs less of it, and DAB more."""
+    redness, pinkness = density.blue - density.red, density.green - density.red
+    is_red = (redness > 0.5 * pinkness) & (density.blue < 1.15 * density.green) & (density.red < 1)
+    redder_than_blood = redness > 1.1
+    return _Pen(
+        hue=redness > 0.6 * pinkness,
+        coloured=is_red & (redness > max(0.12, density.usual(redness) + 0.2)),
+        likely=density.rough_in_blue < _THIN_INK,
+        certain=((redness > 0.4) & (density.rough_in_blue < _BARE_INK))
+        | (redder_than_blood & (density.rough_in_blue < 1.5 * _INK_OVER_TISSUE)),
     )
-    # A black pen absorbs every colour, where a stain lets one through.
-    is_brown = (blue > green) & (redness > 0.25 * blue)
+
+
+def _black_pen(density: _Density) -> _Pen:
+    """It absorbs every colour, where a stain lets one through."""
+    least, most = density.least, density.most
+    is_brown = (density.blue > density.green) & (density.red < 0.75 * density.blue)
     is_dark = (least > 0.85) & ~is_brown
     is_grey = least > 0.65 * most
-    yield _Pen(
+    return _Pen(
         hue=is_grey,
-        coloured=(least > 0.45) & (least > 0.42 * most) & exceeds_tissue(least, 0.3),
-        likely=(rough_in_red < _THIN_INK) & is_dark,
-        certain=(is_bare & is_grey) | ((roughest < _INK_OVER_TISSUE) & is_dark),
+        coloured=(least > 0.42 * most) & (least > max(0.45, density.usual(least) + 0.3)),
+        likely=is_dark & (density.rough_in_red < _THIN_INK),
+        certain=(is_grey & (density.roughness < _BARE_INK))
+        | (is_dark & (density.roughness < _INK_OVER_TISSUE)),
     )
 
 
@@ -127,9 +139,17 @@ def _strokes(pen: _Pen, marked: Mask, mpp: float) -> Mask:
     if was_used:
         # A dry pen leaves pale specks along its stroke.
         rest = marked & ~ink
-        specks = pen.hue & dilated(ink, 2 * _SPECKS_UM / mpp) & ~opened(rest, 9)
-        ink |= pieces_with(rest, specks, 0.5)
+        suspect = pen.hue & dilated(ink, 2 * _SPECKS_UM / mpp)
+        ink |= suspect & pieces_with(rest & ~opened(rest, 9), suspect, 0.5)
     return ink
+
+
+def _is_all_long_lines(mask: Mask, mpp: float) -> bool:
+    """A stain is scattered through the tissue, where a pen leaves only long, solid lines."""
+    _, _, stats, _ = cv2.connectedComponentsWithStats(opened(mask, 3).view(np.uint8))
+    _, _, width, height, area = stats[1:].T
+    is_long = np.maximum(width, height) * mpp > _LONG_LINE_UM
+    return bool(area[is_long].sum() > 0.75 * np.count_nonzero(mask))
 
 
 def _wider_than_a_pen(mask: Mask, mpp: float) -> Mask:

@@ -89,7 +89,7 @@ def _is_dark_field(picture: Picture) -> bool:
 
 def _find_glass(picture: Picture) -> _Glass | None:
     """Glass is the smooth, pale surface beside the tissue. Farther off there may be filler."""
-    pale = (picture.darkest > 130) & (picture.chroma < 40)
+    pale = (picture.darkest > 130) & (picture.chroma < 30)
     grain = cv2.boxFilter(picture.green_grain, -1, (7, 7), normalize=False)
     # Pale tissue would pass for noisy glass, so the smoothest surface has the first claim.
     for mean_grain in (1, 2, 3):
