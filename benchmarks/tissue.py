@@ -207,7 +207,7 @@ def main():
             # Every eighth was at hand while the limits were set.
             files = [f for f in options.pen_slides.glob("*.jpg") if int(f.stem[-5:]) % 8 != 1]
             ink, tissue = sum(score_pen_slide(detector, file) for file in files)
-            print(f"{len(files)} held-out pen slides: ink {share(*ink)}, tissue {share(*tissue)}")
+            print(f"{len(files)} pen slides: ink {share(*ink)}, tissue {share(*tissue)}")
         started = process_time()
         detector(large, MPP)
         print(f"{large.size / 3e6:.1f} megapixels with ink: {process_time() - started:.2f} s\n")
