@@ -128,9 +128,10 @@ def test_a_core_that_crosses_a_broad_blurred_stroke_is_kept_beyond_it():
     assert find(image * 0.15**amount).mask[118:138, 220:248].all()
 
 
-def test_colloid_and_a_lake_of_blood_are_tissue_without_grain():
+def test_colloid_a_fold_and_a_lake_of_blood_are_tissue_without_grain():
     image = slide()
     image[80:180, 80:180] = (235, 190, 215)
+    image[48:70, 48:208] = (115, 25, 52)
     assert_finds(image, area(SECTION))
     image[SECTION] = STAINS["blood"]
     assert find(image, mpp=16).mask[SECTION].mean() > 0.98

@@ -99,12 +99,14 @@ def _red_pen(density: _Density) -> _Pen:
     """It absorbs blue light nearly as it does green. Eosin absorbs less of it, and DAB more."""
     redness, pinkness = density.blue - density.red, density.green - density.red
     is_red = (redness > 0.5 * pinkness) & (density.blue < 1.15 * density.green) & (density.red < 1)
+    # A fold in the section is smooth and red too, but darker.
+    bright_red = (redness > 0.4) & (density.red < 0.4)
     redder_than_blood = redness > 1.1
     return _Pen(
         hue=redness > 0.6 * pinkness,
         coloured=is_red & (redness > max(0.12, density.usual(redness) + 0.2)),
         likely=density.rough_in_blue < _THIN_INK,
-        certain=((redness > 0.4) & (density.rough_in_blue < _BARE_INK))
+        certain=(bright_red & (density.rough_in_blue < _BARE_INK))
         | (redder_than_blood & (density.rough_in_blue < 1.5 * _INK_OVER_TISSUE)),
     )
 
