@@ -87,8 +87,9 @@ def failure(path, *classes):
 
 def test_a_stored_task_of_version_3():
     stored = Path(__file__).parent / "stored" / "task_v3" / "task.yaml"
-    assert parse_task(read_yaml(stored)).masks == Masks(
-        path="regions/", classes=("Tumor", "-Necrosis", "2"), tissue_only=True
+    task = parse_task(read_yaml(stored))
+    assert task.override_mpp and task.masks == Masks(
+        path="regions/", classes=("Tumor", "-Necrosis", "2"), tissue_only=True, others="detect"
     )
     start = "table: t.csv\ncolumns: {slide: s}\nmasks: m\n"
     Path("t.yaml").write_text(start + "slides: s")
@@ -243,6 +244,8 @@ def test_only_qupath_counts_from_the_corner_of_the_scanned_area():
     moved = np.roll(ONLY_A, (3, 5), axis=(0, 1))
     assert np.array_equal(read(geojson(feature(A)), origin=(500, 300)), moved)
     trident = feature(A) | {"properties": {"tissue_id": 0}}
+    with pytest.raises(SlideError, match="several scenes"):
+        read(geojson(feature(A)), origin=None)
     assert np.array_equal(read(geojson(trident), origin=(500, 300)), ONLY_A)
     assert np.array_equal(read(asap(("Polygon", "None", ring(A))), origin=(500, 300)), ONLY_A)
 

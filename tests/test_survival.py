@@ -99,8 +99,8 @@ def assert_nothing_torn(folder):
             json.loads(file.read_bytes())
         elif file.suffix == ".pt":
             torch.load(file, weights_only=True)
-    if results := sorted(file.name for file in files if "results" in file.parts):
-        assert results == sorted(file.name for file in shown("clean/results"))
+    results = sorted(file.name for file in files if "results" in file.parts)
+    assert results in ([], ["contact-sheet.html"], sorted(f.name for f in shown("clean/results")))
 
 
 def assert_resumes(folder):

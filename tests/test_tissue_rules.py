@@ -39,6 +39,7 @@ def earlier():
 def test_only_the_missing_tiles_are_encoded_and_nothing_is_lost(earlier, reads, monkeypatch):
     (record,) = run().records
     assert len(reads) == 4 and record.counts["tiles"] == 4 * 3 + 4 * 2
+    assert record.timings["extraction"]["tiles_reused"] == 8 * 2
     assert all(path.read_bytes() == content for path, content in earlier.items())
     assert Path("results/task/contact-sheet.html").read_text().count("<img") == 8
     with pytest.raises(slidebench.UserError, match="different tissue rules"):
@@ -105,7 +106,7 @@ def test_a_tasks_masks_choose_the_tiles_with_or_without_the_slides(earlier, read
 
 
 @pytest.mark.parametrize(("precision", "encoded"), [(None, 2 + 6), ("int8", 6 + 6)])
-def test_each_model_gets_the_tiles_that_it_lacks(precision, encoded, cli, monkeypatch):
+def test_each_model_gets_the_tiles_that_it_lacks(precision, encoded, monkeypatch):
     """A mask adds a column of glass. A cached precision that no model gives cannot serve."""
     image = np.full((512, 1024, 3), 243, "uint8")
     image[:, :512] = tissue(512, 512)
@@ -122,10 +123,8 @@ def test_each_model_gets_the_tiles_that_it_lacks(precision, encoded, cli, monkey
         TileModel, "encode", lambda m, tiles: sizes.append(sum(map(len, tiles))) or encode(m, tiles)
     )
     write_mask("a", 0, 1, 2, width=4, height=2, row=slice(None))
-    said = cli(
-        f"extract a.svs --tile-encoder {first} --tile-encoder {second} --out out --fast --masks masks"
-    )
+    slidebench.extract("a.svs", [first, second], "out", fast=True, masks="masks")
     one, other = (read_h5(f"out/{name}-fast/a.h5") for name in ("first", "second"))
-    assert one["coords"].tolist() == [[x, y] for y in (0, 256) for x in (0, 256, 512)], said.err
+    assert one["coords"].tolist() == [[x, y] for y in (0, 256) for x in (0, 256, 512)]
     assert one["features"] == pytest.approx(other["features"], abs=1e-2)
     assert sum(sizes) == encoded

@@ -152,6 +152,8 @@ class _Feeder:
                 slides -= 1
                 advance(0 if chunk.job.kept else 1)
                 chunk.job.is_read = True
+                for reuse in chunk.job.reuse.values():
+                    self.summary.tiles_reused += int(reuse.is_cached.sum())
                 self._write_if_done(chunk.job)
             self._collect(leave=2 * self.runner.calls_at_once)
         self._flush()

@@ -80,15 +80,16 @@ def fingerprint_all(slides: Mapping[str, KnownSlide], notes: Notes) -> dict[str,
 def fingerprint_while_cached(
     slides: Mapping[str, KnownSlide], sources: Sequence[Extracted], notes: Notes
 ) -> dict[str, SlideError]:
-    """Slides that have only moved need no model. Once one is found that does, the others are left
-    to be fingerprinted while it encodes."""
+    """Slides that have only moved need no model, or need it in the precision of their cached tiles.
+    Once a new one is found, the others are left to be fingerprinted while it encodes."""
     unread = [name for name, slide in slides.items() if slide.digest is None]
     failed: dict[str, SlideError] = {}
     count = core_count()
     while unread and all(source.shelf.folder.is_dir() for source in sources):
         names, unread = unread[:count], unread[count:]
         failed |= fingerprint_all({name: slides[name] for name in names}, notes)
-        if any(source.lacks(name) for source in sources for name in names if name not in failed):
+        pairs = ((source, name) for source in sources for name in names if name not in failed)
+        if any(source.lacks(name) and not source.reusable(name) for source, name in pairs):
             break
         count *= 2
     return failed

@@ -16,6 +16,8 @@ class ExtractionSummary:
     readers: int = 0
     slides: set[str] = field(default_factory=set)
     tiles_read: int = 0
+    tiles_reused: int = 0
+    """Those that were cached under another choice of a slide's tiles, counted for each model."""
     mode: Mode = Mode.DEFAULT
     wall_s: float = 0
     load_s: float = 0
@@ -48,7 +50,9 @@ class ExtractionSummary:
         self.mode = other.mode if other.device else self.mode
         self.readers = max(self.readers, other.readers)
         self.slides |= other.slides
-        for name in ("tiles_read", "wall_s", "load_s", "encode_s", "read_s", "read_cpu_s"):
+        self.tiles_read += other.tiles_read
+        self.tiles_reused += other.tiles_reused
+        for name in ("wall_s", "load_s", "encode_s", "read_s", "read_cpu_s"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for encoder, precision in other.precision.items():
             self.note_precision(encoder, precision)
@@ -81,14 +85,20 @@ class ExtractionSummary:
         return f"{said} To go faster, use more cores{shortcut}."
 
     def __str__(self) -> str:
+        reused = ""
+        if self.tiles_reused:
+            reused = (
+                f" The cache had {self.tiles_reused:,} tiles from an earlier tissue rule, or from "
+                "a run without masks."
+            )
         if not self.tiles_read:
-            return "Encoded 0 tiles: there was nothing new to encode."
+            return f"Encoded 0 tiles: there was nothing new to encode.{reused}"
         models = ", ".join(
             f"{name} {seconds:.1f} s in {self.precision[name]}"
             for name, seconds in self.device_s.items()
         )
         return (
             f"Encoded {self.tiles_read:,} tiles of {len(self.slides):,} slide(s) in "
-            f"{self.wall_s:.1f} s on {self.device} with {self.readers} reader(s): {models}. "
-            + self.limit()
+            f"{self.wall_s:.1f} s on {self.device} with {self.readers} reader(s): {models}."
+            f"{reused} {self.limit()}"
         )

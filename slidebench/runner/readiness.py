@@ -69,14 +69,6 @@ def in_one_precision(
         source.precision = source.commonest_precision(slides)
     lacked = {source: [slide for slide in slides if source.lacks(slide)] for source in sources}
     _announce_odd_ones(sources, slides)
-    for source, names in lacked.items():
-        if count := sum(source.slides[n].can_be_tiled and bool(source.reusable(n)) for n in names):
-            log.info(
-                "%d slide(s) have %s features from an earlier tissue rule, or from without their "
-                "masks. Only the tiles that those lack are encoded.",
-                count,
-                source.name,
-            )
     summary = extract()
     # Only now is it known which precision the device has given.
     for source in sources:
