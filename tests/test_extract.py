@@ -234,3 +234,9 @@ def test_fusing_convolutions_keeps_the_output(architecture, on_cpu):
         fused = fuse(model, torch.float32, on_cpu and torch.backends.mkldnn.is_available())
         assert not is_convolutional(fused)
         assert (fused(pixels) - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_wrong_resolution_yields_only_to_an_override(tiny, caplog):
+    write_svs("a.svs", tissue(512, 1024), 0.25)
+    assert len(features(tiny, mpp=0.5)) == 2 and "--override-mpp" in caplog.text
+    assert len(features(tiny, mpp=0.5, override_mpp=True)) == 8

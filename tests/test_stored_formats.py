@@ -46,6 +46,15 @@ def test_the_second_format_of_features_and_results():
     assert record.digests["features"] == results.records[0].digests["features"]
 
 
+def test_the_third_format_of_features_serves_without_its_slides_and_masks():
+    shutil.copytree(STORED.with_name("features-v3"), ".", dirs_exist_ok=True)
+    for name in ("tiny.py", "tiny.safetensors"):
+        shutil.copy(STORED / name, ".")
+    (new,) = slidebench.run("mean:tiny.py", "task.yaml", options={"c": 1.0}, exact=True).records
+    (stored,) = read_records("result", check=True).values()
+    assert (new.digests, new.counts) == (stored.digests, stored.counts)
+
+
 def test_a_stored_checkpoint_remembers_its_patients():
     checkpoint = STORED / "checkpoint.safetensors"
     refuse_overlap(checkpoint, {"p01": ["s01"]}, {}, "task")

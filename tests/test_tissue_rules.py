@@ -42,9 +42,8 @@ def test_only_the_missing_tiles_are_encoded_and_nothing_is_lost(earlier, reads, 
     assert record.timings["extraction"]["tiles_reused"] == 8 * 2
     assert all(path.read_bytes() == content for path, content in earlier.items())
     assert Path("results/task/contact-sheet.html").read_text().count("<img") == 8
+    Path("other.json").write_text(Path("result/result.json").read_text().replace("mean:", "max:"))
     with pytest.raises(slidebench.UserError, match="different tissue rules"):
-        renamed = json.loads(Path("result/result.json").read_text()) | {"encoder": "other"}
-        Path("other.json").write_text(json.dumps(renamed))
         slidebench.leaderboard(["other.json", "results"])
 
     # The earlier result still finds the features that it was scored on.
