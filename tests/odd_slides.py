@@ -3,6 +3,7 @@
 import struct
 from pathlib import Path
 
+import imagecodecs
 import tifffile
 
 _LEICA = """<?xml version="1.0"?>
@@ -55,8 +56,9 @@ def claim_in_jpeg(path, side):
     return Path(path)
 
 
-def write_dicom(path, image, mpp, series=1, tile=64):
-    """One level, uncompressed. Its sequences have no stated length, as most scanners write them."""
+def write_dicom(path, image, mpp, series=1, tile=64, jpeg=False):
+    """One level. Its sequences have no stated length, as most scanners write them. Its JPEG frames
+    are YCbCr under a header that says RGB, as in the levels that wsidicomizer adds."""
 
     def element(tag, kind, value):
         value = value.encode() if isinstance(value, str) else value
@@ -72,7 +74,7 @@ def write_dicom(path, image, mpp, series=1, tile=64):
     frames = image.reshape(height // tile, tile, width // tile, tile, 3).swapaxes(1, 2)
     slide_class, instance = "1.2.840.10008.5.1.4.1.1.77.1.6", f"2.25.{series}.{width}.{height}"
     meta = element(0x2_0002, "UI", slide_class) + element(0x2_0003, "UI", instance)
-    meta += element(0x2_0010, "UI", "1.2.840.10008.1.2.1")
+    meta += element(0x2_0010, "UI", "1.2.840.10008.1.2." + ("4.50" if jpeg else "1"))
     shorts = {0x02: 3, 0x06: 0, 0x10: tile, 0x11: tile, 0x100: 8, 0x101: 8, 0x102: 7, 0x103: 0}
     values = {0x28_0000 + tag: ("US", struct.pack("<H", n)) for tag, n in shorts.items()} | {
         0x08_0008: ("CS", "ORIGINAL\\PRIMARY\\VOLUME\\NONE"),
@@ -89,7 +91,16 @@ def write_dicom(path, image, mpp, series=1, tile=64):
     parts = [bytes(128), b"DICM", element(0x2_0000, "UL", struct.pack("<I", len(meta))), meta]
     parts += [element(tag, *values[tag]) for tag in sorted(values)]
     parts.append(sequence(0x5200_9229, sequence(0x28_9110, spacing)))
-    Path(path).write_bytes(b"".join([*parts, element(0x7FE0_0010, "OB", frames.tobytes())]))
+    if jpeg:
+        parts.append(struct.pack("<2H2s2xi", 0x7FE0, 0x10, b"OB", -1))
+        tiles = frames.reshape(-1, tile, tile, 3)
+        for item in [b"", *(imagecodecs.jpeg8_encode(pixels, level=98) for pixels in tiles)]:
+            item += bytes(len(item) % 2)
+            parts.append(struct.pack("<2HI", 0xFFFE, 0xE000, len(item)) + item)
+        parts.append(struct.pack("<2HI", 0xFFFE, 0xE0DD, 0))
+    else:
+        parts.append(element(0x7FE0_0010, "OB", frames.tobytes()))
+    Path(path).write_bytes(b"".join(parts))
     return Path(path)
 
 

@@ -1,5 +1,6 @@
 """Which files of a folder are slides, and what each is called."""
 
+import os
 from pathlib import Path
 
 import openslide
@@ -55,6 +56,12 @@ def test_labels_and_thumbnails_beside_and_below_slides_are_no_slides():
         "tiles": "tiles/2.png",
     }
     assert joined("a_label") == {"a_label": "a_label.png"}
+
+
+def test_a_large_file_is_a_slide_whatever_its_name():
+    touch("12.tif", "macro_12.tif", "12_label.tif")
+    os.truncate(ROOT / "macro_12.tif", 60 << 20)
+    assert set(found()) == {"12", "macro_12"}
 
 
 def test_a_cohort_of_thumbnails_alone_is_still_a_cohort():

@@ -429,3 +429,38 @@ def test_an_imagej_stack(truncate):
     planes = np.stack([cv2.blur(A, (9, 9)), cv2.blur(A, (5, 5)), A])
     tifffile.imwrite("a.tif", planes, imagej=True, truncate=truncate, metadata={"axes": "ZYXS"})
     assert_reads("a.tif", [A], "scenes" if truncate else "")
+
+
+def test_a_scan_whose_own_name_has_a_previews_word_is_still_the_scan():
+    for label_mpp in (None, 20):
+        scan, label = series(A, name="macro section 12"), series(B, label_mpp, name="Image1")
+        assert_reads(write_ome(scan, label), [A], "")
+
+
+def test_bio_formats_jpeg_in_separate_planes_is_rgb_whatever_its_tag_says():
+    options = {"planarconfig": "separate", "compression": "jpeg", "software": "OME Bio-Formats 7"}
+    path = write_pages((np.moveaxis(A, 2, 0), options))
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages.first.tags["PhotometricInterpretation"].overwrite(6)
+    assert_reads(path, [A], "", within=2)
+
+
+@pytest.mark.parametrize("is_ycbcr", [True, False])
+def test_libvips_jpeg_2000_is_read_in_its_true_colours_at_every_level(is_ycbcr):
+    def stored(image):
+        return np.asarray(Image.fromarray(image).convert("YCbCr" if is_ycbcr else "RGB"))
+
+    options = {"compression": 33004, "compressionargs": {"codecformat": "j2k"}, "software": False}
+    scan = B // 2 + 128
+    full = stored(scan)
+    path = write_pages((full, options), (stored(reduced(full, 2)), options | {"subfiletype": 1}))
+    slide = assert_reads(path, [scan], "colours" if is_ycbcr else "", within=1.5)
+    assert len(slide.levels) == (1 if is_ycbcr else 2)
+
+
+def test_dicom_levels_of_ycbcr_that_are_called_rgb_have_their_true_colours():
+    write_dicom("1.dcm", reduced(A, 2), 1, jpeg=True)
+    with open_slide(write_dicom("0.dcm", A, 0.5)) as slide:
+        assert np.array_equal(slide.read(0, 0, 0, 384, 256), A) and slide.reading == "colours"
+        pixels = slide.read(1, 0, 0, 200, 128)
+        assert difference(pixels[:, :192], reduced(A, 2)) < 6 and (pixels[:, 192:] == 255).all()

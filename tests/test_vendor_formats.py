@@ -206,13 +206,14 @@ def vsi(shared):
 def test_vsi_gives_every_scanned_region_and_not_the_overview(vsi):
     with open_slide(vsi) as slide:
         assert slide.mpp == pytest.approx((0.1716, 0.1716), abs=1e-4)
-        assert (slide.levels[0].width, slide.levels[0].height) == (12758, 2 * 12757 + 2048)
+        (*corner, _, _), (left, top, _, _) = slide.scenes
+        assert corner == [0, 0] and (left, top) == (13312, 0)
         for level in (0, 3):
             first = slide.read(level, 0, 0, 600, 8)
-            second = slide.read(level, 0, 12757 + 2048 - (16 << level), 8, 32)
+            second = slide.read(level, left - (16 << level), 0, 32, 8)
             assert first[4, 4] == pytest.approx((50, 100, 200), abs=3)
-            assert second[20, 4] == pytest.approx((200, 100, 50), abs=3)
-            assert (first[:, 530:] == 255).all() and (second[:16] == 255).all()
+            assert second[4, 20] == pytest.approx((200, 100, 50), abs=3)
+            assert (first[:, 530:] == 255).all() and (second[:, :16] == 255).all()
 
 
 def test_a_vsi_that_lacks_a_region_is_refused(vsi):

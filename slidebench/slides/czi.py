@@ -29,7 +29,7 @@ from slidebench.slides.limits import MAX_STRIP_PIXELS
 from slidebench.slides.resolution import resolution_of
 from slidebench.slides.slide import Level, Slide
 
-Box = tuple[int, int, int, int]
+Edges = tuple[int, int, int, int]
 """Left, top, right and bottom, in the file's own level-0 coordinates, which may be negative."""
 
 _BYTES_A_PIXEL = {"Bgr24": 3, "Bgr48": 6}
@@ -44,7 +44,7 @@ _COLOURS_A_FRAME = 20_000
 
 @dataclass(frozen=True)
 class _Subblock:
-    box: Box
+    box: Edges
     zoom: float
     pixels: int
     pixel_type: str
@@ -155,7 +155,7 @@ class CziSlide(Slide):
         self.resources.callback(reader.close)
         return reader
 
-    def _read_scene(self, scene: _Scene, layer: int, box: Box) -> Pixels:
+    def _read_scene(self, scene: _Scene, layer: int, box: Edges) -> Pixels:
         if scene.is_compressed:
             return self._as_rgb(self._decode(scene, layer, box))
         # The library keeps no subblock that is uncompressed, and would read it whole for each tile.
@@ -173,7 +173,7 @@ class CziSlide(Slide):
         left, top = scene.box[0] + column * side, scene.box[1] + row * side
         return self._as_rgb(self._decode(scene, layer, (left, top, left + side, top + side)))
 
-    def _decode(self, scene: _Scene, layer: int, box: Box) -> NDArray[Any]:
+    def _decode(self, scene: _Scene, layer: int, box: Edges) -> NDArray[Any]:
         """BGR at the file's own depth, and 1 / `layer` of the box's size."""
         left, top, right, bottom = box
         width, height = max(right - left, 2 * layer), max(bottom - top, 2 * layer)
@@ -278,12 +278,12 @@ def _microns(metadata: ElementTree.Element, axis: str) -> float | None:
     return round(float(metres) * 1e6, 9) if metres else None
 
 
-def _around(boxes: NDArray[Any]) -> Box:
+def _around(boxes: NDArray[Any]) -> Edges:
     (left, top), (right, bottom) = boxes[:, :2].min(0).tolist(), boxes[:, 2:].max(0).tolist()
     return left, top, right, bottom
 
 
-def _touching(boxes: NDArray[Any], box: Box) -> NDArray[np.bool_]:
+def _touching(boxes: NDArray[Any], box: Edges) -> NDArray[np.bool_]:
     left, top, right, bottom = boxes.T
     return np.asarray((left < box[2]) & (top < box[3]) & (right > box[0]) & (bottom > box[1]))
 

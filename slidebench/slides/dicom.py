@@ -1,19 +1,29 @@
-"""Which DICOM files of a folder make up each slide. A slide is a series, with a file a level.
+"""The headers of DICOM slides. A slide is a series, with a file a level.
 
-OpenSlide could tell too, but it reads every header in the folder each time that it opens a file.
+OpenSlide reports only the first level's header, and to tell a file's series it reads every header
+in the folder each time.
 """
 
 import os
 import re
 import struct
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+Tag = tuple[int, int]
+Element = tuple[Tag, bytes, bool]
+"""A tag, the start of its value, and whether it is inside a sequence."""
+
 _PREAMBLE = 128
 _SOP_CLASS, _IMAGE_TYPE, _SERIES = (0x02, 0x02), (0x08, 0x08), (0x20, 0x0E)
+_COLOURS, _SPACING, _COLUMNS, _ROWS = (0x28, 0x04), (0x28, 0x30), (0x48, 0x06), (0x48, 0x07)
+_PER_FRAME_GROUPS, _PIXEL_DATA = (0x5200, 0x9230), (0x7FE0, 0x10)
 _WHOLE_SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
+_JFIF = re.compile(rb"\xff\xd8\xff\xe0..JFIF", re.DOTALL)
 _DELIMITERS, _END_OF_SEQUENCE, _UNDEFINED_LENGTH = 0xFFFE, 0xE0DD, 0xFFFFFFFF
 _HAS_LONG_LENGTH = re.compile(rb"O[BDFLVW]|S[QV]|U[CNRTV]")
 _LONGEST_VALUE = 256
@@ -27,6 +37,14 @@ class DicomFolder:
     """Each slide's files, the largest first."""
     strays: list[Path]
     """The .dcm files that are part of no slide: reports, lone labels and damaged files."""
+
+
+@dataclass(frozen=True)
+class DicomLevel:
+    spacing: tuple[float, float] | None
+    """Millimetres a pixel across and down."""
+    is_ycbcr_called_rgb: bool
+    """Its header says RGB, and its frames are JFIF, which is always YCbCr."""
 
 
 def dicom_in(folder: Path, names: list[str]) -> DicomFolder:
@@ -47,6 +65,23 @@ def dicom_in(folder: Path, names: list[str]) -> DicomFolder:
     return DicomFolder(series, strays)
 
 
+def levels_in(folder: Path, series: str) -> dict[tuple[int, int], DicomLevel]:
+    """The levels of a series, by their width and height."""
+    levels = {}
+    for path in sorted(folder.iterdir()):
+        header = _header_of(path)
+        if header.get(_SERIES) == series.encode() and b"VOLUME" in header.get(_IMAGE_TYPE, b""):
+            with suppress(KeyError, struct.error):
+                values = {tag: value for tag, value, _ in _elements_of(path)}
+                width, height = struct.unpack("<2I", values[_COLUMNS] + values[_ROWS])
+                is_jfif = bool(_JFIF.match(values.get(_PIXEL_DATA, b"")))
+                levels[width, height] = DicomLevel(
+                    _spacing(values.get(_SPACING, b"")),
+                    is_jfif and values[_COLOURS].startswith(b"RGB"),
+                )
+    return levels
+
+
 def has_dicom_suffix(name: str) -> bool:
     return name.lower().endswith(".dcm")
 
@@ -57,45 +92,68 @@ def _in_order(files: list[Path]) -> tuple[Path, ...]:
     return tuple(sorted(named or files, key=os.path.getsize, reverse=True))
 
 
-def _header_of(path: Path) -> dict[tuple[int, int], bytes]:
-    """The first elements of a slide's file, as far as they can be read. Other files give none."""
-    found: dict[tuple[int, int], bytes] = {}
+def _spacing(value: bytes) -> tuple[float, float] | None:
     try:
-        if path.is_file():  # Opening a pipe would never return.
-            with path.open("rb") as file:
-                if file.read(_PREAMBLE + 4)[_PREAMBLE:] == b"DICM":
-                    found = _elements(file)
-    except (OSError, struct.error):
-        return {}
-    return found
+        down, across = map(float, value.rstrip(b"\0").split(b"\\"))
+    except ValueError:
+        return None
+    return (across, down) if min(across, down) > 0 else None
 
 
-def _elements(file: BinaryIO) -> dict[tuple[int, int], bytes]:
-    found: dict[tuple[int, int], bytes] = {}
-    depth = 0
-    while _SERIES not in found:
-        tag, length = _next_element(file)
-        if tag == (_DELIMITERS, _END_OF_SEQUENCE):
-            depth -= 1
+def _header_of(path: Path) -> dict[Tag, bytes]:
+    """The elements of a slide's file up to its series. Other files, and damaged ones, give none."""
+    found: dict[Tag, bytes] = {}
+    with suppress(OSError, struct.error):
+        for tag, value, is_nested in _elements_of(path):
+            if not is_nested:
+                found[tag] = value.rstrip(b"\0 ")
+                if tag >= _SOP_CLASS and found.get(_SOP_CLASS) != _WHOLE_SLIDE_CLASS:
+                    break
+                if tag >= _SERIES:
+                    return found if tag == _SERIES else {}
+    return {}
+
+
+def _elements_of(path: Path) -> Iterator[Element]:
+    if path.is_file():  # Opening a pipe would never return.
+        with path.open("rb") as file:
+            if file.read(_PREAMBLE + 4)[_PREAMBLE:] == b"DICM":
+                yield from _elements(file)
+
+
+def _elements(file: BinaryIO) -> Iterator[Element]:
+    """They end with the first frame, or before a list of all frames, which may be very long."""
+    depth = nested_until = 0
+    while True:
+        tag, kind, length = _next_element(file)
+        start = file.tell()
+        is_nested = depth > 0 or start <= nested_until
+        # A broken download may leave gigabytes of zeros.
+        if tag in ((0, 0), _PER_FRAME_GROUPS):
+            return
+        if tag == _PIXEL_DATA:
+            if length == _UNDEFINED_LENGTH and not is_nested:
+                file.seek(_next_element(file)[2], os.SEEK_CUR)  # The table of frames.
+                _next_element(file)
+                yield tag, file.read(_LONGEST_VALUE), False
+            return
+        if tag[0] == _DELIMITERS:
+            depth -= tag[1] == _END_OF_SEQUENCE
         elif length == _UNDEFINED_LENGTH:
-            depth += tag[0] != _DELIMITERS
-        elif depth == 0 and tag in (_SOP_CLASS, _IMAGE_TYPE, _SERIES):
-            found[tag] = file.read(min(length, _LONGEST_VALUE)).rstrip(b"\0 ")
-            if found.get(_SOP_CLASS) != _WHOLE_SLIDE_CLASS:
-                return {}
-        elif tag == (0, 0) or (depth == 0 and tag > _SERIES):
-            return {}  # It is damaged. A broken download may leave gigabytes of zeros.
+            depth += 1
+        elif kind == b"SQ":
+            nested_until = max(nested_until, start + length)
         else:
-            file.seek(length, os.SEEK_CUR)
-    return found
+            yield tag, file.read(min(length, _LONGEST_VALUE)), is_nested
+            file.seek(start + length)
 
 
-def _next_element(file: BinaryIO) -> tuple[tuple[int, int], int]:
-    """Its tag, and the length of the value that follows."""
+def _next_element(file: BinaryIO) -> tuple[Tag, bytes, int]:
+    """Its tag, its type, and the length of the value that follows."""
     group, element, rest = struct.unpack("<HH4s", file.read(8))
     kind = rest[:2]
     if group == _DELIMITERS or not (kind.isalpha() and kind.isupper()):
-        length = rest  # Its type is implicit.
+        kind, length = b"", rest  # Its type is implicit.
     else:
         length = file.read(4) if _HAS_LONG_LENGTH.fullmatch(kind) else rest[2:]
-    return (group, element), int.from_bytes(length, "little")
+    return (group, element), kind, int.from_bytes(length, "little")

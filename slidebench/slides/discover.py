@@ -17,6 +17,7 @@ _PREVIEW_FILE = re.compile(rf"{_PREVIEW}(?:[ ._-]+(.+))?|(.+?)[ ._-]+{_PREVIEW}"
 _PREVIEW_WORD = re.compile(_PREVIEW, re.IGNORECASE)
 _ITS_FOLDER = "."
 _PREVIEW_FOLDER = re.compile(rf"{_PREVIEW}s?", re.IGNORECASE)
+_LARGEST_PREVIEW_BYTES = 50 << 20
 _PLAIN_FOLDERS = ("data", "dcm", "dicom", "dicoms", "images", "slides", "wsi")
 _SERIAL_NAME = re.compile(r"(dcm|im|image|img|instance|level)?[_-]?0*\d|\d+(\.\d+){2,}", re.I)
 
@@ -142,6 +143,8 @@ def _subject_of(file: Path) -> str | None:
     named = _PREVIEW_FILE.fullmatch(without_suffix(file.name))
     if not named or not file.name.lower().endswith(IMAGE_SUFFIXES + TIFF_SUFFIXES):
         return None
+    if file.is_file() and file.stat().st_size > _LARGEST_PREVIEW_BYTES:
+        return None  # It is a scan, such as that of the large section macro_12 beside the slide 12.
     return without_suffix(named[1] or named[2] or _ITS_FOLDER).casefold()
 
 

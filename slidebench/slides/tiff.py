@@ -1,6 +1,7 @@
 """OME-TIFF and plain TIFF, through tifffile."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class TiffSlide(Canvas):
 
     def load(self) -> None:
         tiff = self.resources.enter_context(tifffile.TiffFile(self.path))
-        images = scenes_of(images_in(tiff, self.file))
+        images = [_with_sound_levels(image) for image in scenes_of(images_in(tiff, self.file))]
         for image in images:
             _check(image)
         self._pyramids = [_in_focus(image) for image in images]
@@ -102,6 +103,11 @@ class _Pyramid(Slide):
     def close(self) -> None:
         self._grids = []
         super().close()
+
+
+def _with_sound_levels(image: TiffImage) -> TiffImage:
+    """libvips 8.18 makes each level from the YCbCr of the last, and converts it once more."""
+    return replace(image, stacks=image.stacks[:1]) if image.plane.is_vips_ycbcr else image
 
 
 def _check(image: TiffImage) -> None:

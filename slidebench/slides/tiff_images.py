@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
 from slidebench.slides.blocks import OpenFile
 from slidebench.slides.padding import without_padding
@@ -65,6 +66,8 @@ def images_in(tiff: Any, file: OpenFile) -> list[TiffImage]:
     """Of a time series only the first time point is taken."""
     images = []
     for series, described in zip(tiff.series, _ome_images(tiff), strict=True):
+        for level in series.levels:
+            _correct_colour_space(level.keyframe)
         channels = [] if described is None else described.findall(".//{*}Channel")
         levels = [_stacks(level, file, _rgb_order(channels), tiff) for level in series.levels]
         parts = []
@@ -98,6 +101,16 @@ def is_reduction(image: TiffImage, smaller: TiffImage) -> bool:
     for plane in (image.middle(len(finer) - 1), smaller.plane):
         plane.check()
     return show_the_same(image.middle(len(finer) - 1), smaller.plane, across, down)
+
+
+def _correct_colour_space(page: Any) -> None:
+    """Bio-Formats calls all colour JPEG YCbCr, even where it stores red, green and blue apart."""
+    if (
+        (page.photometric, page.compression) == (PHOTOMETRIC.YCBCR, COMPRESSION.JPEG)
+        and page.planarconfig == PLANARCONFIG.SEPARATE
+        and "Bio-Formats" in page.parent.pages.first.software
+    ):
+        page.photometric = PHOTOMETRIC.RGB
 
 
 def _ome_images(tiff: Any) -> Iterator[Element | None]:

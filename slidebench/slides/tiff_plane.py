@@ -37,6 +37,7 @@ _COLOUR_SAMPLES = {
 _PILLOW_MODES = {PHOTOMETRIC.CIELAB: "LAB", PHOTOMETRIC.SEPARATED: "CMYK"}
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _SAMPLED_BLOCKS, _SAMPLED_PIXELS = 48, 250_000
+_BEYOND_WHITE, _MAX_SHARE_BEYOND_WHITE = 1.2, 0.01
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -76,6 +77,8 @@ class Plane:
             return f"its colour space is {getattr(page.photometric, 'name', page.photometric)}"
         if page.imagedepth > 1:
             return "it is stored as a volume. Save it as an OME-TIFF"
+        if self._is_ycbcr and page.dtype != np.uint8:
+            return "its YCbCr has 16 bits. Save it with 8, or with another compression"
         if self._subsampling != (1, 1) and (self._is_separate or page.predictor != 1):
             return "its YCbCr is subsampled, and in separate planes or with a predictor"
         return ""
@@ -176,6 +179,18 @@ class Plane:
             with suppress(UnreadableRegion):
                 stream = Codestream(page, self.file.block(page, busiest_block(page)))
                 return stream.is_bare and not (stream.is_subsampled or stream.has_colour_transform)
+        return self.is_vips_ycbcr
+
+    @cached_property
+    def is_vips_ycbcr(self) -> bool:
+        """In JPEG 2000, libvips stores YCbCr and calls it RGB. It leaves the writer unnamed."""
+        page = self.page
+        is_lossy = page.compression == COMPRESSION.JPEG_2000_LOSSY
+        if is_lossy and page.axes == "YXS" and not page.parent.pages.first.software:
+            check_page(page)
+            with suppress(UnreadableRegion):
+                stream = Codestream(page, self.file.block(page, busiest_block(page)))
+                return page.samplesperpixel == 3 and _can_be_ycbcr(stream.decode(1))
         return False
 
     @cached_property
@@ -230,6 +245,14 @@ def _upsampled(page: Any, data: bytes, across: int, down: int) -> Samples:
     luma = units[..., :-2].reshape(-1, columns, down, across).swapaxes(1, 2)
     chroma = units[..., -2:].repeat(down, axis=0).repeat(across, axis=1)
     return np.dstack([luma.reshape(chroma.shape[:2]), chroma])
+
+
+def _can_be_ycbcr(samples: Samples) -> bool:
+    """With `rgbjpeg`, libvips stores RGB under the very same header. Taken for YCbCr, its paler
+    pixels would have more red or blue than there is."""
+    luma, cb, cr = np.moveaxis(samples / np.iinfo(samples.dtype).max, 2, 0)
+    strongest = luma + np.maximum(1.772 * (cb - 0.5), 1.402 * (cr - 0.5))
+    return bool((strongest > _BEYOND_WHITE).mean() < _MAX_SHARE_BEYOND_WHITE)
 
 
 def _from_ycbcr(page: Any, samples: Samples) -> Pixels:

@@ -18,7 +18,7 @@ def scenes_of(images: list[TiffImage]) -> list[TiffImage]:
     """In the file's order, each with the levels that were stored as images of their own."""
     if not images:
         raise SlideError("unreadable file", "it holds no whole image. Is it one file of a set?")
-    images = _with_flattened_levels(images)
+    images = _with_flattened_levels(_with_misnamed_scans(images))
     images = [image for image in images if not image.is_associated] or images
     images = [image for image in images if not image.is_reduced] or images
     measured = [image for image in images if image.mpp]
@@ -49,6 +49,19 @@ def scenes_of(images: list[TiffImage]) -> list[TiffImage]:
         if is_other and all(_are_apart(scan, scene) for scene in chosen):
             chosen.add(scan)
     return [image for image in images if image in chosen]
+
+
+def _with_misnamed_scans(images: list[TiffImage]) -> list[TiffImage]:
+    """A scan may be called "macro section 12". It is finer and larger than all that is unnamed."""
+    others = [image for image in images if not image.is_associated]
+    limit = min([_COARSEST_SCAN_MPP, *(_mpp(other) * (1 - _SAME_MPP) for other in others)])
+    largest = max(map(_pixels, others), default=0)
+    return [
+        replace(image, is_associated=False)
+        if _mpp(image) <= limit and _pixels(image) > largest
+        else image
+        for image in images
+    ]
 
 
 def _with_flattened_levels(images: list[TiffImage]) -> list[TiffImage]:

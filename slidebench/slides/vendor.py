@@ -5,9 +5,10 @@ from typing import Any
 
 import openslide
 import tifffile
+from PIL import Image
 
 from slidebench.slides.blocks import Pixels, UnreadableRegion
-from slidebench.slides.dicom_spacing import level_spacings
+from slidebench.slides.dicom import DicomLevel, levels_in
 from slidebench.slides.jpeg2000 import check_region, is_plain_jpeg2000
 from slidebench.slides.limits import check_page
 from slidebench.slides.padding import StoredLevel, without_padding
@@ -39,11 +40,16 @@ class VendorSlide(Slide):
             self._pages = [page for page in tiff.pages if page.is_tiled]
         for page in self._pages:
             check_page(page)
+        self._dicom: dict[tuple[int, int], DicomLevel] = {}
+        if vendor == "dicom":
+            self._dicom = levels_in(self.path.parent, properties["dicom.SeriesInstanceUID"])
         # For the other formats, Philips TIFF among them, OpenSlide knows the true factors.
         if vendor in (*_PLAIN_TIFF_VENDORS, "dicom"):
-            self._remove_padding(vendor)
+            self._remove_padding()
+        if any(level.is_ycbcr_called_rgb for level in self._dicom.values()):
+            self.reading = "colours"
 
-    def _remove_padding(self, vendor: str) -> None:
+    def _remove_padding(self) -> None:
         properties, stored = self._handle.properties, []
         for index, size in enumerate(self._sizes):
             tile = f"openslide.level[{index}].tile"
@@ -52,8 +58,7 @@ class VendorSlide(Slide):
         if not any(level.is_whole_tiles for level in stored[1:]):
             return
         spacings = {(page.imagewidth, page.imagelength): tag_spacing(page) for page in self._pages}
-        if vendor == "dicom":
-            spacings |= level_spacings(self.path.parent, properties["dicom.SeriesInstanceUID"])
+        spacings |= {size: level.spacing for size, level in self._dicom.items()}
         stored = [replace(lv, spacing=spacings.get((lv.width, lv.height))) for lv in stored]
         for index, level in enumerate(without_padding(stored)):
             if (level.width, level.height) != self._sizes[index]:
@@ -74,7 +79,7 @@ class VendorSlide(Slide):
 
     def _read_region(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
         try:
-            return on_white(self._handle.read_region((x, y), level, (width, height)))
+            return self._as_rgb(level, self._handle.read_region((x, y), level, (width, height)))
         except openslide.OpenSlideError:
             self.file.check_readable()
             # One bad tile, perhaps an earlier one, leaves a handle in error for good.
@@ -83,11 +88,19 @@ class VendorSlide(Slide):
             except openslide.OpenSlideError as error:
                 raise as_slide_error(error) from error
             try:
-                pixels = on_white(fresh.read_region((x, y), level, (width, height)))
+                pixels = self._as_rgb(level, fresh.read_region((x, y), level, (width, height)))
             except openslide.OpenSlideError as error:
                 raise UnreadableRegion(str(error)) from error
             self._handle = fresh
             return pixels
+
+    def _as_rgb(self, level: int, region: Image.Image) -> Pixels:
+        """OpenSlide believes a DICOM header, so it leaves such frames as YCbCr."""
+        if (stated := self._dicom.get(self._sizes[level])) and stated.is_ycbcr_called_rgb:
+            *samples, alpha = region.split()
+            region = Image.merge("YCbCr", samples).convert("RGB")
+            region.putalpha(alpha)
+        return on_white(region)
 
     def close(self) -> None:
         self.__dict__.pop("_handle", None)

@@ -2,28 +2,27 @@
 
 import json
 from collections.abc import Iterator
-from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
+from slidebench.slides.canvas import Canvas, Scene
 from slidebench.slides.depth import not_brightfield
 from slidebench.slides.resolution import resolution_of
 from slidebench.slides.slide import Level, Slide
 
 _CONVERT = "convert it to OME-TIFF, with QuPath or with bioformats2raw and `raw2ometiff --rgb`"
-_GAP = 2048
-"""Level-0 pixels of white between scenes, which keeps their tissue apart."""
 _SAME_RESOLUTION = 1.02
 _SCAN_STACK_TYPE = "0"
 _COMPRESSIONS = {"Jpeg", "Jpeg2000"}
 """The library gives uncompressed colour as blank white, without an error."""
 
 
-class VsiSlide(Slide):
-    """The colour scenes of the finest resolution, one below another."""
+class VsiSlide(Canvas):
+    """The colour scenes of the finest resolution."""
 
     reading = "vsi"
 
@@ -61,38 +60,49 @@ class VsiSlide(Slide):
         # The library gives them in the order of the folder's entries, which a copy may change.
         self._scenes = sorted(scenes, key=lambda scene: (scene.name, scene.size, scene.resolution))
         self.mpp = resolution_of(*(metres * 1e6 for metres in self._scenes[0].resolution))
-        *self._tops, end = accumulate((s.size[1] + _GAP for s in self._scenes), initial=0)
-        width, height = max(scene.size[0] for scene in scenes), end - _GAP
-        places = zip(self._scenes, self._tops, strict=True)
-        self.scenes = [(0, top, scene.size[0], scene.size[1]) for scene, top in places]
-        self.origin = (0, 0) if len(self.scenes) == 1 else None
-        self.levels = [
-            Level(max(1, width >> level), max(1, height >> level), 2**level)
-            for level in range(max(scene.num_zoom_levels for scene in scenes))
-        ]
+        self.arrange([Scene(_levels_of(scene)) for scene in self._scenes], None)
 
-    def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
-        pixels, scale = np.full((height, width, 3), WHITE, np.uint8), 2**level
-        for scene, top in zip(self._scenes, self._tops, strict=True):
-            # In pixels of the level, from the scene's corner.
-            left, upper = x // scale, (y - top) // scale
-            first = max(0, upper)
-            across = min(width, scene.size[0] // scale - left)
-            down = min(upper + height, scene.size[1] // scale) - first
-            if across <= 0 or down <= 0:
-                continue
-            area = tuple(scale * value for value in (left, first, across, down))
-            middle = scene.num_z_slices // 2
-            try:
-                part = scene.read_block(area, (across, down), slices=(middle, middle + 1))
-            except RuntimeError as error:
-                raise UnreadableRegion(str(error)) from error
-            pixels[first - upper : first - upper + down, :across] = part
-        return pixels
+    def open_scene(self, index: int) -> Slide:
+        scene = _VsiScene(self.path, self._scenes[index])
+        scene.load()
+        return scene
 
     def close(self) -> None:
         self._scenes = []
         super().close()
+
+
+class _VsiScene(Slide):
+    """The middle focal plane of one scene."""
+
+    def __init__(self, path: Path, scene: Any) -> None:
+        super().__init__(path)
+        self._scene = scene
+
+    def load(self) -> None:
+        self.levels = _levels_of(self._scene)
+
+    def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
+        pixels, scale = np.full((height, width, 3), WHITE, np.uint8), 2**level
+        left, top, stored = x // scale, y // scale, self.levels[level]
+        across, down = min(width, stored.width - left), min(height, stored.height - top)
+        if across > 0 and down > 0:
+            area = tuple(scale * value for value in (left, top, across, down))
+            middle = self._scene.num_z_slices // 2
+            try:
+                part = self._scene.read_block(area, (across, down), slices=(middle, middle + 1))
+            except RuntimeError as error:
+                raise UnreadableRegion(str(error)) from error
+            pixels[:down, :across] = part
+        return pixels
+
+
+def _levels_of(scene: Any) -> list[Level]:
+    width, height = scene.size
+    return [
+        Level(max(1, width >> level), max(1, height >> level), 2**level)
+        for level in range(scene.num_zoom_levels)
+    ]
 
 
 def _is_colour(scene: Any) -> bool:
