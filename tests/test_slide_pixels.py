@@ -18,8 +18,8 @@ from odd_slides import claim, philips_description, write_dicom
 from slidebench import Tiling
 from slidebench.errors import SlideError
 from slidebench.slides.formats import open_slide
+from slidebench.slides.formats.padding import StoredLevel, without_padding
 from slidebench.slides.overview import read_overview
-from slidebench.slides.padding import StoredLevel, without_padding
 from slidebench.slides.resolution import settle
 from slidebench.slides.tiles import Decoding, GridTiles
 

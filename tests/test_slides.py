@@ -14,9 +14,9 @@ from slidebench import Tiling
 from slidebench.errors import SlideError
 from slidebench.slides import blocks
 from slidebench.slides.blocks import UnreadableRegion
-from slidebench.slides.codestream import Codestream
 from slidebench.slides.discover import discover
 from slidebench.slides.formats import open_slide
+from slidebench.slides.jpeg2000.codestream import Codestream
 from slidebench.slides.tiles import Decoding, GridTiles
 
 

@@ -57,14 +57,14 @@ def built_in_readers() -> tuple[SlideReaderSpec, ...]:
             name="czi",
             description="Zeiss, through pylibCZIrw",
             suffixes=(".czi",),
-            build="slidebench.slides.czi:CziSlide",
+            build="slidebench.slides.formats.czi:CziSlide",
         ),
         SlideReaderSpec(
             name="vsi",
             description="Olympus, with its data folder, through slideio (the `vsi` extra)",
             suffixes=(".vsi",),
             companions=("_{stem}_/stack*/[!.]*",),
-            build="slidebench.slides.vsi:VsiSlide",
+            build="slidebench.slides.formats.vsi:VsiSlide",
         ),
     )
 

@@ -13,7 +13,7 @@ from PIL import Image
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import Pixels, UnreadableRegion
 from slidebench.slides.formats import open_slide
-from slidebench.slides.image import read_image
+from slidebench.slides.formats.image import read_image
 from slidebench.slides.masks.coverage import read_mask
 from slidebench.slides.masks.mask import Mask
 from slidebench.slides.overview import Box, read_overview

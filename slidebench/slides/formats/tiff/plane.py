@@ -18,11 +18,11 @@ from slidebench.slides.blocks import (
     busiest_block,
     check_jpeg,
 )
-from slidebench.slides.codestream import Codestream
-from slidebench.slides.depth import Samples, sample_of, significant_bits, to_eight_bits
+from slidebench.slides.formats.depth import Samples, sample_of, significant_bits, to_eight_bits
+from slidebench.slides.formats.padding import StoredLevel
 from slidebench.slides.jpeg2000 import JPEG_2000
+from slidebench.slides.jpeg2000.codestream import Codestream
 from slidebench.slides.limits import check_page
-from slidebench.slides.padding import StoredLevel
 from slidebench.slides.resolution import tag_spacing
 from slidebench.slides.slide import on_white
 

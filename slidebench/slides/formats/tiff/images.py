@@ -15,11 +15,11 @@ import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
 from slidebench.slides.blocks import OpenFile
-from slidebench.slides.padding import without_padding
+from slidebench.slides.formats.padding import without_padding
+from slidebench.slides.formats.tiff.detail import show_the_same
+from slidebench.slides.formats.tiff.plane import Plane
 from slidebench.slides.resolution import Resolution, from_ome, from_tags, microns
 from slidebench.slides.slide import Level
-from slidebench.slides.tiff_detail import show_the_same
-from slidebench.slides.tiff_plane import Plane
 
 _ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview)(image)?(?![a-z])")
 # Bio-Formats puts the name of the original file before an image's own.

@@ -11,8 +11,8 @@ import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
+from slidebench.slides.formats.padding import nominal
 from slidebench.slides.overview import Box, read_area
-from slidebench.slides.padding import nominal
 from slidebench.slides.slide import Level, Slide
 
 _GAP = 1024

@@ -9,8 +9,8 @@ import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
-from slidebench.slides.canvas import Canvas, Scene
-from slidebench.slides.depth import not_brightfield
+from slidebench.slides.formats.canvas import Canvas, Scene
+from slidebench.slides.formats.depth import not_brightfield
 from slidebench.slides.resolution import resolution_of
 from slidebench.slides.slide import Level, Slide
 

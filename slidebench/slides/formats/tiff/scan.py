@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from slidebench.errors import SlideError
+from slidebench.slides.formats.tiff.images import TiffImage, is_reduction
 from slidebench.slides.resolution import is_believable
-from slidebench.slides.tiff_images import TiffImage, is_reduction
 
 _COARSEST_SCAN_MPP = 0.65
 """Beside a finer image, anything coarser than a 20x scan is an overview."""

@@ -16,8 +16,8 @@ from slidebench.slides.blocks import (
     busiest_block,
     is_tiled_colour,
 )
-from slidebench.slides.codestream import Codestream
-from slidebench.slides.low_band import resample, weights
+from slidebench.slides.jpeg2000.codestream import Codestream
+from slidebench.slides.jpeg2000.low_band import resample, weights
 
 JPEG_2000 = (
     COMPRESSION.APERIO_JP2000_YCBC,

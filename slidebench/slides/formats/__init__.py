@@ -9,12 +9,12 @@ from PIL import Image
 
 from slidebench.errors import SlideError, UserError
 from slidebench.slides.blocks import UnreadableRegion
-from slidebench.slides.image import ImageSlide
+from slidebench.slides.formats.image import ImageSlide
+from slidebench.slides.formats.tiff import TiffSlide
+from slidebench.slides.formats.vendor import VendorSlide
 from slidebench.slides.limits import check_levels
 from slidebench.slides.reader_choice import SlideReader, SlideReaders
 from slidebench.slides.slide import Slide, as_slide_error
-from slidebench.slides.tiff import TiffSlide
-from slidebench.slides.vendor import VendorSlide
 
 _SCAN_IS_FIRST_PAGE = (".svs", ".avs")
 """In other scanners' files, the first page of the TIFF may be a label or an overview."""

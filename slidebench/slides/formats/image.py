@@ -7,7 +7,12 @@ from PIL import Image
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import Pixels, UnreadableRegion
-from slidebench.slides.depth import refuse_fluorescence, sample_of, significant_bits, to_eight_bits
+from slidebench.slides.formats.depth import (
+    refuse_fluorescence,
+    sample_of,
+    significant_bits,
+    to_eight_bits,
+)
 from slidebench.slides.limits import MAX_SIDE
 from slidebench.slides.slide import Level, Slide, as_slide_error, on_white
 

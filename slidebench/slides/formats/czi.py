@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from slidebench.errors import SlideError
 from slidebench.grouping import grouped
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
-from slidebench.slides.depth import (
+from slidebench.slides.formats.depth import (
     not_brightfield,
     refuse_fluorescence,
     sample_of,

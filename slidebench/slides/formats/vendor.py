@@ -9,9 +9,9 @@ from PIL import Image
 
 from slidebench.slides.blocks import Pixels, UnreadableRegion
 from slidebench.slides.dicom import DicomLevel, levels_in
+from slidebench.slides.formats.padding import StoredLevel, without_padding
 from slidebench.slides.jpeg2000 import check_region, is_plain_jpeg2000
 from slidebench.slides.limits import check_page
-from slidebench.slides.padding import StoredLevel, without_padding
 from slidebench.slides.resolution import from_tags, resolution_of, tag_spacing
 from slidebench.slides.slide import Level, Slide, as_slide_error, on_white
 

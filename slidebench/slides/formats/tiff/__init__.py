@@ -9,16 +9,16 @@ import numpy as np
 import tifffile
 
 from slidebench.slides.blocks import Pixels
-from slidebench.slides.canvas import Canvas, Scene
-from slidebench.slides.depth import not_brightfield, refuse_fluorescence, significant_bits
+from slidebench.slides.formats.canvas import Canvas, Scene
+from slidebench.slides.formats.depth import not_brightfield, refuse_fluorescence, significant_bits
+from slidebench.slides.formats.padding import nominal, without_padding
+from slidebench.slides.formats.tiff.detail import sharpest
+from slidebench.slides.formats.tiff.images import TiffImage, images_in
+from slidebench.slides.formats.tiff.plane import Plane
+from slidebench.slides.formats.tiff.scan import scenes_of
 from slidebench.slides.limits import check_levels
-from slidebench.slides.padding import nominal, without_padding
 from slidebench.slides.resolution import is_believable
 from slidebench.slides.slide import Slide
-from slidebench.slides.tiff_detail import sharpest
-from slidebench.slides.tiff_images import TiffImage, images_in
-from slidebench.slides.tiff_plane import Plane
-from slidebench.slides.tiff_scan import scenes_of
 
 # It reports each oddity of a vendor's tags; a slide that cannot be read gets a reason instead.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)

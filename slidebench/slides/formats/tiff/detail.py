@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.slides.blocks import BlockGrid, UnreadableRegion
-from slidebench.slides.tiff_plane import Plane
+from slidebench.slides.formats.tiff.plane import Plane
 
 Patch = tuple[int, int, int, int]
 """Left, top, width and height, in pixels of the plane."""
