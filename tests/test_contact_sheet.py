@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from made_up import glass
+import slidebench
+from made_up import glass, write_svs
 from slidebench.cache.store import Cache, Shelf
 from slidebench.errors import SlideError
 from slidebench.features.extracted import Extracted
@@ -106,6 +107,15 @@ def test_ready_cut_slides_get_a_sheet_only_for_a_reason(source):
     assert not write(source) and not SHEET.parent.exists()
     add(source, "b", is_ready_cut=True, lost_tiles=1)
     assert "1 tile could not be read (1)</summary>b" in write(source)
+
+
+def test_a_slide_that_is_refused_for_its_pixels_is_shown(tiny):
+    write_svs("dark.svs", np.full((512, 768, 3), (5, 5, 20), "uint8"))
+    (status,) = slidebench.extract("dark.svs", tiny, "out", exact=True)
+    assert status.reason.startswith("not a brightfield scan")
+    (picture,) = re.findall('base64,(.*?)"', SHEET.read_text())
+    assert np.array(Image.open(io.BytesIO(b64decode(picture)))).max() < 30
+    assert names(SHEET) == ["dark"] and "not a brightfield scan" in SHEET.read_text()
 
 
 @pytest.mark.parametrize("side", [200, 10_000])

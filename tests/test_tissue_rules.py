@@ -37,6 +37,12 @@ def earlier():
 
 
 def test_only_the_missing_tiles_are_encoded_and_nothing_is_lost(earlier, reads, monkeypatch):
+    with Cache() as cache:  # The first release had seen the slides at these paths.
+        for slide in Path("slides").iterdir():
+            cache.notes.digest([slide])
+    monkeypatch.setattr("slidebench.extraction.estimate.seconds_a_tile", lambda *_: 1.0)
+    (work,) = slidebench.dry_run("mean:tiny.py", "task.yaml", exact=True).tasks[0].extraction
+    assert (work.missing_slides, work.missing_tiles, work.seconds) == (8, 4, 4)
     (record,) = run().records
     assert len(reads) == 4 and record.counts["tiles"] == 4 * 3 + 4 * 2
     assert record.timings["extraction"]["tiles_reused"] == 8 * 2
@@ -102,6 +108,31 @@ def test_a_tasks_masks_choose_the_tiles_with_or_without_the_slides(earlier, read
     assert run().records[0].excluded == {"neither slide nor features are here": 1}
     shutil.rmtree("masks")
     assert run().records[0].digests == narrower.digests
+
+
+def test_masks_are_not_silently_ignored_for_precomputed_features(earlier):
+    Path("f").mkdir()
+    write_task(slides="slides", features={"f": "f"}, masks="masks")
+    with pytest.raises(slidebench.UserError, match=r"cannot choose the tiles of 'f'"):
+        slidebench.run("mean:f", "task.yaml")
+
+
+def test_a_few_slides_are_corrected_in_their_own_folder(earlier, caplog):
+    def extract(slides, **options):
+        return slidebench.extract(slides, "tiny.py", "slides/out", exact=True, **options)
+
+    extract("slides")
+    sheet = Path("slides/out/contact-sheet.html").read_bytes()
+    write_mask("s00", 2)
+    Path("masks/s00_mask.png").rename("slides/s00_mask.png")
+    done = extract(sorted(Path("slides").glob("s0[01]*")), masks="slides", mask_classes=[255])
+    assert [(status.slide, status.tiles) for status in done] == [("s00", 1), ("s01", 0)]
+    assert "without --masks" in done[1].reason
+    assert "no features this time: slides/out/tiny/s01.h5." in caplog.text
+    assert Path("slides/out/contact-sheet.html").read_bytes() == sheet
+    assert "2 slides" in Path("slides/out/contact-sheets/s00/contact-sheet.html").read_text()
+    with pytest.raises(slidebench.UserError, match="needs a name"):
+        extract("slides", masks="slides", mask_classes=[""])
 
 
 @pytest.mark.parametrize(("precision", "encoded"), [(None, 2 + 6), ("int8", 6 + 6)])

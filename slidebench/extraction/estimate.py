@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from slidebench.extraction.reader_process import open_tiles
 from slidebench.extraction.readers import reader_pool
+from slidebench.extraction.slide_job import SlideJob
 from slidebench.features.extracted import Extracted
 from slidebench.models.build import build_empty
 from slidebench.models.device import half_types
@@ -21,12 +21,19 @@ SAMPLED_SLIDES = 12
 _EFFICIENCY = 0.5
 
 
-def count_tiles(source: Extracted, slides: Sequence[str]) -> int:
-    """Exact for ready-cut tiles and for a few slides. Otherwise scaled up from a sample by
-    file size, which follows the amount of tissue."""
+def count_tiles(source: Extracted, slides: Sequence[str]) -> tuple[int, int]:
+    """All their tiles, and those that the cache has under no other rule. Exact for ready-cut tiles
+    and for a few slides. Otherwise scaled up from a sample by file size, which follows the amount
+    of tissue."""
 
-    def count(slide: str) -> int:
-        return len(readers.call(slide, open_tiles, source.slides[slide], source.tiling).order)
+    def count(slide: str) -> tuple[int, int]:
+        job = SlideJob(slide, source.slides[slide], source.tiling, source.mode, [source])
+        with readers.borrow() as reader:
+            tiles = len(job.open(reader).order)
+        if not (tiles and source.precision):
+            return tiles, tiles
+        job.find_reusable({source: source.precision})
+        return tiles, len(job.to_read)
 
     sizes, ready_cut = {}, 0
     for slide in slides:
@@ -40,7 +47,8 @@ def count_tiles(source: Extracted, slides: Sequence[str]) -> int:
     with reader_pool() as readers:
         counted, _ = each_slide("Sampling slides", sample, count)
     scale = sum(sizes.values()) / max(1, sum(sizes[slide] for slide in sample))
-    return ready_cut + round(sum(counted.values()) * scale)
+    tiles, new = (round(scale * sum(each[i] for each in counted.values())) for i in (0, 1))
+    return ready_cut + tiles, ready_cut + new
 
 
 def seconds_a_tile(spec: TileEncoderSpec, device: torch.device, exact: bool) -> float | None:

@@ -18,7 +18,10 @@ from numpy.typing import NDArray
 from slidebench.errors import SlideError
 from slidebench.parallel import on_stop_checks, stop_if_unwanted
 from slidebench.slides.blocks import Pixels
+from slidebench.slides.formats import open_slide
 from slidebench.slides.known import KnownSlide
+from slidebench.slides.overview import read_overview
+from slidebench.slides.preview import compact
 from slidebench.slides.tiles import (
     MAX_READY_CUT_PX,
     Decoding,
@@ -46,6 +49,8 @@ class Layout:
     geometry: dict[str, float] | None = None
     overview_jpeg: bytes = b""
     doubts: tuple[str, ...] = ()
+    refusal: SlideError | None = None
+    """Why it has no tiles, where its pixels were read and refused."""
 
 
 @dataclass
@@ -113,9 +118,16 @@ def open_tiles(
     if slide.is_ready_cut:
         _tiles = FolderTiles(slide.file.files)
         return Layout(np.arange(_tiles.count))
-    _tiles = grid = GridTiles(
-        slide.file.files[0], slide.mpp, tiling, slide.shift, coords, slide.mask, slide.file.reader
-    )
+    path, reader = slide.file.files[0], slide.file.reader
+    try:
+        _tiles = grid = GridTiles(path, slide.mpp, tiling, slide.shift, coords, slide.mask, reader)
+    except SlideError as error:
+        if not error.is_final:
+            raise
+        # Only its picture lets the user tell whether the refusal is right.
+        with open_slide(path, reader) as opened:
+            picture = compact(read_overview(opened, slide.mpp)[0])
+        return Layout(np.arange(0), overview_jpeg=picture, refusal=error.bare())
     order, geometry = grid.reading_order(), grid.geometry()
     return Layout(order, grid.can_scale, grid.coords, geometry, grid.overview_jpeg, grid.doubts)
 

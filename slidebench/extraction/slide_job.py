@@ -103,7 +103,7 @@ class SlideJob:
         assert self.layout is not None
         if not (count := len(self.layout.order)):
             reason = "no tile in its mask" if self.slide.mask else "no tissue found"
-            raise SlideError(reason, is_final=True)
+            raise self.layout.refusal or SlideError(reason, is_final=True)
         kept = np.setdiff1d(np.arange(count), np.setdiff1d(self.to_read, self.kept))
         lost = count - len(kept)
         if not len(kept) or lost > max(1, _MAX_LOST_SHARE * count):

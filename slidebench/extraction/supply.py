@@ -159,7 +159,7 @@ class TileSupply:
         fingerprint(job.name, job.slide, self._sources[0].cache.notes, reader)
         job.sources = [source for source in self._sources if source.lacks(job.name)]
         job.to_read = job.open(reader).order.tolist() if job.sources else []
-        if any(source.reusable(job.name) for source in job.sources):
+        if job.to_read and any(source.reusable(job.name) for source in job.sources):
             job.find_reusable(self._wait_for_precisions())
         with self._lock:
             share.indices, share.is_open = list(job.to_read), True

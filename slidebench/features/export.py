@@ -47,6 +47,10 @@ def refuse_foreign(path: Path) -> None:
         raise SlideError("another tool's file is in the way", f"move {path} or change --out")
 
 
+def is_own(path: Path) -> bool:
+    return path.exists() and bool(_key_in(path))
+
+
 def _key_in(path: Path) -> str | None:
     """None for a file that another tool wrote."""
     try:
@@ -59,5 +63,5 @@ def _key_in(path: Path) -> str | None:
 
 def remove_outdated(source: Extracted, slide: str, path: Path) -> None:
     """Our own file for a slide that has since been replaced by one without features."""
-    if slide not in source.failures and path.exists() and _key_in(path):
+    if slide not in source.failures and is_own(path):
         path.unlink()

@@ -88,7 +88,8 @@ class FeatureFolder(Imported):
             raise UserError(
                 f"In {self.path}, {len(earlier):,} slide(s) were extracted under an earlier tissue "
                 f"rule than the others ({some(earlier, 3)}), and a model could learn the "
-                "difference. Extract them again, which encodes only the tiles that they lack."
+                "difference. Extract them again, which encodes only the tiles that they lack, and "
+                "delete the files of any that `extract` now refuses."
             )
 
     def known_facts(self, slide: str) -> BagFacts | None:

@@ -123,7 +123,7 @@ def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
     plan.settle_tissue_rule()
     design = plan.design(seed)
     inputs = {each.name: each for encoder in plan.encoders for each in encoder.inputs}
-    counts: dict[object, int] = {}
+    counts: dict[object, tuple[int, int]] = {}
     return TaskForecast(
         task=plan.task.spec.name,
         synthetic=plan.task.spec.synthetic,
@@ -137,7 +137,9 @@ def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
     )
 
 
-def _work(source: Extracted, slides: list[str], device: str, counts: dict[object, int]) -> Work:
+def _work(
+    source: Extracted, slides: list[str], device: str, counts: dict[object, tuple[int, int]]
+) -> Work:
     # A slide with no digest yet is new here, and finding out more would mean reading all of it.
     source.precision = source.commonest_precision(slides)
     stored = {s: facts for s in slides if not source.lacks(s) and (facts := source.stored(s))}
@@ -149,11 +151,13 @@ def _work(source: Extracted, slides: list[str], device: str, counts: dict[object
         from slidebench.models.device import pick_device
 
         spec = source.model.spec
-        if (source.tiling, missing) not in counts:
-            counts[source.tiling, missing] = count_tiles(source, missing)
-        work.missing_tiles = counts[source.tiling, missing]
+        # Models share a count, unless the cache has some of the tiles for one of them.
+        key = source if any(map(source.reusable, missing)) else (source.tiling, missing)
+        if key not in counts:
+            counts[key] = count_tiles(source, missing)
+        written, work.missing_tiles = counts[key]
         exact = source.mode == Mode.EXACT
-        work.disk_bytes = spec.width and work.missing_tiles * spec.width * (4 if exact else 2)
+        work.disk_bytes = spec.width and written * spec.width * (4 if exact else 2)
         each = seconds_a_tile(spec, pick_device(device), exact)
         work.seconds = each and each * work.missing_tiles
     return work

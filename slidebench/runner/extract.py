@@ -14,6 +14,7 @@ from slidebench.extraction.readers import reader_pool
 from slidebench.features.export import (
     export_slide,
     export_thumbnail,
+    is_own,
     refuse_foreign,
     remove_outdated,
 )
@@ -56,7 +57,7 @@ def extract(
     mpp: float | None = None,
     override_mpp: bool = False,
     masks: Path | str | None = None,
-    mask_classes: Sequence[str] | str = (),
+    mask_classes: Sequence[str | int] | str = (),
     tissue_only: bool = False,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
@@ -73,6 +74,9 @@ def extract(
         raise UserError("--override-mpp needs --mpp.")
     if masks is None and (mask_classes or tissue_only):
         raise UserError("--mask-class and --tissue-only need --masks.")
+    classes = (mask_classes,) if isinstance(mask_classes, str) else tuple(map(str, mask_classes))
+    if not all(classes):
+        raise UserError("--mask-class needs a name.")
     mask_folder = None if masks is None else Path(masks).expanduser()
     mode = Mode.of(exact, fast)
     with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
@@ -86,7 +90,6 @@ def extract(
             files, dict.fromkeys(files, mpp), cache.notes, override_mpp
         )
         if mask_folder:
-            classes = (mask_classes,) if isinstance(mask_classes, str) else tuple(mask_classes)
             spec = Masks(path=str(mask_folder), classes=classes, tissue_only=tissue_only)
             unreadable |= attach_masks(known, mask_folder, spec, cache.notes)
         named = by_name(inputs, lambda each: each.model and each.model.spec)
@@ -117,25 +120,49 @@ def extract(
         with thread_pool(2 * core_count()) as pool:
             done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
             statuses = [status for per_slide in done for status in per_slide]
-        left_out = {name: error.reason for name, error in sources[0].failures.items()}
-        leave_contact_sheet(folder, folder.name, sources[0], list(files), left_out, False)
+        _warn_of_earlier_files(sources, folder)
+        _show_slides(sources[0], list(files), folder)
         return statuses
+
+
+def _warn_of_earlier_files(sources: Sequence[Extracted], out: Path) -> None:
+    """They are not deleted, since a slide may be unreadable only for now."""
+    files = (_feature_file(source, slide, out) for source in sources for slide in source.failures)
+    if kept := [file for file in files if is_own(file)]:
+        log.warning(
+            "These are from an earlier `extract`, and their slides gave no features this time: %s. "
+            "Delete those that should not be used.",
+            some(kept),
+        )
+
+
+def _show_slides(source: Extracted, slides: list[str], out: Path) -> None:
+    """One job of an array, or a few corrected slides, must not replace the cohort's sheet."""
+    held = {file.stem for file in _feature_file(source, slides[0], out).parent.glob("*.h5")}
+    is_part = len(held.difference(slides)) >= len(slides)
+    folder = out / "contact-sheets" / slides[0] if is_part else out
+    left_out = {name: error.reason for name, error in source.failures.items()}
+    leave_contact_sheet(folder, out.name, source, slides, left_out, False)
 
 
 def _find(
     paths: Sequence[Path | str], out: Path, masks: Path | None, readers: SlideReaders
 ) -> dict[str, SlideFile]:
-    by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
+    slides = []
     for path in (Path(each).expanduser() for each in paths):
         if not path.exists():
             raise UserError(f"{path} does not exist.")
         found = discover(path, None, readers) if path.is_dir() else [slide_at(path, readers)]
         found = [slide for slide in found if not _is_own_thumbnail(slide, out)]
-        found = without_masks(found, masks) if masks else found
         if not found:
             raise UserError(f"{path} holds no slide.")
-        for slide in found:
-            by_name[slide.name][slide.path.resolve()] = slide
+        slides += found
+    # A pattern such as *.tiff names the masks among the slides.
+    if masks and not (slides := without_masks(slides, masks)):
+        raise UserError(f"There are only masks, and no slides, in {some(paths)}.")
+    by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
+    for slide in slides:
+        by_name[slide.name][slide.path.resolve()] = slide
     raise_all(
         [
             f"{some(slide.path for slide in same.values())} would share the file {name}.h5. "

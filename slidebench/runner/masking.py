@@ -59,6 +59,9 @@ def _attach(
 
     _, failures = each_slide("Fingerprinting masks", masks, attach)
     if spec.others == "leave_out":
-        advice = "a task has the tissue of such slides found with `others: detect` under `masks`"
+        advice = (
+            "to have its tissue detected, add `others: detect` under a task's `masks`, "
+            "or `extract` it without --masks"
+        )
         failures |= {name: SlideError("no mask", advice) for name in slides if name not in masks}
     return failures

@@ -116,7 +116,9 @@ def _mask_files(folder: Path, slides: Mapping[str, SlideFile]) -> list[Path]:
     files = []
     for parent, names in walk(folder):
         paths = [parent / name for name in names if name.lower().endswith(MASK_SUFFIXES)]
-        if paths and parent.resolve() not in own:
+        # `extract` names its thumbnails after the slides too.
+        is_thumbnails = "thumbnails" in parent.relative_to(folder).parts
+        if paths and not is_thumbnails and parent.resolve() not in own:
             files += [path for path in paths if path.resolve() not in own]
     return files
 

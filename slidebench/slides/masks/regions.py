@@ -56,7 +56,7 @@ def read_regions(path: Path) -> list[Region]:
     except SlideError:
         raise
     except json.JSONDecodeError as error:
-        raise SlideError(UNREADABLE, f"{path} is not valid JSON: {error}") from error
+        raise SlideError(UNREADABLE, f"{path} is not valid JSON or XML: {error}") from error
     except _DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise SlideError(UNREADABLE, f"{path}: {cause}") from error
