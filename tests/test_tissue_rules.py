@@ -113,7 +113,9 @@ def test_a_tasks_masks_choose_the_tiles_with_or_without_the_slides(earlier, read
 def test_masks_are_not_silently_ignored_for_precomputed_features(earlier):
     Path("f").mkdir()
     write_task(slides="slides", features={"f": "f"}, masks="masks")
-    with pytest.raises(slidebench.UserError, match=r"cannot choose the tiles of 'f'"):
+    with pytest.raises(
+        slidebench.UserError, match=r"cannot choose the tiles of the precomputed 'f'"
+    ):
         slidebench.run("mean:f", "task.yaml")
 
 

@@ -228,8 +228,8 @@ class Plan:
             return Extracted(wanted.name, wanted.model, self.slides, self.cache, self.mode)
         if self.task.spec.masks:
             raise UserError(
-                f"The `masks` of '{self.task.spec.name}' cannot choose the tiles of '{wanted.name}', "
-                "since those features are precomputed. Use a tile encoder, or a task without masks."
+                f"The `masks` of '{self.task.spec.name}' cannot choose the tiles of the "
+                f"precomputed '{wanted.name}'. Use a tile encoder, or a task without `masks`."
             )
         path = self.task.path(self.task.spec.features[wanted.name].path)
         source = open_features(wanted.name, path, self.cache.notes)
