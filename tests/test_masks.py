@@ -94,6 +94,9 @@ def test_a_stored_task_of_version_3():
     start = "table: t.csv\ncolumns: {slide: s}\nmasks: m\n"
     Path("t.yaml").write_text(start + "slides: s")
     assert parse_task(read_yaml(Path("t.yaml"))).masks == Masks(path="m")
+    Path("t.yaml").write_text("masks: {path: m, others: , classes: Tumor, Stroma}")
+    with pytest.raises(UserError, match="'Stroma' has no key"):
+        read_yaml(Path("t.yaml"))
     Path("t.yaml").write_text(start + "features: {f: f}")
     with pytest.raises(UserError, match="`masks` needs `slides`"):
         parse_task(read_yaml(Path("t.yaml")))

@@ -117,6 +117,11 @@ def read_yaml(path: Path, typed_keys: Sequence[str] = ()) -> YamlFile:
                 mapping[str(key.value)] = convert(value, here)
             elif location[-1:] == ("map",) or location[-2:-1] == ("recode",):
                 mapping[str(key.value)] = ""  # There it says that a value is missing.
+            elif ":" not in text[key.end_mark.index : value.end_mark.index]:
+                raise UserError(
+                    f"{path}, line {line}: '{key.value}' has no key. Put a list in square "
+                    "brackets, and text that has a comma in quotes."
+                )
         return mapping
 
     try:
