@@ -101,6 +101,7 @@ def test_a_tasks_masks_choose_the_tiles_with_or_without_the_slides(earlier, read
     write_task(slides="slides", split={"folds": 2}, masks=masks)
     (narrower,) = run().records
     assert narrower.counts["tiles"] == 7 + 2 and not narrower.excluded
+    assert "The task's masks chose the tiles of 7 of 8 slides." in narrower.notes
     assert narrower.digests["tissue"] != record.digests["tissue"]
 
     shutil.rmtree("slides")

@@ -99,7 +99,12 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
             "lost_tiles": sum(bag.lost_tiles for bag in bags),
         },
         excluded=Counter(each.reason for each in plan.cohort.excluded),
-        notes=plan.cohort.notes + arithmetic_notes + design_notes + done.notes + scored.notes,
+        notes=plan.cohort.notes
+        + _mask_notes(plan)
+        + arithmetic_notes
+        + design_notes
+        + done.notes
+        + scored.notes,
         specs=_specs(done),
         digests={"design": key_of([target.digest for target in targets]), **done.digests}
         | (_tissue_digest(plan) if extracted else {}),
@@ -212,6 +217,13 @@ def _without_rare_classes(design: Design, published: list[list[str]]) -> list[st
             if name != shown:
                 notes = [note.replace(f"'{name}'", f"'{shown}'") for note in notes]
     return notes
+
+
+def _mask_notes(plan: Plan) -> list[str]:
+    if not plan.task.spec.masks:
+        return []
+    masked = sum(bool(plan.slides[slide].mask) for slide in plan.slide_ids)
+    return [f"The task's masks chose the tiles of {masked:,} of {len(plan.slide_ids):,} slides."]
 
 
 def _tissue_digest(plan: Plan) -> dict[str, str]:

@@ -300,10 +300,6 @@ class Plan:
                 f"The masks in {folder} are new to the cache, so they need the slides."
             )
         self._fail(failures)
-        masked = sum(bool(slide.mask) for slide in self._slides_left().values())
-        self.cohort.notes.append(
-            f"The task's masks chose the tiles of {masked:,} of {len(self.slide_ids):,} slides."
-        )
 
     @property
     def _portable_name(self) -> list[object]:
