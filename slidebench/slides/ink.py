@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from slidebench.slides.blocks import WHITE
 from slidebench.slides.morphology import Mask, closed, dilated, opened, pieces_with, resized, shrunk
-from slidebench.slides.picture import Picture
+from slidebench.slides.picture import Picture, grain
 
 Plane = NDArray[np.float32]
 
@@ -33,9 +33,9 @@ class _Density:
     """The optical density of each colour, and its roughness: the share of it that is grain."""
 
     def __init__(self, picture: Picture) -> None:
-        self.red, self.rough_in_red = _measure(picture.red, picture.grain[0])
-        self.green, rough_in_green = _measure(picture.green, picture.grain[1])
-        self.blue, self.rough_in_blue = _measure(picture.blue, picture.grain[2])
+        self.red, self.rough_in_red = _measure(picture.red, grain(picture.red))
+        self.green, rough_in_green = _measure(picture.green, picture.green_grain)
+        self.blue, self.rough_in_blue = _measure(picture.blue, grain(picture.blue))
         self.least = np.minimum(np.minimum(self.red, self.green), self.blue)
         self.most = np.maximum(np.maximum(self.red, self.green), self.blue)
         self.roughness = np.maximum(self.rough_in_red, rough_in_green)
@@ -68,11 +68,11 @@ def find_ink(picture: Picture, black_filler: Mask, mpp: float) -> Mask:
     return dilated(resized(ink, black_filler.shape), 2 * _FRINGE_UM / mpp)
 
 
-def _measure(channel: NDArray[np.uint8], grain: NDArray[np.uint8]) -> tuple[Plane, Plane]:
+def _measure(channel: NDArray[np.uint8], its_grain: NDArray[np.uint8]) -> tuple[Plane, Plane]:
     light = shrunk(channel, _SHRINK) + np.float32(_FLARE)
     density = np.log((WHITE + _FLARE) / light)
     # The grain is counted in quarters, lest faint grain be rounded away.
-    mean_grain = shrunk(np.minimum(grain, 63) * np.uint8(4), _SHRINK) / np.float32(4)
+    mean_grain = shrunk(np.minimum(its_grain, 63) * np.uint8(4), _SHRINK) / np.float32(4)
     roughness = cv2.blur(mean_grain, (5, 5)) / cv2.blur(light * (density + 0.1), (5, 5))
     return density, np.asarray(roughness, np.float32)
 

@@ -48,10 +48,19 @@ def shrunk(image: NDArray[np.uint8], factor: float) -> NDArray[np.uint8]:
     return np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_AREA), np.uint8)
 
 
-def pieces_with(mask: Mask, marks: Mask, min_share: float) -> Mask:
-    """The connected pieces of the mask of which more than `min_share` is marked."""
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    marked = np.bincount(labels[mask & marks], minlength=len(stats))
-    return np.asarray(
-        (marked > min_share * stats[:, cv2.CC_STAT_AREA])[np.asarray(labels, np.int32)]
-    )
+def pieces_with(mask: Mask, marks: Mask, min_share: float, among: Mask | None = None) -> Mask:
+    """The connected pieces of the mask of which more than `min_share` is marked. With `among`,
+    only those pixels of a piece are counted."""
+    counted = mask if among is None else mask & among
+    pieces = np.zeros_like(mask)
+    if (counted & marks).any():
+        count, labels = cv2.connectedComponents(mask.view(np.uint8))
+        marked = np.bincount(labels[counted & marks], minlength=count)
+        is_chosen = marked > min_share * np.bincount(labels[counted], minlength=count)
+        pieces[mask] = is_chosen[np.asarray(labels[mask], np.int32)]
+    return pieces
+
+
+def outline(mask: Mask) -> Mask:
+    """The mask's outermost pixels, those at the edge of the image included."""
+    return mask & ~eroded(np.pad(mask, 1), 3)[1:-1, 1:-1]

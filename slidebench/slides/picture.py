@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import cv2
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 
 class Picture:
@@ -14,9 +14,9 @@ class Picture:
         self.darkest = np.minimum(np.minimum(self.red, self.green), self.blue)
         self.brightest = np.maximum(np.maximum(self.red, self.green), self.blue)
         self.chroma = self.brightest - self.darkest
-        # A median follows edges and slopes, so what it misses is fine texture alone.
-        self.grain = [
-            np.asarray(cv2.absdiff(channel, cv2.medianBlur(channel, 3)), np.uint8)
-            for channel in self.channels
-        ]
-        self.green_grain = self.grain[1]
+        self.green_grain = grain(self.green)
+
+
+def grain(channel: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A median follows edges and slopes, so what it misses is fine texture alone."""
+    return np.asarray(cv2.absdiff(channel, cv2.medianBlur(channel, 3)), np.uint8)
