@@ -1,11 +1,12 @@
 """What the tissue detector keeps of real images, and how long it takes.
 
-    python benchmarks/tissue.py DATA [--earlier TISSUE.py] [--pen-slides FOLDER] [--pictures FOLDER]
+    python benchmarks/tissue.py DATA [--earlier TISSUE.py] [--pen-slides FOLDER] [--ink-free FOLDER]
+                                [--pictures FOLDER]
 
 DATA holds `overviews`, `slides` and `panda`, which docs/tissue.md describes. TISSUE.py is another
 version of slidebench/slides/tissue.py, to compare with. `--pen-slides` names the thumbnails of
-PenAnnotationExtractor. The ink masks are HistoQC's authors'. The
-outlines below are model-labelled: a language model drew them by eye on the bare images.
+PenAnnotationExtractor, and `--ink-free` those of INK_FREE. The ink masks are HistoQC's authors'.
+The outlines below are model-labelled: a language model drew them by eye on the bare images.
 """
 
 import argparse
@@ -58,6 +59,18 @@ SLIDES = {
     "tcga-cr-7395-01a-01-ts1.svs": 2,
     "dicom/multi_frame_jpeg_camelyon_challenge_image.dcm": 28.97,
 }
+# Each image's file, assumed scale, and the part of it that shows a slide.
+INK_FREE = [
+    ("tma_spots.jpeg", 16, np.s_[:]),
+    ("slide.jpeg", 0.5, np.s_[:]),
+    ("TCGA-EJ-5509-01A-01-BS1_ROI.svs_thumb_small.png", 4, np.s_[:]),
+    ("tile03_HE.jpg", 0.5, np.s_[:]),
+    ("Overview.png", 20, np.s_[51:570, 13:583]),
+    ("Overview.png", 20, np.s_[685:1166, 165:685]),
+    ("img.png", 4, np.s_[267:883, 62:1157]),
+    ("img2.png", 30, np.s_[5:245, 26:459]),
+    *((f"ihc_{number}.png", 30, np.s_[20:-20, 20:-20]) for number in range(1, 6)),
+]
 
 
 def read(path, mode="RGB"):
@@ -147,6 +160,19 @@ def score_pen_slide(detector, path):
     return np.array([[(kept & tiles).sum(), tiles.sum()] for tiles in (ink, pink & ~near_ink)])
 
 
+def score_ink_free(detector, folder, blur):
+    """For each image, the tiles kept and the tiles that are mostly 25 levels darker than the glass.
+    `blur` is in pixels of the overview. Some images have a green frame, which is left out."""
+    for name, mpp, part in INK_FREE:
+        image = read(folder / name)[part].copy()
+        red, green, _ = cv2.split(image.astype("int16"))
+        dark = (green < np.quantile(green, 0.99) - 25) & (green < red + 20)
+        tiles = tile_shares(dark, image.shape, mpp) > 0.5
+        if blur:
+            image = cv2.GaussianBlur(image, (0, 0), blur * max(1, MPP / mpp))
+        yield (kept_tiles(detector, image, mpp) & tiles).sum(), tiles.sum()
+
+
 def he_images(data):
     """The name, overview and scale of each real H&E file, and its ink mask if it has one."""
     for name, mpp in SLIDES.items():
@@ -186,6 +212,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--earlier")
     parser.add_argument("--pen-slides", type=Path)
+    parser.add_argument("--ink-free", type=Path)
     parser.add_argument("--pictures", type=Path)
     options = parser.parse_args()
     cv2.setNumThreads(1)
@@ -206,8 +233,15 @@ def main():
         if options.pen_slides:
             # Every eighth was at hand while the limits were set.
             files = [f for f in options.pen_slides.glob("*.jpg") if int(f.stem[-5:]) % 8 != 1]
-            ink, tissue = sum(score_pen_slide(detector, file) for file in files)
+            counts = np.array([score_pen_slide(detector, file) for file in files])
+            ink, tissue = counts.sum(axis=0)
             print(f"{len(files)} pen slides: ink {share(*ink)}, tissue {share(*tissue)}")
+            inky = counts[:, 0, 0] > 0.05 * counts[:, 0, 1]
+            print(f"{inky.sum()} of them keep more than 5% of their ink")
+        for blur in (0, 1, 2) if options.ink_free else ():
+            counts = np.array(list(score_ink_free(detector, options.ink_free, blur)))
+            total, worst = share(*counts.sum(axis=0)), min(counts[:, 0] / counts[:, 1])
+            print(f"Ink-free images, blurred by {blur} pixels: {total}, at worst {worst:.1%}")
         started = process_time()
         detector(large, MPP)
         print(f"{large.size / 3e6:.1f} megapixels with ink: {process_time() - started:.2f} s\n")

@@ -114,10 +114,11 @@ def test_a_pen_on_the_glass_does_not_cost_tissue_of_its_colour(pen, stain):
     assert found.doubts == ("much ink",)
 
 
-def test_a_long_line_of_ink_is_left_out_of_rough_tissue():
+@pytest.mark.parametrize("mpp", [12, 20])
+def test_a_long_line_of_ink_is_left_out_of_rough_tissue(mpp):
     stroke = ring(105, 14)
     image = inked(stained(STAINS["H&E"], roughness=0.2), stroke, "blue")
-    mask = find(image, mpp=20).mask
+    mask = find(image, mpp).mask
     assert not mask[stroke].any() and mask[~grown(stroke, 8)].all()
 
 
@@ -135,6 +136,55 @@ def test_colloid_a_fold_and_a_lake_of_blood_are_tissue_without_grain():
     assert_finds(image, area(SECTION))
     image[SECTION] = STAINS["blood"]
     assert find(image, mpp=16).mask[SECTION].mean() > 0.98
+
+
+def test_a_pool_of_blood_is_tissue_but_a_red_dot_or_line_of_its_colour_is_ink():
+    image = slide()
+    image[100:150, 100:160] = (205, 85, 115)
+    assert assert_finds(image, area(SECTION)).doubts == ()
+    for stroke in (area(np.s_[4:30, 100:126]), ring(50, 16)):
+        image = slide()
+        image[stroke] = (205, 85, 115)
+        assert not find(image).mask[stroke].any()
+
+
+def test_a_deep_red_dot_on_tissue_is_ink():
+    dot = ring(10, 24)
+    image = slide()
+    image[dot] = (215, 30, 40)
+    assert not find(image).mask[dot].any()
+
+
+@pytest.mark.parametrize("colour", [(217, 214, 220), (185, 160, 140), (120, 80, 50)])
+def test_smooth_tissue_is_kept_for_a_few_nuclei_or_its_width_but_a_smudge_is_not(colour):
+    disc = ring(40, 80)
+    image = np.where(disc[..., None], colour, np.array(GLASS, float))
+    assert find(image).mask[disc].mean() < 0.2
+    assert find(image, mpp=20).mask[disc].mean() > 0.98
+    image[disc & (np.random.default_rng(0).random(disc.shape) < 0.04)] -= 12
+    assert_finds(image, disc)
+
+
+@pytest.mark.parametrize("colour", [(38, 28, 20), (82, 25, 60)], ids=["DAB", "thick H&E"])
+def test_a_dark_smooth_section_is_not_black_ink_even_where_it_is_narrow(colour):
+    section = area(np.s_[30:150, 30:150], np.s_[80:110, 150:240])
+    image = np.where(section[..., None], stained(colour, roughness=0.04), GLASS)
+    image[190:240, 30:230] = stained(STAINS["negative IHC"])[190:240, 30:230]
+    found = find(image, mpp=30)
+    assert found.mask[section].mean() > 0.98 and found.doubts == ()
+
+
+def test_a_black_marker_wider_than_a_pen_is_not_a_section():
+    image, blot = slide(), area(np.s_[150:240, 150:240])
+    image[blot] = (23, 20, 14)
+    mask = find(image, mpp=30).mask
+    assert not mask[blot].any() and mask[50:135, 50:200].all()
+
+
+def test_a_straight_band_of_shadow_is_not_tissue():
+    image = slide()
+    image[8:40, 16:240] = 205
+    assert not find(image, mpp=80).mask[12:36, 20:236].any()
 
 
 @pytest.mark.parametrize("wall", [(238, 228, 236), (231, 231, 233)], ids=["H&E", "IHC"])
@@ -188,10 +238,10 @@ def test_a_blank_slide_has_no_tissue(shape, glass):
     assert not found.mask.any() and found.doubts == ("very little tissue",)
 
 
-def test_faint_tissue_and_what_is_out_of_focus_are_doubtful():
+def test_faint_tissue_and_smooth_colour_that_is_left_out_are_doubtful():
     assert find(slide((238, 229, 236))).doubts == ("very pale",)
     image = slide()
-    image[48:208, 128:208] = (190, 160, 120)
+    image[48:208, 128:208] = (170, 195, 215)
     assert find(image).doubts == ("much left out that is not glass",)
 
 
@@ -207,6 +257,14 @@ def test_cells_that_glow_on_black_are_refused(colour):
     glow = cv2.GaussianBlur((cells & area(SECTION)).astype(float), (0, 0), 0.6)
     with pytest.raises(SlideError, match="not a brightfield scan"):
         find(4 + glow[..., None] * colour)
+
+
+def test_dense_fluorescence_and_greyscale_stored_as_rgb_are_refused():
+    glow = np.where(area(SECTION)[..., None], stained((150, 80, 120)), (30, 22, 18))
+    with pytest.raises(SlideError, match="as in fluorescence"):
+        find(glow)
+    with pytest.raises(SlideError, match="greyscale"):
+        find_tissue(slide()[..., [1, 1, 1]].astype("uint8"), 8)
 
 
 def test_real_fluorescence_is_refused(shared):

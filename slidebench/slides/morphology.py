@@ -64,3 +64,12 @@ def pieces_with(mask: Mask, marks: Mask, min_share: float, among: Mask | None = 
 def outline(mask: Mask) -> Mask:
     """The mask's outermost pixels, those at the edge of the image included."""
     return mask & ~eroded(np.pad(mask, 1), 3)[1:-1, 1:-1]
+
+
+def straight(mask: Mask, length: float) -> Mask:
+    """The mask's unbroken rows and columns of at least that length."""
+    row = square(length)[:1]
+    across, down = (
+        cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, line) for line in (row, row.T)
+    )
+    return np.asarray(np.logical_or(across, down))

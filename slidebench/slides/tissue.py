@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels
-from slidebench.slides.ink import find_ink
+from slidebench.slides.depth import not_brightfield
+from slidebench.slides.ink import find_ink, wider_than_a_pen
 from slidebench.slides.morphology import (
     Mask,
     closed,
@@ -19,9 +19,11 @@ from slidebench.slides.morphology import (
     dilated,
     eroded,
     opened,
+    outline,
     pieces_with,
     shrunk,
     square,
+    straight,
 )
 from slidebench.slides.overview import OVERVIEW_MPP
 from slidebench.slides.picture import Picture
@@ -29,11 +31,13 @@ from slidebench.slides.picture import Picture
 # These are in grey levels, once the glass is white.
 _MIN_CHROMA = 10
 _MIN_DARKNESS = 14
+_MIN_SMOOTH_DARKNESS = 20
 _MIN_GRAIN = 3
 _MIN_WALL = 4
 
 _FAT_CELL_UM = 110
 _MIN_FAT_UM = 200
+_MIN_SMOOTH_UM = 200
 _MIN_COLOURLESS_UM = 120
 """Dust and the edge of a coverslip are colourless too, but narrower."""
 
@@ -57,11 +61,11 @@ def find_tissue(overview: Pixels, mpp: float) -> Tissue:
     if mpp < 0.95 * OVERVIEW_MPP:
         overview, mpp = shrunk(overview, OVERVIEW_MPP / mpp), OVERVIEW_MPP
     picture = Picture(cv2.split(overview))
-    if _is_dark_field(picture):
-        detail = "its background is dark, as in fluorescence"
-        raise SlideError("not a brightfield scan", detail, is_final=True)
     black_filler = dilated(opened(picture.brightest <= 8, 5), 5)
     glass = _find_glass(picture)
+    if _is_dark_field(picture, black_filler, glass is not None):
+        raise not_brightfield("its background is dark, as in fluorescence")
+    has_colour = picture.chroma.any()
     noise = glass.noise if glass else 0
     if glass:
         picture = Picture(
@@ -71,17 +75,23 @@ def find_tissue(overview: Pixels, mpp: float) -> Tissue:
     ink = find_ink(picture, black_filler, mpp)
     visible = ~(ink | black_filler)
     solid = _solid_tissue(picture, visible, noise, mpp)
-    tissue = (solid | _fat(picture, visible, solid, noise, mpp)) & visible
+    smooth = _smooth_tissue(picture, visible, solid, noise, mpp)
+    tissue = (solid | smooth | _fat(picture, visible, solid, noise, mpp)) & visible
+    if not has_colour and tissue.any():
+        raise not_brightfield("it is greyscale, though it is stored as RGB")
     doubts = _doubts(picture, tissue, ink, visible, glass is not None, mpp)
     return Tissue(tissue.view(np.uint8), doubts)
 
 
-def _is_dark_field(picture: Picture) -> bool:
+def _is_dark_field(picture: Picture, black_filler: Mask, has_glass: bool) -> bool:
     """Inside black filler, a brightfield scan is solid and passes some light of every colour.
-    Fluorescence is speckled, or of pure colours, and fades into its background."""
+    Fluorescence has no glass. It is speckled, or of pure colours, and fades into its background."""
     dark = (picture.brightest < 50) | (picture.darkest < 4)
     if np.count_nonzero(dark) < 0.25 * dark.size:
         return False
+    unlit = (picture.brightest < 50) & ~black_filler
+    if not has_glass and np.count_nonzero(unlit) > 0.25 * dark.size:
+        return True
     floor = int(np.median(picture.darkest[dark][::7])) + 10
     solid = eroded((picture.darkest > floor) & ~dark, 5)
     return bool(np.count_nonzero(solid) <= 0.5 * np.count_nonzero(picture.brightest > floor))
@@ -98,7 +108,7 @@ def _find_glass(picture: Picture) -> _Glass | None:
             break
     else:
         return None
-    beside = clear & dilated(opened(crowded(picture.green_grain >= _MIN_GRAIN, 9, 0.08), 17), 41)
+    beside = clear & dilated(opened(crowded(picture.green_grain >= _MIN_GRAIN, 9, 0.08), 17), 29)
     near = beside if np.count_nonzero(beside) >= 50 else clear
     # Pure white is filler too, unless there is little else.
     scanned = picture.darkest < WHITE - 1
@@ -112,9 +122,13 @@ def _find_glass(picture: Picture) -> _Glass | None:
     return _Glass(tuple(colour), cv2.mean(picture.green_grain, clear.view(np.uint8))[0])
 
 
+def _has_grain(picture: Picture, noise: float) -> Mask:
+    return picture.green_grain >= _MIN_GRAIN + int(2 * noise)
+
+
 def _solid_tissue(picture: Picture, visible: Mask, noise: float, mpp: float) -> Mask:
     darkness = WHITE - picture.darkest
-    grainy = crowded(picture.green_grain >= _MIN_GRAIN + int(2 * noise), 7, 0.2)
+    grainy = crowded(_has_grain(picture, noise), 7, 0.2)
     grainy &= visible & (darkness > _MIN_DARKNESS)
     # Haematoxylin and eosin both absorb green most. They count without grain, as in colloid.
     red_and_blue = cv2.addWeighted(picture.red, 0.5, picture.blue, 0.5, 0)
@@ -122,6 +136,25 @@ def _solid_tissue(picture: Picture, visible: Mask, noise: float, mpp: float) -> 
     coloured = (picture.chroma >= _MIN_CHROMA) & (picture.chroma > darkness // 8)
     stained = coloured & visible & (pink | grainy)
     return opened(closed(stained, 5), 3) | opened(closed(grainy, 5), _MIN_COLOURLESS_UM / mpp)
+
+
+def _smooth_tissue(picture: Picture, visible: Mask, solid: Mask, noise: float, mpp: float) -> Mask:
+    """Brain, stroma with few nuclei, strong DAB and whatever is out of focus have little grain. So
+    a shape that is darker than the glass is judged whole, by any grain in it or by its width."""
+    red, green, blue = picture.channels
+    # What is left of a pen is blue, green, or dark without being brown.
+    like_ink = cv2.subtract(green, red) >= _MIN_CHROMA
+    like_ink |= (picture.brightest < 150) & (blue >= red)
+    darker = (picture.darkest < WHITE - _MIN_SMOOTH_DARKNESS) & visible & (solid | ~like_ink)
+    shapes = opened(darker, _MIN_SMOOTH_UM / mpp)
+    signs = _has_grain(picture, noise) | wider_than_a_pen(shapes, mpp)
+    found = pieces_with(shapes, signs, 0.03, among=eroded(shapes, 5))
+    # Filler and shadow run along the edge of the scan, and the halo of a stroke along the ink.
+    inside = eroded(np.pad(visible, 1), 5)[1:-1, 1:-1]
+    border = outline(found)
+    # The edge of a coverslip, or of a scan inside filler, is straighter than any section's.
+    inside &= ~straight(dilated(border, 3), 200)
+    return pieces_with(found, inside, 0.8, among=border)
 
 
 def _fat(picture: Picture, visible: Mask, solid: Mask, noise: float, mpp: float) -> Mask:
