@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from slidebench.errors import UserError, raise_all, some
-from slidebench.filenames import IMAGE_SUFFIXES, walk, without_suffix
+from slidebench.filenames import IMAGE_SUFFIXES, TIFF_SUFFIXES, walk, without_suffix
 from slidebench.slides.discover import SlideFile
-from slidebench.slides.masks.mask import MASK_SUFFIXES, TIFF_SUFFIXES, Mask
+from slidebench.slides.masks.mask import MASK_SUFFIXES, Mask
 
 _WORD = (
     r"(?:(?:tumou?r|binary)[ ._-]?)?masks?(?:_use)?|tissue|rois?|regions?|labels?|contours?"

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidebench.filenames import IMAGE_SUFFIXES
+from slidebench.filenames import IMAGE_SUFFIXES, TIFF_SUFFIXES
 
 MASK_VERSION = 1
 """Raise it when the same mask would cover other pixels."""
 
-TIFF_SUFFIXES = (".ome.tif", ".ome.tiff", ".tif", ".tiff", ".btf")
 REGION_SUFFIXES = tuple(
     text + packing for text in (".geojson", ".json", ".xml") for packing in ("", ".gz", ".zip")
 )
-MASK_SUFFIXES = IMAGE_SUFFIXES + TIFF_SUFFIXES + REGION_SUFFIXES
+MASK_SUFFIXES = (".ome.tif", ".ome.tiff", *IMAGE_SUFFIXES, *TIFF_SUFFIXES, *REGION_SUFFIXES)
 
 UNREADABLE = "unreadable mask"
 TOO_LARGE = "mask too large"

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from slidebench.filenames import TIFF_SUFFIXES
 from slidebench.parallel import stop_if_unwanted
 from slidebench.slides.limits import MAX_SIDE, check_page
-from slidebench.slides.masks.mask import TIFF_SUFFIXES
 
 _KEPT_BLOCKS = 8
 
