@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.slides.blocks import WHITE, Pixels
-from slidebench.slides.depth import not_brightfield
+from slidebench.slides.formats.depth import not_brightfield
 from slidebench.slides.ink import find_ink, wider_than_a_pen
 from slidebench.slides.morphology import (
     Mask,
