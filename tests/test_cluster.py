@@ -354,7 +354,7 @@ def test_training_pretraining_and_site_effects_are_done_by_workers(monkeypatch):
 
 @heavy
 def test_workers_pretrain_on_genomics(monkeypatch):
-    from test_panel_shift import cohort
+    from made_up import panel_cohort as cohort
 
     cohort()
     given = ["marble-multihot:f", "task.yaml"]

@@ -7,51 +7,9 @@ import yaml
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import slidebench
-from made_up import write_table, write_task
+from made_up import COLUMNS, SPLIT, tsv, write_task
+from made_up import panel_cohort as cohort
 from slidebench.report import predictions
-
-PANELS = {"OLD": ["A1", "A2"], "MID": ["A1", "A2", "B1"], "NEW": ["A1", "A2", "B1", "C1", "C2"]}
-SPLIT = {"kind": "panel_shift", "pretrain": ["OLD", "MID"], "new": "NEW"}
-SPLIT |= {"val": 0.3, "test": 0.3, "k": [3, 40], "draws": 2}
-COLUMNS = {"slide": "slide", "patient": "patient", "sample": "sample"}
-
-
-def tsv(name, rows):
-    Path("study", name).write_text("".join("\t".join(row) + "\n" for row in rows))
-
-
-def cohort(patients=300, mutated=None, matrix=True, **keys):
-    """Feature i shows gene i. The files hold calls that are off a sample's panel too."""
-    random = np.random.default_rng(0)
-    truth = random.random((patients, 5)) < 0.25
-    embedding = random.normal(size=(patients, 3, 8)) + 2 * np.pad(truth, ((0, 0), (0, 3)))[:, None]
-    panels = [["OLD", "MID", "NEW", "NEW"][i % 4] for i in range(patients)]
-    Path("study").mkdir(exist_ok=True)
-    for name, genes in PANELS.items():
-        text = f"stable_id: {name}\ngene_list: " + "\t".join(genes) + "\n"
-        Path(f"study/data_gene_panel_{name.lower()}.txt").write_text(text)
-    ids = [f"{i:03}" for i in range(patients)]
-    tsv(
-        "data_clinical_sample.txt",
-        [("PATIENT_ID", "SAMPLE_ID"), *((f"p{i}", f"s{i}") for i in ids)],
-    )
-    if matrix:
-        listed = ((f"s{i}", panel) for i, panel in zip(ids, panels, strict=True))
-        tsv("data_gene_panel_matrix.txt", [("SAMPLE_ID", "mutations"), *listed])
-    header = ("Hugo_Symbol", "Tumor_Sample_Barcode", "Variant_Classification", "HGVSp_Short")
-    calls = np.argwhere(truth if mutated is None else mutated(truth.copy()))
-    rows = ((PANELS["NEW"][g], f"s{ids[i]}", "Missense_Mutation", "p.A1V") for i, g in calls)
-    tsv("data_mutations.txt", [header, *rows])
-    np.savez("feats.npz", slide_id=[f"slide{i}" for i in ids], embedding=embedding)
-    write_table(
-        [
-            {"slide": f"slide{i}", "patient": f"p{i}", "sample": f"s{i}", "type": int(truth[n, 0])}
-            for n, i in enumerate(ids)
-        ]
-    )
-    task = {"features": {"f": "feats.npz"}, "columns": COLUMNS, "genomics": "study", "split": SPLIT}
-    write_task(targets=None, **task | keys)
-    return truth
 
 
 def run(encoders="mean:f", **options):
