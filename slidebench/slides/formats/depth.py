@@ -22,7 +22,8 @@ def sample_of(samples: Samples, most: int) -> Samples:
     leaves in a reduced level: converters fill with it whatever the camera's depth."""
     step = math.ceil(math.sqrt(samples.shape[0] * samples.shape[1] / most))
     colours = samples[::step, ::step, :3]
-    filler = (colours == np.iinfo(np.uint16).max).all(axis=2).astype(np.uint8)
+    # NumPy 2.0 crashes where 8-bit samples are compared with a plain integer beyond their range.
+    filler = (colours == np.uint16(2**16 - 1)).all(axis=2).astype(np.uint8)
     kept: Samples = colours[cv2.dilate(filler, np.ones((5, 5), np.uint8)) == 0]
     return kept
 
