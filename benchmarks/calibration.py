@@ -29,6 +29,7 @@ from slidebench.runner.scoring import Scorer, Scores
 from slidebench.stats.paired import LEVEL, Estimates
 from slidebench.stats.pooled import Term, pooled_estimate
 from slidebench.stats.ranks import friedman, hodges_lehmann, wilcoxon_p
+from slidebench.targets.metrics import BUILT_IN
 
 MOST_FALSE_POSITIVES, LEAST_COVERAGE = 0.07, 0.92
 TASKS = 8
@@ -105,7 +106,8 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
     study = STUDIES[name]
     with threadpool_limits(1):
         simulation = Simulation(study, [seed, zlib.crc32(name.encode()), number])
-        scorer = Scorer(simulation.task, simulation.design, is_published=False)
+        chosen = BUILT_IN.get(simulation.task.metric)
+        scorer = Scorer(simulation.task, simulation.design, chosen, is_published=False)
         # Of a design with an external cohort, the last answer is that cohort's.
         answers = [own[-study.targets :] for own in simulation.answers()]
         scored = [scorer.score(own) for own in answers]

@@ -17,6 +17,7 @@ from slidebench.specs.plugins import (
     Tiling,
     Weights,
 )
+from slidebench.targets.metrics import Metric
 from slidebench.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ __all__ = [
     "Biomarker",
     "BuiltinTask",
     "Level",
+    "Metric",
     "Predictor",
     "Pretraining",
     "PretrainingData",

@@ -17,6 +17,7 @@ from slidebench.report.record import (
     SiteEffect,
     TargetDesign,
 )
+from slidebench.targets.metrics import BUILT_IN
 
 GROUPS = {"in-distribution": range(30), "out-of-distribution": range(30, 40), "overall": range(40)}
 
@@ -51,7 +52,7 @@ def _score(about, level, split, noise, design, resamples, **tags):
         training_share=0.5 if ratio else None,
         half_samples=None if ratio else (value + around(8, "halves") / 3).tolist(),
     )
-    low, high = interval_of(score)
+    low, high = interval_of(score, BUILT_IN[score.metric])
     return score.model_copy(update={"ci_low": low, "ci_high": high})
 
 

@@ -55,7 +55,7 @@ def test_scores_and_their_resamples_match_scikit_learn(seed):
     for found in score_biomarkers(labels, scores, np.full((2, 3), 0.5), weights, strata):
         plain, weighted = (
             [
-                oracles[found.metric](labels[known, 1], s[known, 1], w[known], strata[known])
+                oracles[found.metric.name](labels[known, 1], s[known, 1], w[known], strata[known])
                 for s in scores
             ]
             for w in (np.ones(30), weights[0])

@@ -12,6 +12,7 @@ from slidebench.stats import ranks
 from slidebench.stats.intervals import corrected_interval, least_margin, score_interval
 from slidebench.stats.paired import Evidence, holm, one_sided_verdicts, pair_contrasts
 from slidebench.stats.pooled import Term, pooled_estimate
+from slidebench.targets.metrics import AUROC, BALANCED_ACCURACY, C_INDEX, MSE
 
 PAIR = pair_contrasts(2)
 
@@ -61,10 +62,8 @@ def test_draws_add_their_variance_to_the_patients():
     assert found.freedom[0] == pytest.approx(
         np.hypot(*parts) ** 4 / (parts[0] ** 4 / 4 + parts[1] ** 4 / 999)
     )
-    alone = np.diff(score_interval("auroc", [0.7], None, replicates[0], 1000))
-    both = np.diff(
-        score_interval("auroc", [0.66, 0.68, 0.7, 0.72, 0.74], None, replicates[0], 1000)
-    )
+    alone = np.diff(score_interval(AUROC, [0.7], None, replicates[0], 1000))
+    both = np.diff(score_interval(AUROC, [0.66, 0.68, 0.7, 0.72, 0.74], None, replicates[0], 1000))
     margin = stats.t.ppf(0.975, 4) * stats.sem([0.66, 0.68, 0.7, 0.72, 0.74])
     assert both == pytest.approx(np.hypot(alone, 2 * margin), rel=0.01)
 
@@ -72,7 +71,7 @@ def test_draws_add_their_variance_to_the_patients():
 @pytest.mark.parametrize("right", [47, 50])
 def test_an_interval_near_one_reaches_as_low_as_wilsons(right):
     replicates = np.random.default_rng(0).binomial(50, right / 50, 1000) / 50
-    low, high = score_interval("balanced_accuracy", [right / 50], None, replicates, 50)
+    low, high = score_interval(BALANCED_ACCURACY, [right / 50], None, replicates, 50)
     assert low == pytest.approx(proportion_confint(right, 50, method="wilson")[0], abs=0.01)
     assert high == 1
 
@@ -159,29 +158,29 @@ def test_copies_of_a_cross_validated_target_add_no_evidence():
 def test_equal_folds_are_as_uncertain_as_their_patients(right):
     level = 2 * stats.norm.sf(stats.t.ppf(0.975, 19))
     wilson = stats.binomtest(right, 20).proportion_ci(1 - level, "wilson")
-    assert score_interval("auroc", [right / 20] * 5, 0.25, None, 20) == pytest.approx(wilson)
-    assert score_interval("auroc", [0.5] * 5, 0.25, None, 20) == (0.5, 0.5)
+    assert score_interval(AUROC, [right / 20] * 5, 0.25, None, 20) == pytest.approx(wilson)
+    assert score_interval(AUROC, [0.5] * 5, 0.25, None, 20) == (0.5, 0.5)
 
 
 def test_the_least_margin_is_the_rarest_classs_share_of_the_exact_bound():
     unseen = proportion_confint(0, 5, method="beta")[1]
-    assert least_margin("auroc", [195, 5]) == pytest.approx(unseen / 2)
-    assert least_margin("c_index", [5]) == pytest.approx(unseen / 2)
-    assert least_margin("balanced_accuracy", [50, 5, 0, 9]) == pytest.approx(unseen / 3)
-    assert least_margin("auroc", [195, 3]) == least_margin("auroc", [195, 4]) > unseen / 2
-    assert least_margin("balanced_accuracy", [195, 1]) > 0.5
-    assert least_margin("mse", []) is None
-    assert score_interval("auroc", [0.5] * 5, 0.25, None, 200, 0.2) == (0.5, 0.5)
+    assert least_margin(AUROC, [195, 5]) == pytest.approx(unseen / 2)
+    assert least_margin(C_INDEX, [5]) == pytest.approx(unseen / 2)
+    assert least_margin(BALANCED_ACCURACY, [50, 5, 0, 9]) == pytest.approx(unseen / 3)
+    assert least_margin(AUROC, [195, 3]) == least_margin(AUROC, [195, 4]) > unseen / 2
+    assert least_margin(BALANCED_ACCURACY, [195, 1]) > 0.5
+    assert least_margin(MSE, []) is None
+    assert score_interval(AUROC, [0.5] * 5, 0.25, None, 200, 0.2) == (0.5, 0.5)
 
 
 def test_intervals_cover_when_few_positives_are_drawn_and_some_kinds_are_hard():
     """A finds 80% of positives and B all. A fold has one, and a missed one ranks by chance."""
-    random, margin, covered = np.random.default_rng(0), least_margin("auroc", [5, 195]), []
+    random, margin, covered = np.random.default_rng(0), least_margin(AUROC, [5, 195]), []
     for _ in range(200):
         folds = 1 - 0.01 * random.random((2, 5))
         folds[0] = np.where(random.random(5) < 0.8, folds[0], random.random(5))
         for used in (0, margin):
-            low, high = score_interval("auroc", folds[0], 0.25, None, 200, used)
+            low, high = score_interval(AUROC, folds[0], 0.25, None, 200, used)
             found = Evidence(folds.mean(1), 200, folds, 0.25, least_margin=used).estimate(PAIR)
             (least,), (most,) = found.interval
             assert (found.p[0] < 0.05) == (not least <= 0 <= most)

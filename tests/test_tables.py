@@ -255,7 +255,6 @@ def test_a_task_as_notepad_saves_it(encoding):
         (TASK + "a: &a [1]\nb: *a", "aliases"),
         (TASK + "a: " + "[" * 5000, "nested"),
         (TASK.replace("Binary", "bianry"), "line 6: .*no 'bianry'. Did you mean 'binary'"),
-        (TASK + "metric: auc", "line 7: .*Did you mean 'auroc'"),
         (TASK + "split:\n  kind: k-fold", "line 8: .*Did you mean 'kfold'"),
         (TASK + "folds: 3", "line 7: .*may go under `split`"),
         (TASK + "features:\n  f:\n    path: a\n    trained: b", "line 10: .*mean 'trained_on'"),

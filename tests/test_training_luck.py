@@ -18,6 +18,7 @@ from slidebench.runner.disagreement import training_share
 from slidebench.runner.scoring import Scorer
 from slidebench.stats.intervals import error_dof, tail_margin
 from slidebench.stats.paired import Evidence, pair_contrasts
+from slidebench.targets.metrics import MSE
 
 PAIR = pair_contrasts(2)
 FIXED = {"kind": "fixed", "column": "side"}
@@ -114,8 +115,8 @@ def test_the_mean_squared_error_of_skewed_labels_is_covered():
     assert np.mean(means + 2 * stats.sem(errors**2, axis=1) > truth) < 0.6
     assert np.mean(means + margins > truth) > 0.92
     assert np.median([tail_margin(row) or 0 for row in normal(5, 100, 200)]) == 0
-    assert error_dof("mse", normal(6, 3000), False) == pytest.approx(1000, rel=0.1)
-    assert error_dof("mse", np.r_[100, normal(7, 50)], False) == 1
+    assert error_dof(MSE, normal(6, 3000), False) == pytest.approx(1000, rel=0.1)
+    assert error_dof(MSE, np.r_[100, normal(7, 50)], False) == 1
     mostly_zero = np.r_[np.zeros(90), 0.1, 2, 5, 10, 15, 20, 30, 40, 60, 80]
     assert tail_margin(mostly_zero) <= 80**2
 

@@ -1,6 +1,7 @@
-"""The built-in models, protocols and readers. They register exactly as a third party's do."""
+"""The built-in models, protocols, metrics and readers. They register as a third party's do."""
 
 from slidebench import (
+    Metric,
     ProtocolSpec,
     SlideEncoderSpec,
     SlideReaderSpec,
@@ -9,6 +10,7 @@ from slidebench import (
     hookimpl,
 )
 from slidebench.slides.reader_choice import built_in_readers
+from slidebench.targets.metrics import RANKABLE
 from slidebench_plugins import protocols, slide_encoders, tile_encoders
 
 
@@ -25,6 +27,11 @@ def slidebench_slide_encoders() -> list[SlideEncoderSpec]:
 @hookimpl
 def slidebench_protocols() -> list[ProtocolSpec]:
     return protocols.SPECS
+
+
+@hookimpl
+def slidebench_metrics() -> list[Metric]:
+    return [*RANKABLE]
 
 
 @hookimpl

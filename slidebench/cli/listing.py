@@ -19,12 +19,14 @@ from slidebench.specs.plugins import (
     TileEncoderFamily,
     TileEncoderSpec,
 )
+from slidebench.targets.metrics import Metric
 
 
 class Section(StrEnum):
     TILE_ENCODERS = "tile-encoders"
     SLIDE_ENCODERS = "slide-encoders"
     PROTOCOLS = "protocols"
+    METRICS = "metrics"
     SLIDE_READERS = "slide-readers"
     TASKS = "tasks"
 
@@ -58,6 +60,15 @@ _SECTIONS: dict[Section, tuple[type, Callable[[Any], dict[str, Any]]]] = {
         ProtocolSpec,
         lambda spec: {"options": ", ".join(spec.options), "description": spec.description},
     ),
+    Section.METRICS: (
+        Metric,
+        lambda spec: {
+            "label": spec.label,
+            "fits": ", ".join(spec.fits),
+            "range": "{:g} to {:g}".format(*spec.bounds),
+            "better": "lower" if spec.lower_is_better else "higher",
+        },
+    ),
     Section.SLIDE_READERS: (
         SlideReaderSpec,
         lambda spec: {"suffixes": " ".join(spec.suffixes), "description": spec.description},
@@ -78,7 +89,7 @@ def show(
     plugin: Plugins = None,
     json: Json = False,
 ) -> None:
-    """Show the encoders, protocols, slide readers and tasks that are installed."""
+    """Show the encoders, protocols, metrics, slide readers and tasks that are installed."""
     registry = Registry.installed(plugin or ())
     entries = {
         each: [entry for entry in registry.entries if isinstance(entry.spec, _SECTIONS[each][0])]

@@ -25,12 +25,14 @@ from slidebench.specs.plugins import (
     TileEncoderFamily,
     TileEncoderSpec,
 )
+from slidebench.targets.metrics import Metric
 
 AnySpec = (
     TileEncoderSpec
     | TileEncoderFamily
     | SlideEncoderSpec
     | ProtocolSpec
+    | Metric
     | SlideReaderSpec
     | BuiltinTask
 )
@@ -40,6 +42,7 @@ _HOOKS: dict[str, tuple[type, ...]] = {
     "slidebench_tile_encoders": (TileEncoderSpec, TileEncoderFamily),
     "slidebench_slide_encoders": (SlideEncoderSpec,),
     "slidebench_protocols": (ProtocolSpec,),
+    "slidebench_metrics": (Metric,),
     "slidebench_slide_readers": (SlideReaderSpec,),
     "slidebench_tasks": (BuiltinTask,),
 }

@@ -12,6 +12,7 @@ from slidebench.specs.plugins import (
     TileEncoderFamily,
     TileEncoderSpec,
 )
+from slidebench.targets.metrics import Metric
 
 GROUP = "slidebench"
 hookimpl = pluggy.HookimplMarker(GROUP)
@@ -33,6 +34,12 @@ def slidebench_slide_encoders() -> Iterable[SlideEncoderSpec]:
 @hookspec
 def slidebench_protocols() -> Iterable[ProtocolSpec]:
     """Ways to fit a predictor."""
+    return ()
+
+
+@hookspec
+def slidebench_metrics() -> Iterable[Metric]:
+    """Scores that a task may rank by."""
     return ()
 
 

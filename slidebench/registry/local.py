@@ -19,8 +19,10 @@ from slidebench.registry.helpers import Helpers, Module, helpers_of, places_name
 from slidebench.registry.imports import imports_in
 from slidebench.registry.running import watch
 from slidebench.specs.plugins import BuiltinTask, CodeSpec, ModelSpec, TileEncoderSpec
+from slidebench.targets.metrics import Metric
 
 SUFFIXES = (".py", ".yaml", ".yml")
+_DECLARED = (CodeSpec, Metric, BuiltinTask)
 
 _HELPERS: set[str] = set()
 """The modules that local plugins have imported from beside themselves."""
@@ -113,7 +115,7 @@ def _defined_in(path: Path) -> list[Any]:
     try:
         with _importing_from(place.parent, further) as helpers:
             exec(compile(code, str(place), "exec"), vars(module))
-            specs = [v for v in vars(module).values() if isinstance(v, CodeSpec | BuiltinTask)]
+            specs = [v for v in vars(module).values() if isinstance(v, _DECLARED)]
             for reference in (each for spec in specs for each in _code_of(spec).values()):
                 if place.with_name(f"{reference.partition(':')[0]}.py").exists():
                     load_code(reference)
@@ -130,7 +132,7 @@ def _defined_in(path: Path) -> list[Any]:
 
 
 def _code_of(spec: Any) -> dict[str, str]:
-    fields = ("build", "check", "on_arrays")
+    fields = ("build", "check", "on_arrays", "function")
     return {name: code for name in fields if (code := getattr(spec, name, None))}
 
 
@@ -175,7 +177,7 @@ def _is_helper(name: str, file: str, folder: Path, further: Sequence[Path]) -> b
 
 def _through(spec: Any, alias: str, own_modules: set[str]) -> Any:
     """Names the plugin's code by `alias`, which changes with any of its files."""
-    if not isinstance(spec, CodeSpec):
+    if not isinstance(spec, CodeSpec | Metric):
         return spec
     changes: dict[str, Any] = {}
     for field, reference in _code_of(spec).items():

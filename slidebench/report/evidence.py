@@ -8,6 +8,7 @@ from slidebench.report.record import EvidencedScore
 from slidebench.stats.intervals import interval_around, score_interval
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import Evidence
+from slidebench.targets.metrics import MetricDefinition
 
 
 def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
@@ -34,17 +35,15 @@ def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
     )
 
 
-def interval_of(score: EvidencedScore) -> tuple[float, float]:
+def interval_of(score: EvidencedScore, metric: MetricDefinition) -> tuple[float, float]:
     evidence, margin = evidence_of([score]), score.least_margin
     if score.patients is None:  # Versions 1 and 2.
         replicates = None if evidence.replicates is None else evidence.replicates[0]
         values = score.folds or [score.value]
-        return score_interval(
-            score.metric, values, score.test_to_train, replicates, score.n, margin
-        )
+        return score_interval(metric, values, score.test_to_train, replicates, score.n, margin)
     found = evidence.spread(np.ones((1, 1)))
     error, dof = float(found.errors[0]), float(found.freedom[0])
-    low, high = interval_around(score.metric, score.value, error, dof, score.n, margin)
+    low, high = interval_around(metric, score.value, error, dof, score.n, margin)
     return low, max(high, score.value + (score.tail_margin or 0))
 
 

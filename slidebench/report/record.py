@@ -1,13 +1,17 @@
 """`result.json`. It may be published: nothing in it names a patient, a slide or a local path."""
 
 import os
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
+from slidebench.errors import UserError
 from slidebench.report.analyses import Analysis
 from slidebench.specs.base import Spec
+from slidebench.targets.kinds import KindName
+from slidebench.targets.metrics import BUILT_IN, MetricDefinition
 
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.csv"
@@ -19,7 +23,6 @@ REQUEST_FILE = "request.json"
 TISSUE = "tissue"
 """Among a record's `digests`, that of the tissue rule and the masks that chose its tiles. Records
 of the first rule have none, nor have those that cut no tiles."""
-LOWER_IS_BETTER = frozenset({"mse"})
 FEWEST_DESCRIBED = 5
 """A class, a biomarker or a clinical group with fewer patients is not described on its own."""
 
@@ -107,7 +110,7 @@ class BiomarkerScores(Spec):
 class TargetDesign(Spec):
     name: str
     group: str | None = None
-    kind: Literal["binary", "multiclass", "biomarkers", "regression", "survival"]
+    kind: KindName
     outputs: list[str]
     """The classes, or the biomarkers that count. A class of a few patients is only numbered."""
     groups: dict[str, list[int]]
@@ -166,7 +169,7 @@ class Provenance(Spec):
 
 
 class ResultRecord(Spec):
-    schema_version: Literal[1, 2, 3] = 3
+    schema_version: Literal[1, 2, 3, 4] = 3
     task: str
     encoder: str
     protocol: str
@@ -183,6 +186,8 @@ class ResultRecord(Spec):
     command: list[str]
     """The arguments of `slidebench` that give this result, with files by their names alone."""
     created: str
+    plugin_metrics: list[MetricDefinition] = Field(default_factory=list)
+    """Only version 4 has them. With these, a leaderboard needs no plugin."""
     scores: list[EvidencedScore]
     biomarker_scores: list[BiomarkerScores]
     analyses: list[Analysis]
@@ -203,6 +208,41 @@ class ResultRecord(Spec):
     versions: dict[str, str]
     hardware: dict[str, JsonValue]
     timings: dict[str, JsonValue]
+
+    @property
+    def metrics(self) -> dict[str, MetricDefinition]:
+        """Every metric that its scores may name."""
+        return {**BUILT_IN, **{metric.name: metric for metric in self.plugin_metrics}}
+
+    @property
+    def metric_names(self) -> list[str]:
+        """Those that it has a score for."""
+        names = [score.metric for score in self.scores]
+        return list(dict.fromkeys(names + [effect.metric for effect in self.site_effects]))
+
+    @model_serializer(mode="wrap")
+    def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        fields = serialise(self)
+        if not self.plugin_metrics:
+            fields.pop("plugin_metrics", None)
+        return fields
+
+
+def metrics_in(records: Iterable[ResultRecord]) -> dict[str, MetricDefinition]:
+    """Returns the records' metrics by name, and refuses a name that stands for two."""
+    found: dict[str, tuple[MetricDefinition, ResultRecord]] = {}
+    for record in records:
+        metrics = record.metrics
+        for name in record.metric_names:
+            metric, first = found.setdefault(name, (metrics[name], record))
+            if metric != metrics[name]:
+                raise UserError(
+                    f"'{first.encoder}' on '{first.task}' and '{record.encoder}' on "
+                    f"'{record.task}' were scored by different metrics called '{name}': the code, "
+                    "version, range, direction or label differs. Run both with the same plugin, "
+                    "or rename one metric."
+                )
+    return {name: metric for name, (metric, _) in found.items()}
 
 
 def publishable(value: Any) -> Any:

@@ -8,9 +8,9 @@ from slidebench.cohort.questions import title_of
 from slidebench.errors import some
 from slidebench.grouping import grouped
 from slidebench.report.analysis_tables import analysis_tables
-from slidebench.report.record import LOWER_IS_BETTER, EvidencedScore, ResultRecord, SiteEffect
+from slidebench.report.record import EvidencedScore, ResultRecord, metrics_in
 from slidebench.report.tables import SIMULATED, printable, table
-from slidebench.stats.metrics import WITHIN_STRATUM
+from slidebench.targets.metrics import WITHIN_STRATUM, MetricDefinition
 
 _MIN_AVERAGED = 5
 
@@ -24,7 +24,10 @@ def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False
         scores = [score for record in own for score in record.scores]
         title = task + f"  [{SIMULATED}]" * own[0].synthetic
         is_shift = any(target.groups for target in own[0].targets) and scores[0].k is not None
-        parts = _by_k(scores, own[0], paper_statistics) if is_shift else _by_target(scores)
+        if is_shift:
+            parts = _by_k(scores, own[0], paper_statistics)
+        else:
+            parts = _by_target(scores, metrics_in(own))
         parts += analysis_tables({record.encoder: record.analyses for record in own})
         parts += _site_tables(own)
         if lost := ", ".join(f"{count} ({why})" for why, count in own[0].excluded.items()):
@@ -36,7 +39,7 @@ def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False
     return "\n\n".join(blocks)
 
 
-def _by_target(scores: Sequence[EvidencedScore]) -> list[str]:
+def _by_target(scores: Sequence[EvidencedScore], known: dict[str, MetricDefinition]) -> list[str]:
     """A table for each set of metrics. Within a target, the best encoder comes first."""
     targets = grouped(scores, lambda s: (title_of(s.target, s.group), s.cohort, s.k, s.n))
     tables: dict[tuple[str, ...], list[Row]] = defaultdict(list)
@@ -44,38 +47,41 @@ def _by_target(scores: Sequence[EvidencedScore]) -> list[str]:
         lot = grouped(of_target, lambda s: (s.encoder, s.protocol))
         names = dict.fromkeys(score.metric for own in lot.values() for score in own)
         # Only some targets may have a score within strata, and they belong with the rest.
-        names.pop(WITHIN_STRATUM, None)
-        tables[tuple(names)] += sorted(lot.values(), key=_order)
-    return [*map(_table_of, tables.values())]
+        names.pop(WITHIN_STRATUM.name, None)
+        tables[tuple(names)] += sorted(lot.values(), key=lambda row: _order(row, known))
+    return [_table_of(rows, known) for rows in tables.values()]
 
 
-def _table_of(rows: Sequence[Row]) -> str:
+def _table_of(rows: Sequence[Row], known: dict[str, MetricDefinition]) -> str:
     metrics = [*dict.fromkeys(score.metric for row in rows for score in row)]
     lines: list[list[object]] = []
     alike = defaultdict(list)
     for row in rows:
-        s, cells = row[0], {score.metric: _with_interval(score) for score in row}
+        s, cells = (
+            row[0],
+            {score.metric: _with_interval(score, known[score.metric]) for score in row},
+        )
         alike[s.cohort, s.k, s.encoder, s.protocol].append(row)
         about = [title_of(s.target, s.group), s.cohort, s.k, s.encoder, s.protocol, s.n]
         lines.append([*about, *map(cells.get, metrics)])
     for who, own in alike.items():
         if len(own) >= _MIN_AVERAGED:
-            means = (_mean_over_targets(own, metric) for metric in metrics)
+            means = (_mean_over_targets(own, known[metric]) for metric in metrics)
             lines.append([f"mean of {len(own)} targets", *who, None, *means])
     header = ["target", "cohort", "k", "encoder", "protocol", "n"]
     return _without_empty([*header, *(f"{metric} (95% CI)" for metric in metrics)], lines)
 
 
-def _mean_over_targets(rows: Sequence[Row], metric: str) -> str | None:
+def _mean_over_targets(rows: Sequence[Row], metric: MetricDefinition) -> str | None:
     """None unless all have it. Errors have none, since each is in its target's own units."""
-    values = [score.value for row in rows for score in row if score.metric == metric]
-    is_comparable = len(values) == len(rows) and metric not in LOWER_IS_BETTER
+    values = [score.value for row in rows for score in row if score.metric == metric.name]
+    is_comparable = len(values) == len(rows) and not metric.has_units
     return f"{mean(values):.3f}" if is_comparable else None
 
 
-def _order(scores: Sequence[EvidencedScore]) -> float:
+def _order(scores: Row, known: dict[str, MetricDefinition]) -> float:
     ranked = next((score for score in scores if score.ranked), scores[0])
-    return ranked.value if ranked.metric in LOWER_IS_BETTER else -ranked.value
+    return -known[ranked.metric].sign * ranked.value
 
 
 def _without_empty(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -83,9 +89,9 @@ def _without_empty(header: Sequence[str], rows: Sequence[Sequence[object]]) -> s
     return table([header[i] for i in kept], ([row[i] for i in kept] for row in rows))
 
 
-def _with_interval(score: EvidencedScore | SiteEffect) -> str:
+def _with_interval(score: EvidencedScore, metric: MetricDefinition) -> str:
     between = " to " if score.ci_low < 0 else "-"
-    form = "#.4g" if score.metric in LOWER_IS_BETTER else ".3f"
+    form = metric.number_format
     return f"{score.value:{form}} ({score.ci_low:{form}}{between}{score.ci_high:{form}})"
 
 

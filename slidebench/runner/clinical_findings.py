@@ -26,6 +26,7 @@ from slidebench.stats.intervals import least_margin
 from slidebench.stats.markers import concordance, influences, percentile_ranks
 from slidebench.stats.metrics import Floats
 from slidebench.stats.overlap import MEDIAN_SPLIT_SHARE, widened_error
+from slidebench.targets.metrics import AUROC, C_INDEX
 
 FEWEST = FEWEST_DESCRIBED
 """Patients in anything that is described, so that no figure or category is one patient's."""
@@ -76,8 +77,8 @@ def with_marker(
     """`signs` is the marker's direction where each patient was not trained on, or else NaN."""
     known = is_known(marker) & is_known(outcomes)
     scores, marker, signs, outcomes = (each[known] for each in (scores, marker, signs, outcomes))
-    metric = "auroc" if outcomes.ndim == 1 else "c_index"
-    about: dict[str, Any] = {"n": len(scores), "marker": name, "metric": metric}
+    metric = AUROC if outcomes.ndim == 1 else C_INDEX
+    about: dict[str, Any] = {"n": len(scores), "marker": name, "metric": metric.name}
     if (events := count_events(outcomes)) < FEWEST:
         return MarkerCombination(**about, reason=f"too few patients of an outcome have '{name}'")
     if len(marker) - np.unique(marker, return_counts=True)[1].max() < FEWEST:

@@ -29,9 +29,11 @@ from slidebench.runner.arithmetic import report_arithmetic
 from slidebench.runner.clinical import analyse
 from slidebench.runner.encoders import Encoder
 from slidebench.runner.fitting import Evaluation
+from slidebench.runner.measuring import definition_of
 from slidebench.runner.plan import Plan
 from slidebench.runner.scoring import Scorer
 from slidebench.slides.known import FIRST_TISSUE_RULE
+from slidebench.targets.metrics import BUILT_IN
 from slidebench.version import VERSION
 
 _PACKAGES = ("torch", "timm", "transformers", "numpy", "openslide-python", "openslide-bin")
@@ -58,7 +60,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
         "protocol": done.protocol_name,
         "synthetic": task.synthetic,
     }
-    scorer = Scorer(task, design, about)
+    scorer = Scorer(task, design, plan.task.metric, about)
     scored = scorer.score(done.answers)
     names = [_published_outputs(question, design) for question in design.questions]
     targets = [
@@ -71,8 +73,13 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
     design_notes = _without_rare_classes(design, names)
     # A caveat stands beside the scores in every table and figure, where a note would not.
     caveats = [task.stated_caveat, NO_SIGN if plan.cohort.slides_are_patients else ""]
+    metric = plan.task.metric
+    plugin_metrics = [definition_of(metric)] if metric and metric.name not in BUILT_IN else []
     return ResultRecord(
         **about,
+        # Earlier releases can read a result that needs nothing of version 4.
+        schema_version=4 if plugin_metrics else 3,
+        plugin_metrics=plugin_metrics,
         seed=done.seed,
         exact=plan.exact,
         fast=plan.mode == Mode.FAST and bool(extracted),

@@ -13,6 +13,7 @@ from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder
 from slidebench.progress import log
+from slidebench.registry.catalog import Registry
 from slidebench.registry.code import load_code
 from slidebench.report.record import SiteEffect
 from slidebench.report.results import Results
@@ -32,7 +33,10 @@ from slidebench.runner.recording import write_result
 from slidebench.runner.result_folders import task_folder
 from slidebench.runner.scoring import metrics_of
 from slidebench.runner.site_effects import fitted_designs, site_effects, site_notes
+from slidebench.runner.tasks import Task
 from slidebench.runner.trainable import check_offer
+from slidebench.targets.kinds import BIOMARKERS, KINDS
+from slidebench.targets.metrics import Metric
 from slidebench.training.schedule import Schedule
 
 _MOST_LINES = 6
@@ -85,21 +89,36 @@ def plan_scoring(
     mode: Mode,
     seed: int,
 ) -> list[Plan]:
-    prepare = partial(_check_scorable, seed=seed)
+    prepare = partial(_check_scorable, seed=seed, registry=resolver.registry)
     texts, names = as_list(encoders, "encoder"), as_list(tasks, "task")
     return make_plans(resolver, texts, names, data, mode, prepare, protocol)
 
 
-def _check_scorable(plan: Plan, seed: int) -> None:
+def _check_metric(task: Task, registry: Registry) -> None:
+    spec = task.spec
+    if not spec.metric:
+        return
+    try:
+        metric = registry.get(Metric, spec.metric)
+    except UserError as error:
+        place = task.named_at("metric") if task.named_at else spec.name
+        raise UserError(f"{place}: {error} A metric in a file needs --plugin FILE.") from error
+    kinds = [KINDS[target.kind] for target in spec.targets]
+    if spec.asks_all_biomarkers:
+        kinds.append(BIOMARKERS)
+    if not any(metric in metrics_of(spec, kind, metric) for kind in kinds):
+        raise UserError(f"No target of '{spec.name}' is scored by its `metric`, {spec.metric}.")
+    load_code(metric.function)  # A package that it lacks must not wait for features.
+
+
+def _check_scorable(plan: Plan, seed: int, registry: Registry) -> None:
     task = plan.task.spec
     if not task.targets and not task.genomics:
         raise UserError(f"The task '{task.name}' has no `targets` and no `genomics`.")
+    _check_metric(plan.task, registry)
     plan.keep_scorable()
     design = plan.design(seed)
     check_clinical(task.clinical, design)
-    kinds = [*(target.kind for target in task.targets), *["biomarkers"] * task.asks_all_biomarkers]
-    if task.metric and not any(task.metric in metrics_of(task, kind) for kind in kinds):
-        raise UserError(f"No target of '{task.name}' is scored by its `metric`, {task.metric}.")
 
     def check(encoder: Encoder) -> None:
         if not any(question.label_kind in encoder.protocol.fits for question in design.questions):

@@ -19,9 +19,9 @@ from slidebench.report.record import (
     EvidencedScore,
 )
 from slidebench.runner.disagreement import training_share
+from slidebench.runner.measuring import measure, refuse_single_patients
 from slidebench.runner.resamples import Resamples
 from slidebench.specs.task import TaskSpec
-from slidebench.stats import outcomes
 from slidebench.stats.biomarkers import PerBiomarker, score_biomarkers
 from slidebench.stats.intervals import (
     FOLD_REPLICATES,
@@ -30,38 +30,23 @@ from slidebench.stats.intervals import (
     least_margin,
     tail_margin,
 )
-from slidebench.stats.metrics import (
-    WITHIN_STRATUM,
-    Floats,
-    Metric,
-    auroc,
-    balanced_accuracy,
-    mean_of_defined,
-)
-
-_OF_CLASSES: dict[str, Metric] = {"auroc": auroc, "balanced_accuracy": balanced_accuracy}
-METRICS: dict[str, dict[str, Metric]] = {
-    "binary": _OF_CLASSES,
-    "multiclass": _OF_CLASSES,
-    "biomarkers": _OF_CLASSES,
-    "regression": {"pearson": outcomes.pearson, "mse": outcomes.mse, "r2": outcomes.r2},
-    "survival": {"c_index": outcomes.c_index},
-}
-"""By the kind of target. The first is ranked by, unless the task names another."""
+from slidebench.stats.metrics import Floats, mean_of_defined
+from slidebench.targets.kinds import BINARY, KINDS, TargetKind
+from slidebench.targets.metrics import BUILT_IN, PPV_AT_NPV, WITHIN_STRATUM, Metric
 
 _FEWEST_IN_A_FOLD = 3
 _BIOMARKER_REPLICATES = 40
 """A panel has hundreds of biomarkers, and their tests need only a variance."""
 
 
-def metrics_of(task: TaskSpec, kind: str) -> dict[str, Metric]:
-    """The one to rank by comes first."""
-    metrics = dict(METRICS[kind])
-    if task.metric == "weighted_kappa" and kind in ("binary", "multiclass"):
-        metrics[task.metric] = outcomes.weighted_kappa
-    if task.clinical.npv and kind == "binary":
-        metrics["ppv_at_npv"] = partial(outcomes.ppv_at_npv, npv=task.clinical.npv)
-    return dict(sorted(metrics.items(), key=lambda item: item[0] != task.metric))
+def metrics_of(task: TaskSpec, kind: TargetKind, chosen: Metric | None) -> list[Metric]:
+    """The one to rank by comes first. A metric that the task has not `chosen` adds nothing."""
+    metrics = list(kind.metrics)
+    if chosen and (chosen in metrics or kind.name in chosen.fits):
+        metrics = [chosen, *(metric for metric in metrics if metric != chosen)]
+    if task.clinical.npv and kind is BINARY:
+        metrics.append(PPV_AT_NPV)
+    return metrics
 
 
 @dataclass
@@ -73,7 +58,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class _Measured:
-    metric: str
+    metric: Metric
     group: str | None
     values: Sequence[float]
     """For each fit."""
@@ -90,10 +75,11 @@ class Scorer:
         self,
         task: TaskSpec,
         design: Design,
+        metric: Metric | None = None,
         about: dict[str, Any] | None = None,
         is_published: bool = True,
     ) -> None:
-        self._task, self._design = task, design
+        self._task, self._design, self._metric = task, design, metric
         self._about = about or {"task": "", "encoder": "", "protocol": "", "synthetic": False}
         self._strata = design.strata() if task.columns.stratum else None
         self._resamples = cache(partial(Resamples.of, design, is_published=is_published))
@@ -106,13 +92,14 @@ class Scorer:
         found = Scores()
         for answer in answers:
             question, cohort = answer.question, answer.external
-            drawn, metrics = self._resamples(cohort), metrics_of(self._task, question.kind)
+            drawn = self._resamples(cohort)
+            metrics = metrics_of(self._task, KINDS[question.kind], self._metric)
             if question.groups:
                 measured, tables = self._of_biomarkers(answer, drawn)
                 found.by_biomarker += tables
             else:
                 measured = list(self._of_target(answer, drawn, metrics))
-            ranked, about = next(iter(metrics)), self._about | self._design_fields(answer)
+            ranked, about = metrics[0], self._about | self._design_fields(answer)
             about |= {"resamples": drawn.key, "patients": drawn.patients}
             about["design"] = self.digest(question, cohort)
             if answer.is_one_test and not answer.half_samples and answer.draw_overlap is None:
@@ -125,7 +112,7 @@ class Scorer:
                     found.scores.append(_score(answer, each, ranked=each.metric == ranked, **about))
                 else:
                     found.notes.append(
-                        f"'{title_of(question.name, each.group)}' has no {each.metric}: "
+                        f"'{title_of(question.name, each.group)}' has no {each.metric.name}: "
                         "a fold or cohort leaves it undefined."
                     )
         return found
@@ -143,32 +130,42 @@ class Scorer:
         return ratio | {"interval": "corrected patient bootstrap", "training_share": share}
 
     def _of_target(
-        self, answer: Answer, drawn: Resamples, metrics: dict[str, Metric]
+        self, answer: Answer, drawn: Resamples, metrics: list[Metric]
     ) -> Iterator[_Measured]:
         question, tested = answer.question, answer.tested
         count = REPLICATES if answer.is_one_test else FOLD_REPLICATES
         sizes = drawn.patients_among(tested, _members(question, tested))
-        is_stratified = self._strata is not None and question.classes
+        if self._strata is not None and question.classes:
+            metrics = [*metrics, WITHIN_STRATUM]
 
-        def measure(name: str, fit: Fit, weights: Floats | None = None) -> Floats:
-            metric = metrics.get(name) or partial(auroc, strata=self._strata_of(fit))
+        def scored(metric: Metric, fit: Fit, weights: Floats | None = None) -> Floats:
+            labels, outputs = question.labels[fit.units], fit.outputs.astype(float)
             weights = np.ones((1, len(fit.units))) if weights is None else weights
-            return metric(question.labels[fit.units], fit.outputs.astype(float), weights)
+            options = self._options(metric, fit)
+            return measure(metric, KINDS[question.kind], labels, outputs, weights, **options)
 
-        def resampled(name: str, fit: Fit, value: float) -> Floats:
+        def resampled(metric: Metric, fit: Fit, value: float) -> Floats:
             draws = drawn.weights(fit, count)
-            if name == "r2" and not answer.is_one_test:
+            if metric.divides_by_variance and metric.vectorised and not answer.is_one_test:
                 # A resample of a small fold may leave the labels next to no variance to divide
                 # by. Going half of the way to it, and doubling the change, avoids that.
-                return 2 * np.concatenate([measure(name, fit, (1 + w) / 2) for w in draws]) - value
-            return np.concatenate([measure(name, fit, weights) for weights in draws])
+                return 2 * np.concatenate([scored(metric, fit, (1 + w) / 2) for w in draws]) - value
+            return np.concatenate([scored(metric, fit, weights) for weights in draws])
 
-        for name in [*metrics, *[WITHIN_STRATUM] * bool(is_stratified)]:
-            values = [measure(name, fit)[0] for fit in answer.fits]
-            by_fit = [resampled(name, *pair) for pair in zip(answer.fits, values, strict=True)]
-            halves = np.array([measure(name, fit)[0] for fit in answer.half_samples])
+        for metric in metrics:
+            if metric.name not in BUILT_IN:
+                _check_privacy(metric, answer, drawn)
+            values = [scored(metric, fit)[0] for fit in answer.fits]
+            by_fit = [resampled(metric, *pair) for pair in zip(answer.fits, values, strict=True)]
+            halves = np.array([scored(metric, fit)[0] for fit in answer.half_samples])
             mean = mean_of_defined(np.array(by_fit))
-            yield _Measured(name, question.group, values, mean, halves, sizes)
+            yield _Measured(metric, question.group, values, mean, halves, sizes)
+
+    def _options(self, metric: Metric, fit: Fit) -> dict[str, Any]:
+        """The two metrics that other keys of a task add take their arguments from those keys."""
+        if metric is WITHIN_STRATUM:
+            return {"strata": self._strata_of(fit)}
+        return {"npv": self._task.clinical.npv} if metric is PPV_AT_NPV else {}
 
     def _of_biomarkers(
         self, answer: Answer, drawn: Resamples
@@ -206,7 +203,7 @@ class Scorer:
             evidence = _biomarker_evidence(metric, by_fit, changes, by_half, sizes)
             table = [_rounded(row, 4) for row in by_fit]
             tables.append(
-                BiomarkerScores(metric=metric, k=answer.k, values=table, evidence=[*evidence])
+                BiomarkerScores(metric=metric.name, k=answer.k, values=table, evidence=[*evidence])
             )
             for group, members in question.groups.items():
                 columns = np.isin(question.counted, members)
@@ -223,11 +220,17 @@ class Scorer:
         return None if self._strata is None else self._strata[fit.units]
 
 
+def _check_privacy(metric: Metric, answer: Answer, drawn: Resamples) -> None:
+    question, fit = answer.question, answer.fits[0]
+    labels, weights = question.labels[fit.units], next(drawn.weights(fit, FOLD_REPLICATES))
+    refuse_single_patients(metric, KINDS[question.kind], labels, fit.outputs.astype(float), weights)
+
+
 def _biomarker_evidence(
-    metric: str, by_fit: Floats, changes: Floats, by_half: NDArray[Any], sizes: NDArray[np.intp]
+    metric: Metric, by_fit: Floats, changes: Floats, by_half: NDArray[Any], sizes: NDArray[np.intp]
 ) -> Iterator[BiomarkerEvidence]:
     """The last axis of each array is the biomarker."""
-    if metric == WITHIN_STRATUM:  # No table tests it biomarker by biomarker.
+    if metric is WITHIN_STRATUM:  # No table tests it biomarker by biomarker.
         return
     is_tested = (sizes.min(axis=0) >= FEWEST_DESCRIBED) & np.isfinite(by_fit).all(axis=0)
     for column in np.flatnonzero(is_tested).tolist():
@@ -242,29 +245,25 @@ def _biomarker_evidence(
 
 def _has_few_in_a_fold(answer: Answer) -> bool:
     question = answer.question
-    if question.kind not in ("binary", "survival"):
+    if not KINDS[question.kind].needs_both_in_a_fold:
         return False
     sizes = [_members(question, fit.units).sum(axis=0).min() for fit in answer.fits]
     return bool(np.mean(sizes) < _FEWEST_IN_A_FOLD)
 
 
 def _members(question: Question, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """[rows, classes]. Survival has one, the events, and a regression none."""
-    labels = question.labels[rows]
-    if question.kind == "survival":
-        return np.asarray(labels[:, 1:] == 1)
-    return np.asarray(labels[:, None] == np.arange(question.classes))
+    return KINDS[question.kind].members(question.labels[rows], question.classes)
 
 
 def _score(answer: Answer, measured: _Measured, **about: Any) -> EvidencedScore:
     question, metric, values = answer.question, measured.metric, measured.values
-    if question.kind == "regression":
+    if KINDS[question.kind].has_long_tails:
         about |= _of_long_tails(answer, metric)
     value = float(np.mean(values))
     score = EvidencedScore(
         **about,
         target=question.name,
-        metric=metric,
+        metric=metric.name,
         k=answer.k,
         group=measured.group,
         cohort=answer.cohort,
@@ -277,17 +276,17 @@ def _score(answer: Answer, measured: _Measured, **about: Any) -> EvidencedScore:
         half_samples=_defined(measured.half_samples, 5),
         least_margin=least_margin(metric, measured.class_sizes),
     )
-    low, high = interval_of(score)
+    low, high = interval_of(score, metric)
     return score.model_copy(update={"ci_low": low, "ci_high": high})
 
 
-def _of_long_tails(answer: Answer, metric: str) -> dict[str, float | None]:
+def _of_long_tails(answer: Answer, metric: Metric) -> dict[str, float | None]:
     labels, predicted = answer.question.labels, np.zeros(len(answer.question.labels))
     for fit in answer.fits:
         predicted[fit.units] = fit.outputs[:, 0]
     errors = (labels - predicted)[answer.tested]
     margin = None
-    if metric == "mse":
+    if metric.has_tail_margin:
         trained = answer.question.folds[0].train
         margin = tail_margin(labels[np.union1d(trained, answer.tested)])
     dof = error_dof(metric, errors, is_cross_validated=not answer.is_one_test)

@@ -79,9 +79,10 @@ def _scored(
 ) -> Iterator[SiteEffect]:
     is_of_site, task = question == "site from embedding", plan.task.spec
     split = Split(group="site" if question == "sites held out" else "patient")
-    changes = {"split": split, "metric": None if is_of_site else task.metric}
+    metric = None if is_of_site else plan.task.metric
+    spec = task.model_copy(update={"split": split})
     # Where sites are mixed as in the task itself, its own resamples give its own interval.
-    scorer = Scorer(task.model_copy(update=changes), design, is_published=not is_of_site)
+    scorer = Scorer(spec, design, metric, is_published=not is_of_site)
     for score in (score for score in scorer.score(answers).scores if score.ranked):
         yield SiteEffect(
             column=each.column,

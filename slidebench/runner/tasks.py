@@ -22,6 +22,7 @@ from slidebench.runner.task_file import parse_task
 from slidebench.specs.plugins import BuiltinTask
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
+from slidebench.targets.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Task:
     reference: str = ""
     """As it was given to --task."""
     data: str | None = None
+    metric: Metric | None = None
+    """The one that the spec names. Only scoring needs it, so its plugin may be absent."""
 
     def path(self, written: str) -> Path:
         return self.folder / Path(written).expanduser()
@@ -76,7 +79,9 @@ def suites(registry: Registry) -> dict[str, list[str]]:
 
 def load_task(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
     data = data or os.environ.get("SLIDEBENCH_DATA")
-    return replace(_load(name, registry, data, cache), reference=str(name))
+    task = _load(name, registry, data, cache)
+    metric = registry.find(Metric, task.spec.metric) if task.spec.metric else None
+    return replace(task, reference=str(name), metric=metric)
 
 
 def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:

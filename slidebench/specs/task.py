@@ -111,9 +111,6 @@ def _by_name(tables: Any) -> Any:
     return {WHOLE_TABLE: tables} if isinstance(tables, str | list) else tables
 
 
-Metric = Literal["auroc", "balanced_accuracy", "weighted_kappa", "pearson", "mse", "r2", "c_index"]
-
-
 class TaskSpec(Reading):
     name: Text
     description: str = ""
@@ -140,7 +137,7 @@ class TaskSpec(Reading):
     unit: Annotated[Literal["patient", "slide"], AnyCase] = "patient"
     targets: tuple[Target, ...] = ()
     by: Text | None = None
-    metric: Annotated[Metric, AnyCase] | None = None
+    metric: Annotated[Text, AnyCase] | None = None
     clinical: Clinical = Clinical()
     genomics: Text | None = None
     genes: tuple[Text, ...] = ()

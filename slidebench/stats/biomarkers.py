@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.contracts import UNKNOWN
-from slidebench.stats.metrics import WITHIN_STRATUM
+from slidebench.targets.metrics import AUROC, BALANCED_ACCURACY, WITHIN_STRATUM, Metric
 
 Calls = NDArray[np.integer[Any]]
 Scores = NDArray[np.floating[Any]]
@@ -41,7 +41,7 @@ def youden_thresholds(labels: Calls, scores: Scores) -> Scores:
 
 @dataclass(frozen=True)
 class PerBiomarker:
-    metric: str
+    metric: Metric
     by_fit: Scores
     """[fits, biomarkers]."""
     resampled: Scores
@@ -61,8 +61,8 @@ def score_biomarkers(
             recalls.append(found.sum(1) / members.sum(0))
             drawn = members.T.astype(np.float32) @ draws
             resampled.append(found.mean(0, dtype=np.float32).T @ draws / drawn)
-    yield PerBiomarker("balanced_accuracy", np.mean(recalls, axis=0), np.mean(resampled, axis=0).T)
-    for metric, groups in (("auroc", np.zeros(len(labels), np.intp)), (WITHIN_STRATUM, strata)):
+    yield PerBiomarker(BALANCED_ACCURACY, np.mean(recalls, axis=0), np.mean(resampled, axis=0).T)
+    for metric, groups in ((AUROC, np.zeros(len(labels), np.intp)), (WITHIN_STRATUM, strata)):
         if groups is not None:
             columns = range(labels.shape[1])
             pairs = [_ranked_pairs(labels[:, c], scores[..., c], groups, draws) for c in columns]

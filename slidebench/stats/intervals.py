@@ -6,22 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from slidebench.stats.metrics import WITHIN_STRATUM, Floats
+from slidebench.stats.metrics import Floats
+from slidebench.targets.metrics import Metric, MetricDefinition
 
 REPLICATES = 1000
 FOLD_REPLICATES = 400
 """Cross-validation needs only their variance, and a task may have hundreds of targets."""
 _AT_ONCE = 100
 _MOST_LOG_STRETCH = 5
-_RANGES = {"pearson": (-1, 1), "weighted_kappa": (-1, 1), "mse": (0, np.inf), "r2": (-np.inf, 1)}
-_CLASSES_COUNT_ALIKE = {"auroc", WITHIN_STRATUM, "balanced_accuracy", "c_index"}
 
 
-def range_of(metric: str) -> tuple[float, float]:
-    return _RANGES.get(metric, (0, 1))
-
-
-def least_margin(metric: str, class_sizes: Sequence[int]) -> float | None:
+def least_margin(metric: Metric, class_sizes: Sequence[int]) -> float | None:
     """How far the patients whom a small class fails to show could move a score.
 
     Folds and resamples vary only as the tested patients do. With m of a class, a share of up to
@@ -29,7 +24,7 @@ def least_margin(metric: str, class_sizes: Sequence[int]) -> float | None:
     as a hard one. The class carries 1 / classes of the score.
     """
     sizes = [size for size in class_sizes if size]
-    if metric not in _CLASSES_COUNT_ALIKE or not sizes:
+    if not metric.weighs_classes_alike or not sizes:
         return None
     # One or two patients hardly vary under resampling, yet two encoders may differ on all of them.
     # Three and four count alike, so that the margin does not publish their number.
@@ -50,12 +45,12 @@ def tail_margin(labels: Floats) -> float | None:
     return float(squares[0] * min(60 * (step - 3) / count**1.5, 1)) if step > 3 else None
 
 
-def error_dof(metric: str, errors: Floats, is_cross_validated: bool) -> float:
+def error_dof(metric: Metric, errors: Floats, is_cross_validated: bool) -> float:
     """The number of patients who in effect carry a regression's error, less a few that were
     chosen by simulation. The R² of a small fold loses most, since it divides by a long tail too."""
     squares = (errors / (np.abs(errors).max() or 1)) ** 2
     carriers = squares.sum() ** 2 / (squares @ squares) if squares.any() else len(errors)
-    lost = {"mse": 4, "r2": 8 if is_cross_validated else 2}.get(metric, 2)
+    lost = metric.lost_dof[1 if is_cross_validated else 0]
     return max(float(carriers) - lost, 1)
 
 
@@ -69,10 +64,15 @@ def patient_resamples(patients: int, seed: int | NDArray[np.uint32]) -> Iterator
 
 
 def interval_around(
-    metric: str, value: float, error: float, dof: float, units: int, margin: float | None
+    metric: MetricDefinition,
+    value: float,
+    error: float,
+    dof: float,
+    units: int,
+    margin: float | None,
 ) -> tuple[float, float]:
     """From a score's whole standard error. Neither arm is shorter than `margin`."""
-    least, most = range_of(metric)
+    least, most = metric.bounds
     if np.isinf(most - least):
         gap = abs(value - (least if np.isinf(most) else most))
         error = min(error, _MOST_LOG_STRETCH * gap / stdtrit(dof, 0.975))
@@ -84,16 +84,16 @@ def interval_around(
 
 
 def _with_margin(
-    metric: str, value: float, low: float, high: float, margin: float | None
+    metric: MetricDefinition, value: float, low: float, high: float, margin: float | None
 ) -> tuple[float, float]:
     if margin and high - low > 1e-9:  # A constant prediction scores the same on any patients.
         low, high = min(low, value - margin), max(high, value + margin)
-    least, most = range_of(metric)
+    least, most = metric.bounds
     return max(low, least), min(high, most)
 
 
 def score_interval(
-    metric: str,
+    metric: MetricDefinition,
     values: Sequence[float],
     test_to_train: float | None,
     replicates: Floats | None,
@@ -101,7 +101,7 @@ def score_interval(
     margin: float | None = None,
 ) -> tuple[float, float]:
     """The interval in a record of version 1 or 2, of the mean of its folds' or draws' `values`."""
-    mean, (least, most) = float(np.mean(values)), range_of(metric)
+    mean, (least, most) = float(np.mean(values)), metric.bounds
     if test_to_train:
         low, high = corrected_interval(values, test_to_train)
         if np.ptp(values) < 1e-12 and np.isfinite(most - least):
@@ -130,8 +130,10 @@ def bootstrap_interval(
 def _bounded(
     value: float, error: float, least: float, most: float, units: int, dof: float | None = None
 ) -> list[float]:
-    """Wilson's interval between two bounds, and beside one bound a log-scale interval."""
+    """Wilson's interval between two bounds, a log-scale one beside one, and else Student's."""
     t, span = stdtrit(dof or max(units - 1, 1), 0.975), most - least
+    if np.isinf(least) and np.isinf(most):
+        return [value - t * error, value + t * error]
     if np.isinf(span):
         bound = least if np.isinf(most) else most
         stretch = np.exp(min(t * error / abs(value - bound), 10)) if value != bound else 1

@@ -1,18 +1,11 @@
 """Classification metrics under many weightings of the units at once, which is all that a
 bootstrap needs. Each averages over the classes that a weighting leaves."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.intp]
-Metric = Callable[[Any, Floats, Floats], Floats]
-"""(labels [n], outputs [n, classes or 1], weights [weightings, n]) -> [weightings]."""
-
-WITHIN_STRATUM = "auroc_within_stratum"
 
 
 def auroc(

@@ -11,8 +11,9 @@ from slidebench.report.evidence import evidence_of
 from slidebench.report.record import BiomarkerScores, EvidencedScore, ResultRecord
 from slidebench.stats.metrics import Floats, mean_of_defined
 from slidebench.stats.paired import LEVEL, Evidence, one_sided_verdicts, pair_contrasts
+from slidebench.targets.metrics import BALANCED_ACCURACY
 
-_PAPERS_METRIC = "balanced_accuracy"
+_PAPERS_METRIC = BALANCED_ACCURACY.name
 
 _Tested = tuple[list[str], Floats, str, str]
 """The rows; [difference, margin, verdict][pairs of rows][biomarkers], with NaN for those that have

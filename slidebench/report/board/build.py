@@ -9,7 +9,7 @@ from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Row, Suite, Task
 from slidebench.report.board.suites import build_suite
 from slidebench.report.board.tasks import Scored, build_task
-from slidebench.report.record import Cost, ResultRecord
+from slidebench.report.record import Cost, ResultRecord, metrics_in
 
 _Built = tuple[Task, list[Scored]]
 
@@ -18,6 +18,7 @@ def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False)
     """The order of the records plays no part. `paper_statistics` adds the papers' looser tests."""
     unique = _once_each(records)
     names = _row_names(unique)
+    metrics = metrics_in(unique)
     designs = grouped(unique, _design_of)
     built = [
         build_task(title, {names[_row_of(record)]: record for record in own}, paper_statistics)
@@ -28,9 +29,8 @@ def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False)
         for name, own in sorted(grouped(unique, lambda record: names[_row_of(record)]).items())
     }
     tasks = {task.title: task for task, _ in built}
-    return Board(
-        rows, tasks, list(_suites(built, paper_statistics)), list(_notes(list(tasks.values())))
-    )
+    suites = list(_suites(built, paper_statistics))
+    return Board(rows, tasks, suites, list(_notes(list(tasks.values()))), metrics)
 
 
 def _design_of(record: ResultRecord) -> tuple[bool, str, int, str]:

@@ -7,7 +7,7 @@ import numpy as np
 from slidebench.report.board.tasks import score_key
 from slidebench.report.evidence import interval_of
 from slidebench.report.record import EvidencedScore, ResultRecord
-from slidebench.stats.intervals import REPLICATES, range_of
+from slidebench.stats.intervals import REPLICATES
 
 _NAMES = ("task", "encoder", "protocol", "synthetic")
 _ROUNDING = 2e-4
@@ -20,6 +20,8 @@ def gaps(record: ResultRecord) -> Iterator[str]:
         yield "it has no digest of its design"
     if not any(score.ranked for score in record.scores):
         yield "it has no score to rank by"
+    for name in sorted(set(record.metric_names) - record.metrics.keys()):
+        yield f"it does not define its metric '{name}'"
     if len({score_key(score) for score in record.scores}) < len(record.scores):
         yield "a score is there twice"
     for score in record.scores:
@@ -55,10 +57,12 @@ def _has_evidence(score: EvidencedScore) -> bool:
 
 
 def contradictions(record: ResultRecord) -> Iterator[str]:
+    metrics = record.metrics
     for score in record.scores:
-        values, (least, most) = score.folds or [score.value], range_of(score.metric)
+        metric = metrics[score.metric]
+        values, (least, most) = score.folds or [score.value], metric.bounds
         replicates = np.array(score.replicates, float) if score.replicates else None
-        interval = interval_of(score)
+        interval = interval_of(score, metric)
         slack = _ROUNDING * np.abs(interval).max() + 1e-12
         if min(values) < least - slack or max(values) > most + slack:
             yield f"{_named(score)} is out of range"

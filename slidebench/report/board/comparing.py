@@ -6,10 +6,10 @@ from itertools import combinations
 import numpy as np
 
 from slidebench.report.board.model import Comparison
-from slidebench.stats.intervals import range_of
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import LEVEL, Estimates, holm
 from slidebench.stats.ranks import letter_groups
+from slidebench.targets.metrics import MetricDefinition
 
 _DIGITS = 8
 
@@ -33,9 +33,11 @@ def family(
     ]
 
 
-def t_family(rows: Sequence[str], test: str, found: Estimates, metric: str) -> list[Comparison]:
+def t_family(
+    rows: Sequence[str], test: str, found: Estimates, metric: MetricDefinition
+) -> list[Comparison]:
     """With intervals that end where differences of this metric do."""
-    least, most = range_of(metric)
+    least, most = metric.bounds
     interval = [np.clip(end, least - most, most - least) for end in found.interval]
     return family(rows, test, found.values, interval, found.p)
 

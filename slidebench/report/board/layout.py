@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from slidebench.report.board.model import LEGEND, MARKS, Board, Comparison, Standing, Suite
-from slidebench.report.record import LOWER_IS_BETTER, Cost
+from slidebench.report.record import Cost
 from slidebench.report.tables import SIMULATED
 from slidebench.stats.paired import LEVEL
+from slidebench.targets.metrics import MetricDefinition
 
 MARKS_NOTE = " ".join(f"{mark} {LEGEND[state]}." for state, mark in MARKS.items() if mark)
 _MOST_FOR_ALL_PAIRS = 6
@@ -30,13 +31,16 @@ class Table:
         return cls(title, header, rows, [*[SIMULATED] * synthetic, *filter(None, notes)])
 
 
-def number(value: float | None, metric: str, sign: str = "") -> str:
-    form = "#.4g" if metric in LOWER_IS_BETTER else ".3f"
-    return "" if value is None else f"{value:{sign}z{form}}"
+def number(value: float | None, metric: MetricDefinition, sign: str = "") -> str:
+    return "" if value is None else f"{value:{sign}z{metric.number_format}}"
 
 
 def with_interval(
-    value: float | None, low: float | None, high: float | None, metric: str, sign: str = ""
+    value: float | None,
+    low: float | None,
+    high: float | None,
+    metric: MetricDefinition,
+    sign: str = "",
 ) -> str:
     if value is None:
         return ""
@@ -59,7 +63,7 @@ def ranking_table(board: Board, suite: Suite) -> Table:
             "Encoder": s.row,
             "Protocol": board.rows[s.row].protocol,
             f"{'Mean ' * is_mean}{suite.metric} (95% CI)": with_interval(
-                s.mean, s.ci_low, s.ci_high, suite.metric
+                s.mean, s.ci_low, s.ci_high, suite.definition
             ),
             "Group": s.letters,
             "Mean rank": f"{s.mean_rank:.2f}" if s.mean_rank and is_mean else "",
@@ -111,7 +115,7 @@ def suite_tables(board: Board, suite: Suite) -> Iterator[Table]:
         if sum(standing.rank is not None for standing in suite.standings) > _MOST_FOR_ALL_PAIRS:
             shown = [each for each in shown if each.a == suite.standings[0].row]
             note = "Adjusted over all pairs. The other pairs are in the JSON and the CSV."
-        lines = [{"A": each.a, "B": each.b} | _test_cells(each, suite.metric) for each in shown]
+        lines = [{"A": each.a, "B": each.b} | _test_cells(each, suite.definition) for each in shown]
         yield Table.of(f"{suite.title}: comparisons", lines, suite.synthetic, [note])
 
 
@@ -119,7 +123,7 @@ def _by_task(suite: Suite) -> Table:
     def cell(standing: Standing, task: str) -> str:
         if (value := standing.by_task[task]) is None:
             return ""
-        return number(value, suite.metric) + MARKS[standing.contamination[task].state]
+        return number(value, suite.definition) + MARKS[standing.contamination[task].state]
 
     header = ["Task", *(standing.row for standing in suite.standings)]
     rows = [[task, *(cell(standing, task) for standing in suite.standings)] for task in suite.tasks]
@@ -127,7 +131,7 @@ def _by_task(suite: Suite) -> Table:
     return Table(f"{suite.title}: by task", header, rows, notes)
 
 
-def _test_cells(each: Comparison, metric: str) -> dict[str, str]:
+def _test_cells(each: Comparison, metric: MetricDefinition) -> dict[str, str]:
     return {
         "A - B (95% CI)": with_interval(each.difference, each.ci_low, each.ci_high, metric, "+"),
         "p": p_text(each.p),

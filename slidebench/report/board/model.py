@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.grouping import grouped
-from slidebench.report.record import LOWER_IS_BETTER, Cost, ResultRecord, SiteEffect
+from slidebench.report.record import Cost, ResultRecord, SiteEffect
+from slidebench.targets.metrics import MetricDefinition
 
 Exposure = Literal["seen", "unknown", "clean"]
 MARKS: dict[Exposure, str] = {"seen": "†", "unknown": "?", "clean": ""}
@@ -81,6 +82,7 @@ class Column:
     """The target with its tags: "TP53 in LUAD, CPTAC, k=8"."""
     target: str
     metric: str
+    definition: MetricDefinition
     k: int | None
     group: str | None
     cohort: str | None
@@ -96,7 +98,7 @@ class Column:
 
     @property
     def lower_is_better(self) -> bool:
-        return self.metric in LOWER_IS_BETTER
+        return self.definition.lower_is_better
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,8 +225,12 @@ class Suite:
     notes: list[str]
 
     @property
+    def definition(self) -> MetricDefinition:
+        return self.columns[0].definition
+
+    @property
     def lower_is_better(self) -> bool:
-        return self.metric in LOWER_IS_BETTER
+        return self.definition.lower_is_better
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,3 +241,4 @@ class Board:
     suites: list[Suite]
     """Real ones first."""
     notes: list[str]
+    metrics: dict[str, MetricDefinition]

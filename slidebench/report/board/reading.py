@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 from pydantic import ValidationError
 
@@ -16,7 +17,7 @@ from slidebench.version import VERSION
 
 Places = Results | Path | str | Sequence[Path | str]
 
-_SCHEMA = ResultRecord.model_fields["schema_version"].default
+_SCHEMA = max(get_args(ResultRecord.model_fields["schema_version"].annotation))
 
 
 def read_records(results: Places, check: bool = False) -> dict[Path, ResultRecord]:

@@ -14,9 +14,7 @@ from slidebench.report.board.comparing import letters_of, steady, t_family
 from slidebench.report.board.contamination import worst
 from slidebench.report.board.model import Standing, Suite
 from slidebench.report.board.tasks import Scored
-from slidebench.report.record import LOWER_IS_BETTER
 from slidebench.stats import ranks
-from slidebench.stats.intervals import range_of
 from slidebench.stats.paired import pair_contrasts
 from slidebench.stats.pooled import POOLED_TEST, Term, pooled_estimate
 
@@ -27,7 +25,8 @@ def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) 
     sizes = Counter(column.task for column in columns)
     weights = np.array([1 / (len(sizes) * sizes[column.task]) for column in columns])
     entries = [{entry.row: entry for entry in column.entries} for column in columns]
-    sign = -1 if about["metric"] in LOWER_IS_BETTER else 1
+    metric = columns[0].definition
+    sign = metric.sign
     everyone = sorted({row for each in entries for row in each})
     table = {r: np.array([e[r].value if r in e else np.nan for e in entries]) for r in everyone}
     totals = steady(np.array([(table[row] * weights).sum() for row in everyone])).tolist()
@@ -41,12 +40,12 @@ def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) 
     if rows:
         terms = [_term(*each, rows) for each in zip(scored, weights, cohorts, strict=True)]
         found = pooled_estimate(terms, pair_contrasts(len(rows)))
-        comparisons = t_family(rows, test, found, about["metric"])
+        comparisons = t_family(rows, test, found, metric)
         if len(scored) == 1:
             bounds = [(entries[0][row].ci_low, entries[0][row].ci_high) for row in rows]
         else:
             interval = pooled_estimate(terms, np.eye(len(rows))).interval
-            bounds = steady(np.clip(interval, *range_of(about["metric"]))).T.tolist()
+            bounds = steady(np.clip(interval, *metric.bounds)).T.tolist()
         places = steady(ranks.mean_ranks(sign * scores, weights)).tolist()
         for i, (row, letters) in enumerate(zip(rows, letters_of(rows, comparisons), strict=True)):
             rank = 1 + sum(sign * mean > sign * means[row] for mean in means.values())

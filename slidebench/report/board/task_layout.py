@@ -29,7 +29,7 @@ def _scores(task: Task, targets: list[list[Column]]) -> Table:
         tests |= {each.test for each in against.values()}
         cells = {
             f"{c.metric} (95% CI)": {
-                e.row: with_interval(e.value, e.ci_low, e.ci_high, c.metric) for e in c.entries
+                e.row: with_interval(e.value, e.ci_low, e.ci_high, c.definition) for e in c.entries
             }
             for c in columns
         }
@@ -72,13 +72,19 @@ def _biomarkers(task: Task) -> Iterator[Table]:
 def _sites(task: Task) -> Iterator[Table]:
     lines = []
     for result in task.results:
+        metrics = result.record.metrics
         for own in result.site_effects_by_target():
             first, site = own[0], None if own[-1].target else own[-1]
-            found = {e.question: with_interval(e.value, e.ci_low, e.ci_high, e.metric) for e in own}
+            found = {
+                e.question: with_interval(e.value, e.ci_low, e.ci_high, metrics[e.metric])
+                for e in own
+            }
             line = {"By": first.column, "Target": title_of(str(first.target), first.group)}
             line |= {"Encoder": result.row, "Metric": first.metric}
             line |= {name.capitalize(): found.get(name, "") for name in _SITE_QUESTIONS}
-            told = f"{number(site.value, site.metric)} ({site.sites} sites)" if site else ""
+            told = (
+                f"{number(site.value, metrics[site.metric])} ({site.sites} sites)" if site else ""
+            )
             lines.append(line | {"Site from embedding, AUROC": told})
     if lines:
         lines.sort(key=lambda line: (line["By"], line["Target"]))

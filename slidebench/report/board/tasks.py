@@ -12,7 +12,7 @@ from slidebench.report.board.comparing import letters_of, t_family
 from slidebench.report.board.contamination import contamination, sources_of
 from slidebench.report.board.model import Column, Entry, Result, Task
 from slidebench.report.evidence import evidence_of
-from slidebench.report.record import LOWER_IS_BETTER, TISSUE, EvidencedScore, ResultRecord
+from slidebench.report.record import TISSUE, EvidencedScore, ResultRecord
 from slidebench.stats.paired import Evidence, pair_contrasts
 
 
@@ -68,14 +68,14 @@ def _scored(
 ) -> Scored:
     first = next(iter(scores.values()))
     _refuse_unpaired(task, scores)
-    sign = 1 if first.metric in LOWER_IS_BETTER else -1
-    rows = sorted(scores, key=lambda row: (sign * scores[row].value, row))
+    metric = records[next(iter(scores))].metrics[first.metric]
+    rows = sorted(scores, key=lambda row: (-metric.sign * scores[row].value, row))
     evidence = evidence_of([scores[row] for row in rows])
     contrasts, fold_tests = pair_contrasts(len(rows)), []
-    comparisons = t_family(rows, evidence.test, evidence.estimate(contrasts), first.metric)
+    comparisons = t_family(rows, evidence.test, evidence.estimate(contrasts), metric)
     if evidence.training_shares is not None:
         over_folds = replace(evidence, training_shares=None)
-        fold_tests = t_family(rows, over_folds.test, over_folds.estimate(contrasts), first.metric)
+        fold_tests = t_family(rows, over_folds.test, over_folds.estimate(contrasts), metric)
     # A source that one record states holds for all: they tested the same patients.
     stated = (sources_of(records[row].provenance, first.cohort) for row in scores)
     sources = list(dict.fromkeys(source for each in stated for source in each))
@@ -98,6 +98,7 @@ def _scored(
         task=task,
         title=", ".join(filter(None, [name, first.cohort, f"k={first.k}" * bool(first.k)])),
         **first.model_dump(include={"target", "metric", "k", "group", "cohort", "n", "interval"}),
+        definition=metric,
         ranked=any(score.ranked for score in scores.values()),
         entries=entries,
         comparisons=comparisons,

@@ -7,7 +7,7 @@ import numpy as np
 from slidebench.report.board.model import BiomarkerComparison, Task
 from slidebench.report.figures.palette import COLOURS
 from slidebench.report.figures.sheet import MUTED, Sheet, wrapped
-from slidebench.report.metric_names import metric_name
+from slidebench.targets.metrics import BUILT_IN
 
 _MOST_NAMED = 150
 _VERDICTS = {0: ("#9aa3af", "o"), 1: (COLOURS[0], ">"), -1: (COLOURS[1], "<")}
@@ -41,7 +41,7 @@ def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) ->
             axes.plot(xs[own], ys[own], marker, color=colour, ms=3.8 if is_named else 2, mew=0)
         shares = f"{np.mean(verdicts > 0):.0%} better, {np.mean(verdicts < 0):.0%} worse"
         axes.set(title=f"k = {pair.k:,}\n{shares}" if pair.k else shares, yticks=[])
-        axes.set(xlabel=f"Δ {metric_name(pair.metric)}", ylim=(-1, len(names)))
+        axes.set(xlabel=f"Δ {BUILT_IN[pair.metric].label}", ylim=(-1, len(names)))
         axes.spines["left"].set_visible(False)
         axes.locator_params(axis="x", nbins=4)
     limits = [axes.get_xlim() for axes in panels]

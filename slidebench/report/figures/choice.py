@@ -36,7 +36,9 @@ def of_suites(suites: list[Suite], looks: dict[str, Look]) -> Iterator[Drawing]:
             if len(suite.columns) > 1 and len(mean_ranks(suite)) > 1:
                 yield named("ranks", draw=partial(draw_ranks, suite, looks))
             if suite.k and len(by_k) > 1:
-                draw = partial(draw_curves, title, suite.synthetic, suite.metric, by_k, looks)
+                draw = partial(
+                    draw_curves, title, suite.synthetic, suite.definition.label, by_k, looks
+                )
                 yield Drawing("curves", (), (title,), draw)
 
 
@@ -54,7 +56,12 @@ def of_targets(
         if len(by_k := {column.k: column_points(column) for column in own if column.k}) > 1:
             title = ", ".join(filter(None, [title_of(last.target, last.group), last.cohort]))
             draw = partial(
-                draw_curves, f"{task.title}: {title}", task.synthetic, last.metric, by_k, looks
+                draw_curves,
+                f"{task.title}: {title}",
+                task.synthetic,
+                last.definition.label,
+                by_k,
+                looks,
             )
             yield Drawing("curves", (task.title,), subject, draw)
 

@@ -6,7 +6,6 @@ from slidebench.report.board.model import Suite, marked
 from slidebench.report.figures.grid import draw_grid
 from slidebench.report.figures.scores import marks_note
 from slidebench.report.figures.sheet import LINE_HEIGHT, Sheet, lines_in, wrapped
-from slidebench.report.metric_names import metric_name
 
 _MOST_NUMBERS = 400
 
@@ -22,16 +21,18 @@ def draw_heat_map(suite: Suite) -> Sheet:
         by_row = ({entry.row: entry.value for entry in column.entries} for column in suite.columns)
         cells = [[own.get(row) for row in rows] for own in by_row]
     values = np.array(cells, dtype=float)
-    if suite.lower_is_better:  # An error has its target's scale, so its gap is relative.
-        gaps = np.nanmin(values, axis=1, keepdims=True) / values.clip(1e-300) - 1
-    else:
-        gaps = values - np.nanmax(values, axis=1, keepdims=True)
+    metric = suite.definition
+    merits = metric.sign * values
+    best = np.nanmax(merits, axis=1, keepdims=True)
+    gaps = merits - best
+    if metric.has_units:  # An error has its target's scale, so its gap is relative.
+        gaps /= np.maximum(abs(merits), abs(best)).clip(1e-300)
     has_numbers = values.size <= _MOST_NUMBERS
-    form = ".3g" if suite.lower_is_better else ".3f"
+    form = ".3g" if metric.has_units else ".3f"
     texts = [["" if np.isnan(v) else f"{v:{form}}" for v in row] for row in values if has_numbers]
     names = [wrapped(marked(s.row, s.exposure), 28) for s in suite.standings]
     titles = [wrapped(title, 60) for title in titles]
-    note = f"{metric_name(suite.metric)}. Darker is nearer to the best in that row."
+    note = f"{metric.label}. Darker is nearer to the best in that row."
     note += " A blank is a missing result." * bool(np.isnan(values).any())
     note += marks_note(standing.exposure for standing in suite.standings)
     sheet = Sheet(suite.title, note, suite.synthetic)
@@ -42,7 +43,7 @@ def draw_heat_map(suite: Suite) -> Sheet:
     axes.xaxis.tick_top()
     axes.tick_params(length=0)
     scale = sheet.figure.colorbar(mesh, cax=sheet.axes(0.1, 1.1, across * len(rows) + 0.15))
-    scale.set_label("Relative gap" if suite.lower_is_better else "Gap to the best")
+    scale.set_label("Relative gap" if metric.has_units else "Gap to the best")
     scale.ax.set_frame_on(False)
     scale.outline.set_visible(False)
     return sheet

@@ -14,7 +14,6 @@ from slidebench.report.figures.sheet import (
     lines_in,
     wrapped,
 )
-from slidebench.report.metric_names import metric_name
 
 _LETTERS = "Encoders that share a letter cannot be told apart"
 
@@ -58,16 +57,16 @@ def draw_suite_scores(suite: Suite, looks: Mapping[str, Look]) -> Sheet:
     note += f"Bars are 95% intervals. {_LETTERS} ({suite.test})."
     if left_out := len(suite.standings) - len(points):
         note += f" Left out for lack of a task: {left_out} of {len(suite.standings)}."
-    return _rows(Sheet(suite.title, note, suite.synthetic), points, suite.metric, looks)
+    return _rows(Sheet(suite.title, note, suite.synthetic), points, suite.definition.label, looks)
 
 
 def draw_column_scores(task: Task, column: Column, looks: Mapping[str, Look]) -> Sheet:
     note = f"n = {column.n}. 95% intervals: {column.interval}. {_LETTERS}. {task.caveat}".strip()
     sheet = Sheet(f"{task.title}: {column.title}", note, task.synthetic)
-    return _rows(sheet, column_points(column), column.metric, looks)
+    return _rows(sheet, column_points(column), column.definition.label, looks)
 
 
-def _rows(sheet: Sheet, points: Sequence[Point], metric: str, looks: Mapping[str, Look]) -> Sheet:
+def _rows(sheet: Sheet, points: Sequence[Point], label: str, looks: Mapping[str, Look]) -> Sheet:
     names = [wrapped(point.label) for point in points]
     heights = np.array([0.08 + LINE_HEIGHT * lines_in([name]) for name in names])
     ys = heights.cumsum() - heights / 2
@@ -81,7 +80,7 @@ def _rows(sheet: Sheet, points: Sequence[Point], metric: str, looks: Mapping[str
             1.03, y, f"{text}  {point.letters}", va="center", transform=axes.get_yaxis_transform()
         )
     axes.set_yticks(ys, names)
-    axes.set(xlabel=metric_name(metric), ylim=(heights.sum() + 0.05, -0.05))
+    axes.set(xlabel=label, ylim=(heights.sum() + 0.05, -0.05))
     axes.locator_params(axis="x", nbins=5)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
@@ -93,7 +92,7 @@ def _rows(sheet: Sheet, points: Sequence[Point], metric: str, looks: Mapping[str
 def draw_curves(
     title: str,
     synthetic: bool,
-    metric: str,
+    label: str,
     by_k: Mapping[int, Sequence[Point]],
     looks: Mapping[str, Look],
 ) -> Sheet:
@@ -114,7 +113,7 @@ def draw_curves(
         entries.append((axes.plot(xs, values, **looks[row])[0], points[max(points)].label))
         if is_few:
             axes.vlines(xs, lows, highs, color=looks[row]["color"], linewidth=0.7)
-    axes.set(xscale="log", xlabel="k (size of the training draw)", ylabel=metric_name(metric))
+    axes.set(xscale="log", xlabel="k (size of the training draw)", ylabel=label)
     axes.set_xticks(list(by_k), [f"{k:,}" for k in by_k])
     axes.minorticks_off()
     axes.grid(axis="y")

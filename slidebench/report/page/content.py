@@ -15,15 +15,15 @@ from slidebench.report.board.model import (
     Suite,
     Task,
 )
-from slidebench.report.metric_names import METRIC_NAMES
 from slidebench.report.page.rounding import LEAST_P, digits_of, rounded, short_p, whole
 from slidebench.stats.paired import LEVEL
+from slidebench.targets.metrics import BUILT_IN
 
 Json = dict[str, Any]
 
 
 def content_of(board: Board) -> Json:
-    packer = _Packer(board)
+    packer, metrics = _Packer(board), {**BUILT_IN, **board.metrics}
     return {
         "rows": [
             {"name": row.name, "protocol": row.protocol}
@@ -34,7 +34,7 @@ def content_of(board: Board) -> Json:
         "tasks": [*map(packer.task, board.tasks.values())],
         "marks": [vars(mark) for mark in packer.marks],
         "legend": LEGEND,
-        "metrics": METRIC_NAMES,
+        "metrics": {name: metric.label for name, metric in sorted(metrics.items())},
         "level": LEVEL,
         "leastP": LEAST_P,
         "notes": board.notes,

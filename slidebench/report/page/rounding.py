@@ -10,8 +10,10 @@ LEAST_P = 1e-4
 
 def digits_of(columns: list[Column]) -> int:
     """Decimal places. An error may be on any scale, so it keeps four significant digits."""
-    best = min(column.entries[0].value for column in columns)
-    return min(max(3 - floor(log10(best)), 0), 15) if columns[0].lower_is_better and best else 3
+    best = min(abs(column.entries[0].value) for column in columns)
+    if columns[0].definition.has_units and best:
+        return min(max(3 - floor(log10(best)), 0), 15)
+    return 3
 
 
 def rounded(values: list[float | None], digits: int) -> list[float | None]:
