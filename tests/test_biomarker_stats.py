@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score, roc_curve
 
 from slidebench.stats.baseline import predict_from_stratum
-from slidebench.stats.biomarkers import column_auroc, score_biomarkers, youden_thresholds
-from slidebench.stats.metrics import auroc
+from slidebench.stats.biomarkers import score_biomarkers, youden_thresholds
+from slidebench.stats.metrics import auroc, row_aurocs
 
 seeds = st.integers(0, 10**6)
 
@@ -20,9 +20,9 @@ def made_up(seed, fits=1):
 
 
 @given(seeds)
-def test_column_auroc_and_youden_match_scikit_learn(seed):
+def test_row_aurocs_and_youden_match_scikit_learn(seed):
     labels, (scores,), _ = made_up(seed)
-    areas, thresholds = column_auroc(labels, scores), youden_thresholds(labels, scores)
+    areas, thresholds = row_aurocs(labels.T, scores.T), youden_thresholds(labels, scores)
     for column, known in enumerate((labels >= 0).T):
         truth, own = labels[known, column], scores[known, column]
         assert areas[column] == pytest.approx(roc_auc_score(truth, own))

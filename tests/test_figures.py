@@ -28,6 +28,7 @@ from slidebench.report.figures.ranks import draw_ranks
 from slidebench.report.figures.roc import curve_of, draw_roc
 from slidebench.report.figures.sheet import wrapped
 from slidebench.report.figures.survival import draw_survival, halves_of, splits_of
+from slidebench.report.p_values import p_clause
 from slidebench.report.tables import SIMULATED
 from test_designs import external_cohort
 
@@ -116,7 +117,7 @@ def test_kaplan_meier_shows_the_recorded_split(lots, target):
     p = split.log_rank_p
     assert p > logrank_test(low["time"], high["time"], low["event"], high["event"]).p_value - 1e-3
     (axes,) = draw_survival(lot).figure.axes
-    assert f"{split.hazard_ratio}" in axes.get_title() and f"{p:.2g}" in axes.get_title()
+    assert f"{split.hazard_ratio}" in axes.get_title() and p_clause(p) in axes.get_title()
     fitted = KaplanMeierFitter().fit(low["time"], low["event"])
     assert axes.lines[0].get_ydata() == pytest.approx(fitted.survival_function_.iloc[:, 0].tolist())
     legend = f"Low: {low['event'].sum():.0f} events, median {fitted.median_survival_time_:g}"

@@ -16,6 +16,7 @@ from made_up import feature_cohort
 from slidebench import TrainingData
 from slidebench.contracts import UNKNOWN
 from slidebench.parallel import CORES
+from slidebench.stats.metrics import row_aurocs
 from slidebench_plugins.protocols import linear, logistic, strength
 from slidebench_plugins.protocols.linear import fit
 
@@ -203,8 +204,9 @@ def test_validation_without_a_positive_leaves_the_default_strength():
 
 def test_the_tuning_auroc_agrees_with_scikit_learn():
     train, labels, _, _ = biomarkers(80, 4, known=[80, 40, 0])
+    found = row_aurocs(labels.T, np.tile(train[:, 1], (3, 1)))
     expected = [roc_auc_score(y[y != UNKNOWN], train[y != UNKNOWN, 1]) for y in labels.T[:2]]
-    assert strength.aurocs(np.tile(train[:, 1], (3, 1)), labels.T) == pytest.approx(expected)
+    assert found == pytest.approx([*expected, np.nan], nan_ok=True)
 
 
 def test_fits_do_not_import_torch():

@@ -10,8 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from made_up_results import made_up_record, made_up_records
 from slidebench.report.board.build import build_board
+from slidebench.report.p_values import p_clause, short_p
 from slidebench.report.page import write_page
-from slidebench.report.page.rounding import short_p
 
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -218,6 +218,8 @@ def test_the_file_is_reproducible_and_takes_only_what_it_shows(tmp_path):
 
 def test_rounding_never_carries_p_over_the_level():
     assert [*map(short_p, (0.04999, 0.05001, 0.00123, 1e-9, 1.0))] == [0.0499, 0.05, 0.0012, 0, 1]
+    clauses = ["p < 0.05", "p = 0.432", "p = 0.0012", "p < 0.0001"]
+    assert [*map(p_clause, (0.04999, 0.4321, 0.00123, 1e-9))] == clauses
 
 
 @pytest.mark.heavy

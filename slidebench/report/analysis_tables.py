@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from slidebench.cohort.questions import title_of
 from slidebench.report.analyses import Analysis, Finding, ScoreGroup
+from slidebench.report.p_values import p_text
 from slidebench.report.tables import printable, table
 
 _SPLIT = (
@@ -58,14 +59,19 @@ def _findings(
         if split.low and split.high:
             medians = (_median(group) for group in (split.low, split.high))
             events = f"{split.low.events_at_least}+, {split.high.events_at_least}+"
-            lines = [[events, *medians, split.hazard_ratio, _p(split.log_rank_p)]]
+            lines = [[events, *medians, split.hazard_ratio, p_text(split.log_rank_p)]]
         yield _SPLIT, split, lines
     for m in analysis.markers:
         figures = [m.score_alone, m.marker_alone, m.combined]
         yield _MARKERS, m, [[m.marker, m.direction, m.metric, *figures]] if m.combined else []
     if adjusted := analysis.adjustment:
         lines = [
-            [f"{term.column or 'score'}, {term.contrast}", adjusted.ratio, term.ratio, _p(term.p)]
+            [
+                f"{term.column or 'score'}, {term.contrast}",
+                adjusted.ratio,
+                term.ratio,
+                p_text(term.p),
+            ]
             for term in adjusted.terms
         ]
         yield _ADJUSTED, adjusted, lines
@@ -75,7 +81,3 @@ def _median(group: ScoreGroup) -> str:
     if group.smoothed_median is not None:
         return f"about {group.smoothed_median:g}"
     return "too few events" if group.median_reached else "not reached"
-
-
-def _p(p: float | None) -> str:
-    return "" if p is None else "<0.0001" if p < 1e-4 else f"{p:.2g}"

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from slidebench import TrainingData
 from slidebench.contracts import UNKNOWN
-from slidebench.stats.biomarkers import column_auroc
 from slidebench.stats.cox import PartialLikelihood, RiskSets
+from slidebench.stats.metrics import row_aurocs
 from slidebench.training.cases import Case, Cases
 
 
@@ -72,8 +72,7 @@ class Classifier(Headed):
     def quality(self, logits: Tensor, labels: NDArray[Any]) -> float:
         """Mean AUROC for biomarkers. For classes, whose AUROC soon saturates, balanced log loss."""
         if labels.ndim == 2:
-            usable = (labels == 1).any(0) & (labels == 0).any(0)
-            return float(column_auroc(labels[:, usable], logits.numpy()[:, usable]).mean())
+            return float(np.nanmean(row_aurocs(labels.T, logits.numpy().T)))
         logs = logits.log_softmax(1).numpy()[np.arange(len(labels)), labels]
         return float(np.mean([logs[labels == each].mean() for each in np.unique(labels)]))
 

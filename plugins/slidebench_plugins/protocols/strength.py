@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from slidebench.stats.metrics import row_aurocs
 from slidebench_plugins.protocols.axes import Floats
 from slidebench_plugins.protocols.logistic import Solver
 from slidebench_plugins.protocols.logloss import Labels, encode, log_loss, row_weights
@@ -49,8 +50,12 @@ def best_by_auroc(tuner: Solver, validations: Sequence[Validation]) -> tuple[flo
     def limit(least: float, biomarkers: int) -> float:
         return float(least + _CLEAR_AUROC_DROP / np.sqrt(biomarkers))
 
+    def cost(logits: Floats, truth: Labels) -> Floats:
+        scorable = has_both_classes(truth)
+        return -row_aurocs(truth[scorable], logits[scorable, 0])
+
     strengths = (BIOMARKER_PATH / tuner.labels.shape[1]).tolist()
-    return _best(tuner, validations, strengths, lambda x, truth: -aurocs(x[:, 0], truth), limit)
+    return _best(tuner, validations, strengths, cost, limit)
 
 
 def _best(
@@ -79,11 +84,3 @@ def class_counts(labels: Labels) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
 
 def has_both_classes(labels: Labels) -> NDArray[np.bool_]:
     return np.asarray(np.minimum(*class_counts(labels)) > 0)
-
-
-def aurocs(scores: Floats, truth: Labels) -> Floats:
-    """For each biomarker that has both classes. Only equal embeddings tie, so ties are ignored."""
-    scorable = has_both_classes(truth)
-    ranked = np.take_along_axis(truth[scorable], scores[scorable].argsort(axis=1), axis=1)
-    wins = np.sum((ranked == 0).cumsum(axis=1, dtype=np.int32), axis=1, where=ranked == 1)
-    return np.asarray(wins / np.multiply(*class_counts(ranked)))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from slidebench.report.board.model import LEGEND, MARKS, Board, Comparison, Standing, Suite
+from slidebench.report.p_values import p_text
 from slidebench.report.record import Cost
 from slidebench.report.tables import SIMULATED
 from slidebench.stats.paired import LEVEL
@@ -45,14 +46,6 @@ def with_interval(
     if value is None:
         return ""
     return f"{number(value, metric, sign)} ({number(low, metric)} to {number(high, metric)})"
-
-
-def p_text(p: float) -> str:
-    """Never rounded across the level."""
-    text = f"{p:.2g}" if p < 0.01 else f"{p:.3f}"
-    if (float(text) < LEVEL) != (p < LEVEL):
-        return f"<{LEVEL}"
-    return "<0.0001" if p < 1e-4 else text
 
 
 def ranking_table(board: Board, suite: Suite) -> Table:

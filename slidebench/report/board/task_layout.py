@@ -5,8 +5,9 @@ from typing import Final
 
 from slidebench.cohort.questions import title_of
 from slidebench.grouping import grouped
-from slidebench.report.board.layout import Table, number, p_text, with_interval
+from slidebench.report.board.layout import Table, number, with_interval
 from slidebench.report.board.model import MARKS, Column, Task
+from slidebench.report.p_values import p_text
 from slidebench.stats.paired import LEVEL
 
 _SITE_QUESTIONS: Final = ("sites mixed", "sites held out", "label from site")

@@ -11,6 +11,7 @@ from slidebench.report.board.model import Suite, marked
 from slidebench.report.figures.palette import Look
 from slidebench.report.figures.scores import marks_note
 from slidebench.report.figures.sheet import INK, LINE_HEIGHT, MUTED, Sheet, lines_in, wrapped
+from slidebench.report.p_values import p_clause
 
 _BAR_STEP = 0.13
 
@@ -63,8 +64,9 @@ def draw_ranks(suite: Suite, looks: dict[str, Look]) -> Sheet:
     axes.spines["top"].set(visible=True, bounds=(1, count))
     if test := suite.friedman:
         sheet.note += (
-            f" Friedman's test over {test.cohorts} cohorts: p = {test.p:.2g}. Nemenyi's critical "
-            f"difference is {test.critical_difference:.1f} ranks; the bars do not rest on it."
+            f" Friedman's test over {test.cohorts} cohorts: {p_clause(test.p)}. Nemenyi's "
+            f"critical difference is {test.critical_difference:.1f} ranks; the bars do not rest "
+            "on it."
         )
     sheet.note += marks_note(standings[row].exposure for row in ranks)
     return sheet

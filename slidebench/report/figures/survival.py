@@ -9,6 +9,7 @@ from slidebench.report.analyses import Analysis, MedianSplit
 from slidebench.report.figures.lots import Lot
 from slidebench.report.figures.palette import COLOURS
 from slidebench.report.figures.sheet import MUTED, Sheet
+from slidebench.report.p_values import p_clause
 from slidebench.stats.metrics import Floats
 from slidebench.stats.survival import above_median, kaplan_meier, median_survival, patient_scores
 
@@ -84,5 +85,5 @@ def _curve(axes: Axes, name: str, times: Floats, events: Floats) -> None:
 
 
 def _findings(split: MedianSplit) -> str:
-    p = "" if split.log_rank_p is None else f"\nLog-rank p = {split.log_rank_p:.2g}"
+    p = "" if split.log_rank_p is None else f"\nLog-rank {p_clause(split.log_rank_p)}"
     return f"HR {split.hazard_ratio or 'not given'}{p}"

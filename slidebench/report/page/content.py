@@ -15,7 +15,8 @@ from slidebench.report.board.model import (
     Suite,
     Task,
 )
-from slidebench.report.page.rounding import LEAST_P, digits_of, rounded, short_p, whole
+from slidebench.report.p_values import LEAST_P, short_p
+from slidebench.report.page.rounding import digits_of, rounded, whole
 from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import BUILT_IN
 

@@ -3,9 +3,6 @@
 from math import floor, isfinite, log10
 
 from slidebench.report.board.model import Column
-from slidebench.stats.paired import LEVEL
-
-LEAST_P = 1e-4
 
 
 def digits_of(columns: list[Column]) -> int:
@@ -24,13 +21,3 @@ def rounded(values: list[float | None], digits: int) -> list[float | None]:
 
 def whole(value: float) -> int | None:
     return round(value) if isfinite(value) else None
-
-
-def short_p(p: float) -> float | None:
-    """As the tables give it, and never rounded across the level."""
-    if not isfinite(p):
-        return None
-    if p == 1 or p < LEAST_P:
-        return int(p)
-    short = float(f"{p:.2g}") if p < 0.01 else round(p, 3)
-    return short if (short < LEVEL) == (p < LEVEL) else floor(p * 1e4) / 1e4
