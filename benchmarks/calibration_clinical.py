@@ -26,6 +26,7 @@ from slidebench.specs.task import TaskSpec
 from slidebench.stats.adjustment import NotEstimable, effects
 from slidebench.stats.markers import concordance, direction, percentile_ranks
 from slidebench.stats.survival import above_median, log_rank, patient_scores
+from slidebench.targets.kinds import KINDS, SURVIVAL
 from slidebench_plugins.protocols import cox, linear, ridge
 
 BARS = {"p < 0.05": 0.07, "p < 0.005": 0.01, "coverage": 0.92}
@@ -127,7 +128,8 @@ def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:
             models, fits = [], []
             for fold in question.folds:
                 given = embedding[fold.train], question.labels[fold.train], question.classes
-                models.append(PROTOCOLS[question.kind](TrainingData(*given, fold.tuning, seed)))
+                data = TrainingData(*given, fold.tuning, seed, kind=question.kind.label_kind)
+                models.append(PROTOCOLS[question.kind.name](data))
                 tested = question.tested(fold)
                 fits.append(Fit(tested, models[-1](embedding[tested]), len(fold.train)))
             first, *external = answers_of(replace(question, half_samples=[]), fits)
@@ -155,7 +157,7 @@ def outcomes_of(columns: dict, kind: str) -> np.ndarray:
 def truths_of(answer: Answer, models: list, columns: dict, population: dict) -> dict[str, float]:
     """Returns what these very models give on a large population. Each of its patients is scored
     by the same folds as one of the tested patients."""
-    kind, trains = answer.question.kind, [fold.train for fold in answer.question.folds]
+    kind, trains = answer.question.kind.name, [fold.train for fold in answer.question.folds]
     twins = np.resize(answer.tested, len(population["age"]))
     if len(answer.fits) == 1:
         mean = np.mean([model(population["embedding"]) for model in models], axis=0)
@@ -166,21 +168,25 @@ def truths_of(answer: Answer, models: list, columns: dict, population: dict) -> 
         fits = [Fit(rows, model(population["embedding"][rows]), 0) for rows, model in pairs]
     scores, outcomes = pooled(fits), outcomes_of(population, kind)
     is_high = above_median(scores)[:, None].astype(float)
-    truths = {"median split": effects(is_high, outcomes_of(population, "survival"))[0].ratio}
+    truths = {
+        "median split": effects(SURVIVAL, is_high, outcomes_of(population, "survival"))[0].ratio
+    }
     if kind == "regression":
         return truths
     terms = [values / values.std() for values in (scores, population["age"], population["crp"])]
-    ratios = effects(np.column_stack([*terms, population["smoker"]]), outcomes)
+    ratios = effects(KINDS[kind], np.column_stack([*terms, population["smoker"]]), outcomes)
     names = ("adjusted score", "age", "crp", "smoker")
     truths |= {name: effect.ratio for name, effect in zip(names, ratios, strict=True)}
     signs = np.zeros(len(twins))
     for fit, train in zip(fits, trains, strict=True):
-        signs[fit.units] += direction(outcomes_of(columns, kind)[train], columns["marker"][train])
+        signs[fit.units] += direction(
+            KINDS[kind], outcomes_of(columns, kind)[train], columns["marker"][train]
+        )
     signs *= len(twins) / sum(len(fit.units) for fit in fits)
     marker = signs * percentile_ranks(population["marker"])
     ranks = {"score alone": scores, "marker alone": marker}
     ranks["combined"] = percentile_ranks(scores) + marker
-    truths |= {name: concordance(outcomes, values) for name, values in ranks.items()}
+    truths |= {name: concordance(KINDS[kind], outcomes, values) for name, values in ranks.items()}
     return truths | {"gain": truths["combined"] - truths["marker alone"]}
 
 

@@ -44,7 +44,7 @@ def our_epoch(files, labels, tiles, width, device, budget):
     source.entry_of = {file.name: file.name for file in files}
     dtype = torch.bfloat16 if torch.bfloat16 in half_types(device, "bfloat16") else torch.float32
     cases = Cases(BagStore([source], False, dtype, budget), [(f.name,) for f in files], tiles)
-    rows, data = np.arange(len(files)), TrainingData(np.empty(0), labels, 2, [], 0)
+    rows, data = np.arange(len(files)), TrainingData(np.empty(0), labels, 2, [], 0, kind="classes")
     model = Classifier(construct(ABMIL, ([width],), 0), 512, cases, data, rows)
     options = next(spec.options for spec in PROTOCOLS if spec.trains_encoder)
     schedule, setting = Schedule(**options | {"epochs": 1}), Setting(device, dtype, 0)

@@ -84,10 +84,10 @@ def main() -> None:
     sample = sample[labels[units:, sample].any(axis=0)]
     auroc = partial(roc_auc_score, labels[units:, sample])
 
-    runs = {"slidebench": (TrainingData(train, labels[:units], 2, [], 0), c)}
+    runs = {"slidebench": (TrainingData(train, labels[:units], 2, [], 0, kind="biomarkers"), c)}
     if arguments.tuned:
         pair = np.arange(units // 10, units), np.arange(units // 10)
-        data = TrainingData(train, labels[:units], 2, [pair], 0, refit=False)
+        data = TrainingData(train, labels[:units], 2, [pair], 0, refit=False, kind="biomarkers")
         runs["slidebench, choosing C on a tenth of the rows"] = data, None
     results = {}
     with threadpool_limits(arguments.threads):

@@ -16,6 +16,7 @@ from slidebench.cohort.splits import Fold
 from slidebench.cohort.training_luck import with_training_luck
 from slidebench.runner.answering import as_fit
 from slidebench.specs.task import TaskSpec
+from slidebench.targets.kinds import KINDS
 from slidebench_plugins.protocols import probe
 
 BETTER = 1.4
@@ -140,12 +141,12 @@ class Simulation:
         cohorts = splitter.cohorts(np.ones(len(labels), bool))
         if kind != "biomarkers":
             kind = "regression" if kind == "skewed" else kind
-            return Question(name, kind, outputs, labels, folds, cohorts=cohorts)
+            return Question(name, KINDS[kind], outputs, labels, folds, cohorts=cohorts)
         folds = [replace(fold, tuning=fold.tuning[:1], refit=False) for fold in folds]
         sides = [rows for fold in folds for rows in (fold.validation, fold.test)]
         counts = np.all([labels[rows].any(axis=0) for rows in sides], axis=0)
         outputs = tuple(map(str, range(labels.shape[1])))
-        return Question(name, kind, outputs, labels, folds, {"all": np.flatnonzero(counts)})
+        return Question(name, KINDS[kind], outputs, labels, folds, {"all": np.flatnonzero(counts)})
 
     def _with_older_patients(self, draw: Fold) -> Fold:
         """As under a panel shift, every draw trains on one third and validates on another."""
@@ -188,6 +189,7 @@ class Simulation:
             fold.tuning,
             seed + fold.half_sample,
             fold.refit,
+            kind=question.kind.label_kind,
         )
         if self.study.is_fine_tuned:
             from small_network import fine_tune

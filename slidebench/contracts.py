@@ -50,12 +50,7 @@ class TrainingData:
     refit: bool = True
     """If false there is one tuning pair, and its validation rows must never be fitted on."""
     finetuning: Finetuning | None = None
-
-    @property
-    def kind(self) -> LabelKind:
-        if self.classes:
-            return "classes" if self.labels.ndim == 1 else "biomarkers"
-        return "regression" if self.labels.ndim == 1 else "survival"
+    kind: LabelKind = field(kw_only=True)
 
 
 class Predictor(Protocol):

@@ -7,6 +7,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score, roc_curve
 from slidebench.stats.baseline import predict_from_stratum
 from slidebench.stats.biomarkers import score_biomarkers, youden_thresholds
 from slidebench.stats.metrics import auroc, row_aurocs
+from slidebench.targets.kinds import BIOMARKERS
 
 seeds = st.integers(0, 10**6)
 
@@ -77,5 +78,7 @@ def test_constant_scores_are_chance():
 
 def test_the_stratum_baseline_worked_by_hand():
     labels = np.array([[1], [1], [0], [0], [0], [-1]])
-    found = predict_from_stratum(labels, 2, np.array([0, 0, 0, 1, 1, 1]), np.array([0, 1, 2]))
+    found = predict_from_stratum(
+        BIOMARKERS, labels, 2, np.array([0, 0, 0, 1, 1, 1]), np.array([0, 1, 2])
+    )
     assert found[:, 0] == pytest.approx([(2 + 2) / 8, (0 + 2) / 7, 0.4])

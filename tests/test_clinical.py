@@ -19,6 +19,7 @@ from slidebench.runner.clinical_columns import Covariate
 from slidebench.runner.clinical_findings import adjustment, median_split, with_marker
 from slidebench.stats.markers import influences
 from slidebench.stats.survival import correlation_with_hazard, patient_scores
+from slidebench.targets.kinds import BINARY, SURVIVAL
 
 FOLLOW_UP = {"time": "months", "event": "died"}
 CLINICAL = {"survival": FOLLOW_UP, "markers": ["cd8"], "covariates": ["age", "ward"]}
@@ -135,10 +136,13 @@ def test_bad_cells_are_named_in_a_dry_run(cli):
 def test_what_cannot_be_estimated_says_why():
     scores, labels = np.random.default_rng(0).normal(size=40), np.arange(40.0) % 2
     smoker = Covariate("smoker", labels * (np.arange(40) < 20), ("no", "yes"))
-    assert "'smoker' separates" in adjustment(scores, [smoker], labels, 0).reason
+    assert "'smoker' separates" in adjustment(BINARY, scores, [smoker], labels, 0).reason
     few = Covariate("age", np.where(np.arange(40) < 6, scores, np.nan))
-    assert "too few" in adjustment(scores, [few], labels, 0).reason
-    assert "no covariate" in adjustment(scores, [Covariate("a", np.ones(40))], labels, 0).reason
+    assert "too few" in adjustment(BINARY, scores, [few], labels, 0).reason
+    assert (
+        "no covariate"
+        in adjustment(BINARY, scores, [Covariate("a", np.ones(40))], labels, 0).reason
+    )
     follow_up = np.column_stack([np.arange(40.0), scores > np.median(scores)])
     split = median_split(scores, follow_up, 0)
     assert split.hazard_ratio is None and not split.low.median_reached
@@ -161,8 +165,10 @@ def test_cross_validated_noise_is_seldom_significant(width, folds, repeats):
         numbers = np.arange(100 * repeats) // (100 // folds)
         _, scores = patient_scores(np.concatenate(tests), numbers, np.concatenate(outputs))
         split = median_split(scores, follow_up, 1)
-        (term, _) = adjustment(scores, [Covariate("age", random.random(100))], follow_up, 1).terms
-        marker = with_marker("m", scores, random.random(100), np.ones(100), follow_up, 1)
+        (term, _) = adjustment(
+            SURVIVAL, scores, [Covariate("age", random.random(100))], follow_up, 1
+        ).terms
+        marker = with_marker(SURVIVAL, "m", scores, random.random(100), np.ones(100), follow_up, 1)
         missed = [not each.ci_low <= 1 <= each.ci_high for each in (split.hazard_ratio, term.ratio)]
         missed += [not marker.score_alone.ci_low <= 0.5 <= marker.score_alone.ci_high]
         calibrated.append([split.log_rank_p < 0.05, term.p < 0.05, *missed])
@@ -177,7 +183,7 @@ def test_the_interval_of_a_large_ratio_per_sd_allows_for_the_error_of_the_sd():
         scores = random.normal(size=500) * np.where(random.random(500) < 0.02, 3, 1)
         follow_up = np.column_stack([random.exponential(np.exp(-2 * scores)), np.ones(500)])
         age = Covariate("age", random.random(500))
-        ratio = adjustment(scores, [age], follow_up, 0).terms[0].ratio
+        ratio = adjustment(SURVIVAL, scores, [age], follow_up, 0).terms[0].ratio
         covered.append(ratio.ci_low <= np.exp(2 * np.sqrt(0.98 + 0.02 * 9)) <= ratio.ci_high)
     assert np.mean(covered) >= 0.92
 
@@ -198,7 +204,8 @@ def test_the_error_of_a_concordance_is_the_jackknifes(is_survival):
     rest = ~np.eye(120, dtype=bool)
     without = np.array([concordance_index(times[r], -values[r], events[r]) for r in rest])
     moves = concordance_index(times, -values, events) - without
-    assert influences(outcomes.astype(float), values) == pytest.approx(moves, rel=0.04, abs=1e-9)
+    found = influences(SURVIVAL if is_survival else BINARY, outcomes.astype(float), values)
+    assert found == pytest.approx(moves, rel=0.04, abs=1e-9)
 
 
 def test_a_published_median_is_nobodys_time_and_counts_are_coarse():
@@ -222,12 +229,12 @@ def test_values_that_a_few_patients_have_get_no_figure():
     random = np.random.default_rng(0)
     (scores, age), labels = random.normal(size=(2, 60)), np.arange(60.0) % 2
     rare = np.pad([1.0, 2, 3, 4], (0, 56))
-    marker = with_marker("fusion", scores, rare, np.ones(60), labels, 0)
+    marker = with_marker(BINARY, "fusion", scores, rare, np.ones(60), labels, 0)
     assert marker.marker_alone is marker.combined is marker.direction is None
     covariates = [Covariate("age", age), Covariate("lines", rare)]
     covariates += [Covariate("outlier", np.where(rare == 1, 999, age))]
     covariates += [Covariate("male", np.sign(rare), ("no", "yes"))]
-    adjusted = adjustment(scores, covariates, labels, 0)
+    adjusted = adjustment(BINARY, scores, covariates, labels, 0)
     assert [term.column for term in adjusted.terms] == [None, "age"]
     assert all(f"'{name}' is left out" in adjusted.reason for name in ("lines", "outlier", "male"))
 

@@ -26,7 +26,8 @@ def cohort(classes):
 
 
 def ours(script, embeddings, labels, classes):
-    data = TrainingData(embeddings[:100], labels[:100], classes, [(TRAIN, VAL)], 0)
+    kind = "classes" if classes else "regression"
+    data = TrainingData(embeddings[:100], labels[:100], classes, [(TRAIN, VAL)], 0, kind=kind)
     return elf_authors.fit(data, script)(embeddings[TEST])
 
 

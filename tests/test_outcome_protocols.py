@@ -34,7 +34,7 @@ def training_data(kind, units, width, signal=1.0):
         labels = np.column_stack([times, random.random(units) < 0.7])
     fold = np.arange(units) % 3
     tuning = [(np.flatnonzero(fold != f), np.flatnonzero(fold == f)) for f in range(3)]
-    return TrainingData(embeddings[:units], labels, 0, tuning, 0), embeddings[units:]
+    return TrainingData(embeddings[:units], labels, 0, tuning, 0, kind=kind), embeddings[units:]
 
 
 def lifelines_risks(embeddings, labels, penalty, test):
@@ -81,7 +81,7 @@ def test_validation_units_may_be_barred_from_the_fit(kind, fit):
     data, test = training_data(kind, 60, 6)
     rows = data.tuning[0][0]
     barred = replace(data, tuning=data.tuning[:1], refit=False)
-    alone = TrainingData(data.embeddings[rows], data.labels[rows], 0, [], 0)
+    alone = TrainingData(data.embeddings[rows], data.labels[rows], 0, [], 0, kind=data.kind)
     tuned = fit(barred, None)(test)
     path = 6 * sys.modules[fit.__module__].PATH
     assert any(np.allclose(tuned, fit(alone, float(1 / p))(test), atol=1e-5) for p in path)
@@ -113,7 +113,8 @@ def test_boosting_matches_the_library_and_picks_its_rate_on_validation_units():
     assert (found - mean) / spread == pytest.approx(expected, abs=1e-5)
     for classes in (2, 3):
         labels = data.embeddings[:, 0].argsort().argsort() * classes // 90
-        found = fit(replace(data, labels=labels, classes=classes), **TREES)(data.embeddings)
+        classified = replace(data, labels=labels, classes=classes, kind="classes")
+        found = fit(classified, **TREES)(data.embeddings)
         assert found.sum(1) == pytest.approx(1) and (found.argmax(1) == labels).mean() > 0.95
 
 

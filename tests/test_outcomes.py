@@ -13,6 +13,7 @@ from statsmodels.duration.hazard_regression import PHReg
 from slidebench.stats import outcomes, survival
 from slidebench.stats.adjustment import NotEstimable, Separated, effects
 from slidebench.stats.markers import percentile_ranks
+from slidebench.targets.kinds import BINARY, SURVIVAL
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 N = 60
@@ -133,25 +134,25 @@ def test_odds_and_hazard_ratios(random):
     columns = np.column_stack([random.normal(50, 1, (N, 2)), random.random(N) < 0.3])
     follow_up = tied_follow_up(random)
     times, events = follow_up.T
-    for outcome, oracle in [
-        (events, Logit(events, np.column_stack([columns, np.ones(N)])).fit(disp=0)),
-        (follow_up, PHReg(times + 1, columns, events, ties="efron").fit()),
+    for kind, outcome, oracle in [
+        (BINARY, events, Logit(events, np.column_stack([columns, np.ones(N)])).fit(disp=0)),
+        (SURVIVAL, follow_up, PHReg(times + 1, columns, events, ties="efron").fit()),
     ]:
         ratios = np.exp(np.column_stack([oracle.params, oracle.conf_int()]))
-        found = [[e.ratio, e.ci_low, e.ci_high, e.p] for e in effects(columns, outcome)]
+        found = [[e.ratio, e.ci_low, e.ci_high, e.p] for e in effects(kind, columns, outcome)]
         np.testing.assert_allclose(found, np.column_stack([ratios, oracle.pvalues])[:3], rtol=1e-4)
 
 
 def test_separation_and_collinearity_are_told_apart_from_an_estimate(random):
     follow_up, noise = tied_follow_up(random), random.normal(size=N)
     spared = (follow_up[:, 1] == 0) & (np.arange(N) < N / 2)
-    for outcome, column in [
-        (follow_up, spared),
-        (follow_up[:, 1], spared),
-        (follow_up[:, 1], follow_up[:, 1] + random.random(N)),
+    for kind, outcome, column in [
+        (SURVIVAL, follow_up, spared),
+        (BINARY, follow_up[:, 1], spared),
+        (BINARY, follow_up[:, 1], follow_up[:, 1] + random.random(N)),
     ]:
         with pytest.raises(Separated) as caught:
-            effects(np.column_stack([noise, column]), outcome)
+            effects(kind, np.column_stack([noise, column]), outcome)
         assert caught.value.column == 1
     with pytest.raises(NotEstimable, match="follows from"):
-        effects(np.column_stack([noise, 2 * noise + 1]), follow_up)
+        effects(SURVIVAL, np.column_stack([noise, 2 * noise + 1]), follow_up)

@@ -82,7 +82,7 @@ def test_without_a_config_the_only_label_column_is_scored_by_patient():
 def test_a_class_called_unknown_is_not_lost_and_1_is_positive():
     write_folder("label_dict: {0: unknown, 1: absent}", classes=2)
     (question,) = design_of(FOLDER).questions
-    assert (question.kind, question.outputs) == ("binary", ("0: unknown", "1: absent"))
+    assert (question.kind.name, question.outputs) == ("binary", ("0: unknown", "1: absent"))
 
 
 def test_a_wrong_config_names_the_cause():

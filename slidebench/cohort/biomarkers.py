@@ -10,6 +10,7 @@ from slidebench.cohort.splits import Fold, Indices, shuffled
 from slidebench.contracts import UNKNOWN
 from slidebench.errors import some
 from slidebench.specs.task import Split
+from slidebench.targets.kinds import BIOMARKERS
 
 NAME = "biomarkers"
 IN_DISTRIBUTION, OUT_OF_DISTRIBUTION, ALL = "in-distribution", "out-of-distribution", "all"
@@ -51,7 +52,7 @@ def biomarker_question(
         f"{least} positive(s) and a negative in validation or test."
     )
     columns = {name: np.flatnonzero(mask) for name, mask in groups.items() if mask.any()}
-    return Question(NAME, "biomarkers", tuple(map(str, study.biomarkers)), calls, folds, columns)
+    return Question(NAME, BIOMARKERS, tuple(map(str, study.biomarkers)), calls, folds, columns)
 
 
 def on_panels(design: Design, genomics: Genomics, *names: str | None) -> Indices:

@@ -19,6 +19,7 @@ from slidebench.contracts import UNKNOWN
 from slidebench.errors import UserError, some, suggest
 from slidebench.specs.targets import Target
 from slidebench.specs.task import TaskSpec
+from slidebench.targets.kinds import KINDS, TargetKind
 
 _MIN_REGRESSION_FOLD = 3
 
@@ -87,13 +88,14 @@ def _question(
             "only external cohorts have a label" if known.any() else "nobody has a label"
         )
     missing, foreign = int(members.sum() - known.sum()), 0
-    if target.kind in ("binary", "multiclass"):
+    kind = KINDS[target.kind]
+    if kind.has_classes:
         present = np.unique(labels[internal])
         foreign = int((known & ~np.isin(labels, present)).sum())
         known &= np.isin(labels, present)
         outputs = tuple(outputs[index] for index in present)
         labels = strata = np.where(known, np.searchsorted(present, labels), UNKNOWN)
-        _check_classes(target, labels[internal], len(outputs), splitter.task.min_positives)
+        _check_classes(kind, labels[internal], len(outputs), splitter.task.min_positives)
         folds = splitter.folds(strata, outputs, title)
 
         def is_scorable(rows: Any) -> bool:
@@ -101,11 +103,11 @@ def _question(
     else:
         labels = labels.copy()
         labels[~known] = np.nan
-        strata, names = _strata(labels, known, splitter)
+        strata, names = _strata(kind, labels, known, splitter)
         folds = splitter.folds(strata, names, title)
 
         def is_scorable(rows: Any) -> bool:
-            return _varies(labels[rows])
+            return _varies(kind, labels[rows])
 
         if not all(is_scorable(rows) for f in folds for rows in (f.fitted, f.test) if len(rows)):
             raise Unanswerable("a fold or side has too few different values, or no event")
@@ -119,8 +121,9 @@ def _question(
         notes.append(f"'{title}' has no label for {missing} of {members.sum()}.")
     if foreign:
         notes.append(f"'{title}' leaves out {foreign} whose class only external cohorts have.")
-    question = Question(target.name, target.kind, outputs, labels, folds, {}, cohorts, group)
-    notes += _untested_classes(question) if target.kind == "multiclass" else []
+    question = Question(target.name, kind, outputs, labels, folds, {}, cohorts, group)
+    if kind.has_classes and not kind.has_positive:
+        notes += _untested_classes(question)
     return question
 
 
@@ -133,21 +136,21 @@ def _untested_classes(question: Question) -> Iterator[str]:
             yield f"'{question.title}' is scored without {lacking} in {place}, which has none."
 
 
-def _check_classes(target: Target, labels: NDArray[Any], classes: int, least: int) -> None:
+def _check_classes(kind: TargetKind, labels: NDArray[Any], classes: int, least: int) -> None:
     if classes < 2:
         raise Unanswerable(f"it needs two classes and has {classes}")
-    if target.kind == "binary" and (positives := int((labels == 1).sum())) < least:
+    if kind.has_positive and (positives := int((labels == 1).sum())) < least:
         raise Unanswerable(f"it has {positives} positive(s), and `min_positives` is {least}")
 
 
 def _strata(
-    labels: NDArray[Any], known: Mask, splitter: Splitter
+    kind: TargetKind, labels: NDArray[Any], known: Mask, splitter: Splitter
 ) -> tuple[NDArray[np.intp], tuple[str, ...]]:
     """Survival folds share out the events. Those of a regression are not stratified."""
     if (split := splitter.task.split).kind == "kfold":
-        censored = known & (labels[:, 1] == 0 if labels.ndim == 2 else False)
+        censored = known & (labels[:, 1] == 0 if kind.has_times else False)
         if (holders := splitter.holders(known & ~censored)) < split.folds:
-            what = "an event" if labels.ndim == 2 else "a label"
+            what = "an event" if kind.has_times else "a label"
             raise Unanswerable(
                 f"{holders} {split.group}(s) have {what}, too few for {split.folds} folds"
             )
@@ -156,8 +159,8 @@ def _strata(
     return np.where(known, 0, UNKNOWN).astype(np.intp), ("labelled",)
 
 
-def _varies(labels: NDArray[Any]) -> bool:
-    if labels.ndim == 1:
+def _varies(kind: TargetKind, labels: NDArray[Any]) -> bool:
+    if not kind.has_times:
         return len(labels) >= _MIN_REGRESSION_FOLD and bool(np.ptp(labels))
     times, is_event = labels[:, 0], labels[:, 1] == 1
     return bool(is_event.any() and times[is_event].min() < times.max())

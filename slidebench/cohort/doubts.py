@@ -14,6 +14,7 @@ from slidebench.specs.tables import Table
 from slidebench.specs.targets import FollowUp, Target
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import as_yaml
+from slidebench.targets.kinds import KINDS
 
 LAST_SEEN_WORDS = {"followup", "follow", "contact", "fu"}
 UNITS = {"days", "weeks", "months", "years"}
@@ -137,7 +138,7 @@ def _column_doubts(
     new_values = target.map if target else {}
     recode = recoded(new_values)
     held = Counter(text for text, _ in {(recode(r.cells[column]), r.patient) for r in records})
-    if target and target.kind != "regression" and target.threshold is None:
+    if target and not KINDS[target.kind].is_continuous and target.threshold is None:
         found = _unlikely_classes(target, stated(held))
     else:
         found = sorted(doubtful_numbers(held))
@@ -149,7 +150,7 @@ def _column_doubts(
     named |= {meaning(target.positive)} if target and target.positive else set()
     found = [text for text in found if meaning(text) not in named]
     why = "may stand for a missing value"
-    if found and target and target.kind == "binary" and target.threshold is None:
+    if found and target and KINDS[target.kind].has_positive and target.threshold is None:
         why += " (a third class needs `kind: multiclass`)" * (
             len({*map(meaning, stated(held))}) > 2
         )
@@ -161,7 +162,7 @@ def _unlikely_classes(target: Target, texts: Collection[str]) -> list[str]:
     if sum(meaning(old) == meaning(new) for old, new in target.map.items()) > 1:
         return list(spelt.values())  # The map lists the classes, so it must name every value.
     found = {meaning(text) for text in doubtful_classes(texts)}
-    if target.kind == "binary":
+    if KINDS[target.kind].has_positive:
         found |= {"-1"} & set(spelt)
     elif set(spelt) - found == {"0", "1"}:
         found -= {"-1"}  # Loss, no change and gain: 0 and 1 alone would be `kind: binary`.

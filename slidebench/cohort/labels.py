@@ -9,6 +9,7 @@ from slidebench.cohort.table import plain
 from slidebench.errors import UserError, some, suggest
 from slidebench.grouping import grouped
 from slidebench.specs.targets import Target
+from slidebench.targets.kinds import KINDS
 
 _MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "missing", "unknown"}
@@ -138,7 +139,7 @@ def find_classes(target: Target, cells: Iterable[str]) -> Classes:
     mapped = {key: i for i, key in enumerate(dict.fromkeys(map(meaning, target.map.values())))}
     order = sorted(spellings, key=lambda k: (mapped.get(k, len(mapped)), number(k) or 0, k))
     groups = [spellings[key] for key in order]
-    if target.kind == "binary":
+    if KINDS[target.kind].has_positive:
         groups = _negative_then_positive(target, spellings)
     return Classes(
         tuple(_name(group) for group in groups if group),

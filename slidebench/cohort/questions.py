@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cohort.records import Cohort, Record
 from slidebench.cohort.splits import Fold, Indices
-from slidebench.contracts import LabelKind
 from slidebench.grouping import grouped
+from slidebench.targets.kinds import TargetKind
 
 
 class Unanswerable(Exception):
@@ -47,7 +47,7 @@ class Unit:
 @dataclass(frozen=True)
 class Question:
     name: str
-    kind: Literal["binary", "multiclass", "biomarkers", "regression", "survival"]
+    kind: TargetKind
     outputs: tuple[str, ...]
     """The classes, the biomarkers, or the name of the one value."""
     labels: NDArray[Any]
@@ -71,12 +71,10 @@ class Question:
         return title_of(self.name, self.group)
 
     @property
-    def label_kind(self) -> LabelKind:
-        return "classes" if self.kind == "binary" or self.kind == "multiclass" else self.kind
-
-    @property
     def classes(self) -> int:
-        return {"classes": len(self.outputs), "biomarkers": 2}.get(self.label_kind, 0)
+        if self.kind.is_panel:
+            return 2
+        return len(self.outputs) if self.kind.has_classes else 0
 
     @property
     def portable_labels(self) -> NDArray[Any]:

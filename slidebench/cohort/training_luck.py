@@ -39,7 +39,8 @@ def _with_cross_check(fold: Fold, following: Fold) -> Fold:
 
 
 def _half_samples(question: Question, design: Design) -> Iterator[Fold]:
-    patients, strata = np.array(design.patients, object), _strata(question)
+    patients = np.array(design.patients, object)
+    strata = question.kind.strata(question.labels).astype(np.intp)
     for folds in grouped(question.folds, lambda fold: fold.k).values():
         # The last fold is the one whose pretrained encoder is at hand.
         last = folds[-1]
@@ -57,14 +58,6 @@ def overlap(folds: Sequence[Fold]) -> float:
     """The mean share of a fold's training units that another of `folds` trains on too."""
     counts = np.bincount(np.concatenate([fold.fitted for fold in folds]))
     return float(counts @ (counts - 1) / (counts.sum() * (len(folds) - 1)))
-
-
-def _strata(question: Question) -> Indices:
-    if question.label_kind == "classes":
-        return np.asarray(question.labels, np.intp)
-    if question.kind == "survival":
-        return np.asarray(question.labels[:, 1] == 1, np.intp)
-    return np.zeros(len(question.labels), np.intp)
 
 
 def _half_of(fold: Fold, number: int, patients: NDArray[np.object_], strata: Indices) -> Fold:

@@ -20,6 +20,7 @@ from slidebench.cohort.samples import Genomics
 from slidebench.contracts import UNKNOWN
 from slidebench.errors import UserError, some
 from slidebench.specs.targets import FollowUp, Target
+from slidebench.targets.kinds import KINDS
 
 Value = TypeVar("Value")
 Floats = NDArray[np.float64]
@@ -34,13 +35,14 @@ def labels_of(
         rows = [genomics.row(unit.records[0]) for unit in units]
         calls = genomics.altered(target.gene, target.alterations)[rows]
         return ("wild type", "altered"), calls.astype(np.intp)
-    if target.kind == "survival":
+    kind = KINDS[target.kind]
+    if kind.has_times:
         return (target.name,), follow_up(target, units, target.map)
     if target.threshold is not None:
         names = (f"below {target.threshold:g}", f"at least {target.threshold:g}")
         return names, _reaches(target, target.threshold, units)
     assert target.column is not None
-    if target.kind == "regression":
+    if kind.is_continuous:
         return (target.name,), numeric(target.column, units, target.map)
     recode, texts = recoded(target.map), _places(target.column, units)
     classes = find_classes(target, map(recode, texts))

@@ -35,8 +35,8 @@ def write_predictions(
 
 def _header(task: TaskSpec, answers: Sequence[Answer]) -> list[str]:
     questions = [answer.question for answer in answers]
-    has_times = bool(task.clinical.survival.time) or any(q.kind == "survival" for q in questions)
-    classes = (f"p_{name}" for q in questions if q.label_kind == "classes" for name in q.outputs)
+    has_times = bool(task.clinical.survival.time) or any(q.kind.has_times for q in questions)
+    classes = (f"p_{name}" for q in questions if q.kind.has_classes for name in q.outputs)
     return [
         *_COLUMNS,
         *["group"] * bool(task.by),
@@ -67,15 +67,7 @@ def _followed(time: float, event: float) -> Row:
 def _outcomes(question: Question, fit: Fit) -> Iterator[tuple[int, Row]]:
     names, labels = question.outputs, question.labels[fit.units].tolist()
     for row, label, outputs in zip(fit.units.tolist(), labels, fit.outputs.tolist(), strict=True):
-        if question.kind == "survival":
-            yield row, {"label": label[0], "score": outputs[0], **_followed(*label)}
-        elif question.kind == "regression":
-            yield row, {"label": label, "predicted": outputs[0], "score": outputs[0]}
-        else:
-            cells: Row = {f"p_{name}": p for name, p in zip(names, outputs, strict=True)}
-            cells["score"] = outputs[1] if question.kind == "binary" else None
-            cells["label"], cells["predicted"] = names[label], names[outputs.index(max(outputs))]
-            yield row, cells
+        yield row, question.kind.cells(label, outputs, names)
 
 
 def _calls(question: Question, fit: Fit) -> Iterator[tuple[int, Row]]:
@@ -86,8 +78,7 @@ def _calls(question: Question, fit: Fit) -> Iterator[tuple[int, Row]]:
         calls = question.labels[row, counted].tolist()
         for name, call, chance, limit in zip(names, calls, chances, limits, strict=True):
             if call != UNKNOWN:
-                called = int(chance >= limit)
-                yield row, {"target": name, "label": call, "predicted": called, "score": chance}
+                yield row, {"target": name, **question.kind.cells(call, [chance, limit], ())}
 
 
 def _write_arrays(path: Path, design: Design, answers: Sequence[Answer], synthetic: bool) -> None:

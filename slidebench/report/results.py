@@ -14,6 +14,7 @@ from slidebench.report.record import (
     ResultRecord,
 )
 from slidebench.report.score_tables import score_tables
+from slidebench.targets.kinds import KINDS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,7 +45,8 @@ class Results:
         import pandas as pd
 
         def read(record: ResultRecord, folder: Path) -> Iterator["DataFrame"]:
-            has_classes = any(t.kind not in ("regression", "survival") for t in record.targets)
+            kinds = [KINDS[target.kind] for target in record.targets]
+            has_classes = any(kind.has_classes or kind.is_panel for kind in kinds)
             texts = [*_TEXT_COLUMNS, *["label", "predicted"] * has_classes]
             if (folder / name).exists():
                 yield pd.read_csv(folder / name, converters=dict.fromkeys(texts, as_written))

@@ -17,7 +17,8 @@ from slidebench.stats.biomarkers import youden_thresholds
 def answers_from_strata(design: Design, strata: NDArray[np.intp]) -> list[Answer]:
     def predict(question: Question, fold: Fold) -> Outputs:
         known, wanted = strata[fold.fitted], strata[question.predicted(fold)]
-        return predict_from_stratum(question.labels[fold.fitted], question.classes, known, wanted)
+        labels = question.labels[fold.fitted]
+        return predict_from_stratum(question.kind, labels, question.classes, known, wanted)
 
     return answers_from(
         design.questions, "a baseline", starmap(predict, fits_asked(design.questions))

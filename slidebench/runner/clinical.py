@@ -18,7 +18,6 @@ from slidebench.runner.clinical_columns import Patients
 from slidebench.runner.clinical_findings import (
     FEWEST,
     adjustment,
-    count_events,
     median_split,
     with_marker,
 )
@@ -55,12 +54,12 @@ def analyse(clinical: Clinical, design: Design, answers: list[Answer]) -> list[A
 
 
 def _is_analysed(clinical: Clinical, question: Question) -> bool:
-    is_asked = {
-        "survival": True,
-        "binary": bool(clinical.columns),
-        "regression": bool(clinical.survival.time),
-    }
-    return is_asked.get(question.kind, False) and question.folds[0].k is None
+    kind = question.kind
+    # Markers and covariates need a concordance. Follow-up also serves to split a regression.
+    is_asked = (
+        clinical.columns if kind.concordance else kind.is_continuous and clinical.survival.time
+    )
+    return bool(kind.has_times or is_asked) and question.folds[0].k is None
 
 
 def _without_small_counts(finding: AnyFinding, tested: int) -> AnyFinding:
@@ -93,17 +92,17 @@ class _Analyst:
         overlap = float(np.isin(tested, trained).any())
         labels = self.patients.labels(question)
         outcomes, split, markers, adjusted = labels[tested], None, [], None
-        if question.kind == "survival":
+        if question.kind.has_times:
             split = median_split(scores, outcomes, overlap)
         elif self.follow_up is not None:
             follow_up = self.follow_up[tested]
             known = is_known(outcomes) & is_known(follow_up)
             likeness = correlation_with_hazard(outcomes[known], follow_up[known])
             split = median_split(scores, follow_up, overlap * likeness)
-        if question.kind != "regression":
+        if question.kind.concordance:
             markers = self._with_markers(answer, labels, tested, scores, overlap)
             if covariates := [replace(c, values=c.values[tested]) for c in self.covariates]:
-                adjusted = adjustment(scores, covariates, outcomes, overlap)
+                adjusted = adjustment(question.kind, scores, covariates, outcomes, overlap)
         return Analysis(
             target=question.name,
             group=question.group,
@@ -123,7 +122,9 @@ class _Analyst:
         found, scored = [], [np.ones(len(tested), bool)]
         for name, values in self.markers.items():
             signs = self._directions(answer, labels, values)[tested]
-            combination = with_marker(name, scores, values[tested], signs, labels[tested], overlap)
+            combination = with_marker(
+                answer.question.kind, name, scores, values[tested], signs, labels[tested], overlap
+            )
             known = is_known(values[tested]) & is_known(labels[tested])
             if not any(0 < (known != other).sum() < FEWEST for other in scored):
                 scored.append(known)
@@ -142,12 +143,14 @@ class _Analyst:
         owners, trains = self.patients.of_unit, [fold.train for fold in answer.question.folds]
         if len(answer.fits) < len(trains):
             trains = [np.concatenate(trains)]  # The fold models were averaged.
+        kind = answer.question.kind
         is_usable = is_known(labels) & is_known(marker)
         totals, counts = np.zeros((2, len(marker)))
         for fit, train in zip(answer.fits, trains, strict=True):
             known = np.unique(owners[train][is_usable[owners[train]]])
             tested = np.unique(owners[fit.units])
-            is_enough = count_events(labels[known]) >= FEWEST
-            totals[tested] += direction(labels[known], marker[known]) if is_enough else np.nan
+            is_enough = kind.count_events(labels[known]) >= FEWEST
+            sign = direction(kind, labels[known], marker[known]) if is_enough else np.nan
+            totals[tested] += sign
             counts[tested] += 1
         return np.asarray(totals / counts.clip(1))

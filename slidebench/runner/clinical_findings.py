@@ -26,7 +26,7 @@ from slidebench.stats.intervals import least_margin
 from slidebench.stats.markers import concordance, influences, percentile_ranks
 from slidebench.stats.metrics import Floats
 from slidebench.stats.overlap import MEDIAN_SPLIT_SHARE, widened_error
-from slidebench.targets.metrics import AUROC, C_INDEX
+from slidebench.targets.kinds import SURVIVAL, TargetKind
 
 FEWEST = FEWEST_DESCRIBED
 """Patients in anything that is described, so that no figure or category is one patient's."""
@@ -40,7 +40,7 @@ def median_split(scores: Floats, follow_up: Floats, overlap: float) -> MedianSpl
     scores, follow_up, n = scores[known], follow_up[known], int(known.sum())
     if n < 2 * FEWEST:
         return MedianSplit(n=n, reason=f"fewer than {2 * FEWEST} patients have follow-up")
-    if count_events(follow_up) < FEWEST:
+    if SURVIVAL.count_events(follow_up) < FEWEST:
         return MedianSplit(n=n, reason=f"fewer than {FEWEST} patients have an event")
     (times, events), is_high = follow_up.T, survival.above_median(scores)
     if min(is_high.sum(), (~is_high).sum()) < FEWEST:
@@ -50,7 +50,9 @@ def median_split(scores: Floats, follow_up: Floats, overlap: float) -> MedianSpl
     if low.events_at_least and high.events_at_least:
         try:
             column = is_high[:, None].astype(float)
-            ratio = _ratio(effects(column, follow_up, overlap, MEDIAN_SPLIT_SHARE, dof)[0])
+            ratio = _ratio(
+                effects(SURVIVAL, column, follow_up, overlap, MEDIAN_SPLIT_SHARE, dof)[0]
+            )
         except NotEstimable:
             reason = "no hazard ratio, as a group has no event while the other is at risk"
     else:
@@ -65,21 +67,28 @@ def _score_group(follow_up: Floats) -> ScoreGroup:
     median = survival.smoothed_median(times, events, FEWEST)
     return ScoreGroup(
         n=len(times),
-        events_at_least=_rounded_down(count_events(follow_up)),
+        events_at_least=_rounded_down(SURVIVAL.count_events(follow_up)),
         median_reached=survival.median_survival(times, events) is not None,
         smoothed_median=None if median is None else _rounded(median),
     )
 
 
 def with_marker(
-    name: str, scores: Floats, marker: Floats, signs: Floats, outcomes: Floats, overlap: float
+    kind: TargetKind,
+    name: str,
+    scores: Floats,
+    marker: Floats,
+    signs: Floats,
+    outcomes: Floats,
+    overlap: float,
 ) -> MarkerCombination:
     """`signs` is the marker's direction where each patient was not trained on, or else NaN."""
     known = is_known(marker) & is_known(outcomes)
     scores, marker, signs, outcomes = (each[known] for each in (scores, marker, signs, outcomes))
-    metric = AUROC if outcomes.ndim == 1 else C_INDEX
+    metric = kind.concordance
+    assert metric is not None
     about: dict[str, Any] = {"n": len(scores), "marker": name, "metric": metric.name}
-    if (events := count_events(outcomes)) < FEWEST:
+    if (events := kind.count_events(outcomes)) < FEWEST:
         return MarkerCombination(**about, reason=f"too few patients of an outcome have '{name}'")
     if len(marker) - np.unique(marker, return_counts=True)[1].max() < FEWEST:
         return MarkerCombination(**about, reason=f"'{name}' {_HARDLY_VARIES}")
@@ -90,10 +99,10 @@ def with_marker(
     ranks = [percentile_ranks(scores), signs * percentile_ranks(marker)]
     # Rounded, so that sums that are equal stay tied.
     ranks.append((ranks[0] + ranks[1]).round(12))
-    alone, marker_alone, combined = (concordance(outcomes, values) for values in ranks)
+    alone, marker_alone, combined = (concordance(kind, outcomes, values) for values in ranks)
     if np.isnan(alone):
         return MarkerCombination(**about, reason=f"nobody with '{name}' outlives an event")
-    moves = [influences(outcomes, values) for values in ranks]
+    moves = [influences(kind, outcomes, values) for values in ranks]
     errors = np.linalg.norm([*moves, moves[2] - moves[1]], axis=1)
     floor = least_margin(metric, [_rounded_down(events)]) or 0
 
@@ -118,13 +127,17 @@ def with_marker(
 
 
 def adjustment(
-    scores: Floats, covariates: Sequence[Covariate], outcomes: Floats, overlap: float
+    kind: TargetKind,
+    scores: Floats,
+    covariates: Sequence[Covariate],
+    outcomes: Floats,
+    overlap: float,
 ) -> Adjustment:
     """On the complete cases. A covariate that none of these patients has is left out."""
     covariates = [each for each in covariates if is_known(each.values).any()]
     known = is_known(np.column_stack([outcomes, *(each.values for each in covariates)]))
-    about: dict[str, Any] = {"n": known.sum(), "ratio": "odds" if outcomes.ndim == 1 else "hazard"}
-    if (events := count_events(outcomes[known])) < FEWEST:
+    about: dict[str, Any] = {"n": known.sum(), "ratio": "hazard" if kind.has_times else "odds"}
+    if (events := kind.count_events(outcomes[known])) < FEWEST:
         return Adjustment(**about, reason="too few complete cases of an outcome")
     if not _varies(scores[known]):
         return Adjustment(**about, reason=f"the score {_HARDLY_VARIES}")
@@ -137,7 +150,7 @@ def adjustment(
         return Adjustment(**about, reason=reason)
     columns = np.column_stack([values for *_, values in terms])
     try:
-        found = effects(columns, outcomes[known], overlap, dof=len(columns) - len(terms))
+        found = effects(kind, columns, outcomes[known], overlap, dof=len(columns) - len(terms))
     except Separated as error:
         name = terms[error.column][0] or "score"
         return Adjustment(**about, reason=f"'{name}' separates the outcomes: no ratio is finite")
@@ -176,13 +189,6 @@ def _varies(values: Floats) -> bool:
     squares = np.sort((values - np.median(values)) ** 2)
     rounding = 1e-24 * (values @ values)
     return bool(squares[: 1 - FEWEST].sum() > _LEAST_SPREAD_OF_THE_REST * squares.sum() + rounding)
-
-
-def count_events(outcomes: Floats) -> int:
-    """Returns the number of events, or of patients in the rarer class."""
-    if outcomes.ndim == 2:
-        return int(outcomes[:, 1].sum())
-    return int(min(outcomes.sum(), len(outcomes) - outcomes.sum()))
 
 
 def _per_sd(values: Floats) -> Floats:

@@ -130,7 +130,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
 def _unfit(done: Evaluation) -> dict[str, str]:
     answered = {answer.question.title for answer in done.answers}
     unfit = {
-        question.title: f"{done.protocol_name} does not fit {question.label_kind}"
+        question.title: f"{done.protocol_name} does not fit {question.kind.label_kind}"
         for question in done.design.questions
         if question.title not in answered
     }
@@ -192,7 +192,7 @@ def _target_design(question: Question, names: list[str], scorer: Scorer) -> Targ
     return TargetDesign(
         name=question.name,
         group=question.group,
-        kind=question.kind,
+        kind=question.kind.name,
         outputs=[names[column] for column in place],
         groups={name: [place[c] for c in each.tolist()] for name, each in question.groups.items()},
         train_sizes=[len(fold.fitted) for fold in question.folds],
@@ -205,7 +205,7 @@ def _target_design(question: Question, names: list[str], scorer: Scorer) -> Targ
 
 def _published_outputs(question: Question, design: Design) -> list[str]:
     """A rare class's name may be a diagnosis that few people have, or a stray cell's text."""
-    if question.label_kind != "classes":
+    if not question.kind.has_classes:
         return list(question.outputs)
     holders = Counter(
         label for label, _ in set(zip(question.labels.tolist(), design.patients, strict=True))

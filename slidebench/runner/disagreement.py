@@ -42,7 +42,7 @@ def training_share(answer: Answer) -> float:
 def _beyond_labels(question: Question, labels: NDArray[Any], outputs: Outputs) -> Floats:
     """The residuals of a regression of the outputs, on the scale of logits, on the labels."""
     values = outputs.astype(float)
-    if question.kind == "biomarkers":
+    if question.kind.is_panel:
         values = _log(values) - _log(1 - values)
         calls = labels[:, question.counted]
         for call in np.unique(calls):

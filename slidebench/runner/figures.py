@@ -59,7 +59,7 @@ def figures(
         if not own and asked:
             return
         yield from of_targets(task, own, looks)
-        if any(t.kind == "biomarkers" and t.name in own for t in task.results[0].record.targets):
+        if any(t.groups and t.name in own for t in task.results[0].record.targets):
             yield from of_biomarkers(task)
         if set(kinds) & set(PRIVATE_KINDS):
             own_folders = {result.row: folders[id(result.record)] for result in task.results}

@@ -68,7 +68,7 @@ class Fitter(Trainable):
     ) -> None:
         super().__init__(plan, encoder, design, seed, device)
         protocol = encoder.protocol
-        self.questions = [q for q in design.questions if q.label_kind in protocol.fits]
+        self.questions = [q for q in design.questions if q.kind.label_kind in protocol.fits]
         self._shelf = plan.cache.shelf("predictions", spec_key(protocol), protocol.name)
         self._timings: dict[str, float] = defaultdict(float)
         self._clock, self._running, self._since = Lock(), 0, 0.0
@@ -108,7 +108,7 @@ class Fitter(Trainable):
     def _runs_side_by_side(self, question: Question) -> bool:
         """Biomarkers are one large fit already, which is better off with all the BLAS threads."""
         is_safe = self.encoder.protocol.thread_safe and self.encoder.is_frozen
-        return is_safe and question.label_kind != "biomarkers"
+        return is_safe and not question.kind.is_panel
 
     def _answer_in_threads(self, questions: Sequence[Question]) -> list[Answer]:
         pairs = fits_asked(questions)
@@ -176,7 +176,15 @@ class Fitter(Trainable):
         embeddings = self._embeddings[fold.train]
         # Half-samples differ in their seed too, so that they show the luck of training itself.
         seed = self.seed + fold.half_sample
-        data = TrainingData(embeddings, labels, question.classes, fold.tuning, seed, fold.refit)
+        data = TrainingData(
+            embeddings,
+            labels,
+            question.classes,
+            fold.tuning,
+            seed,
+            fold.refit,
+            kind=question.kind.label_kind,
+        )
         inputs: Any = self._embeddings[wanted]
         if self.encoder.protocol.trains_encoder:
             from slidebench.training.setting import Finetuning

@@ -68,12 +68,13 @@ class InitReport:
 
 def _summary(question: Question, unit: str) -> str:
     labels = question.labels[is_known(question.labels)]
-    if question.kind == "survival":
+    if question.kind.has_times:
         details = f"{int(labels[:, 1].sum()):,} events"
-    elif question.kind == "regression":
+    elif question.kind.is_continuous:
         details = f"from {labels.min():g} to {labels.max():g}"
     else:
         counts = sorted(Counter(labels.tolist()).items())
         details = some((f"{question.outputs[index]} ({n:,})" for index, n in counts), 12)
-        details += f"; {question.outputs[1]} is positive" * (question.kind == "binary")
-    return f"{question.kind}, {len(labels):,} {unit}s; {details}"
+        if question.kind.has_positive:
+            details += f"; {question.outputs[1]} is positive"
+    return f"{question.kind.name}, {len(labels):,} {unit}s; {details}"

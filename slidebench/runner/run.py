@@ -121,7 +121,9 @@ def _check_scorable(plan: Plan, seed: int, registry: Registry) -> None:
     check_clinical(task.clinical, design)
 
     def check(encoder: Encoder) -> None:
-        if not any(question.label_kind in encoder.protocol.fits for question in design.questions):
+        if not any(
+            question.kind.label_kind in encoder.protocol.fits for question in design.questions
+        ):
             raise UserError(
                 f"The protocol {encoder.protocol.name} fits {some(encoder.protocol.fits)}, and "
                 f"'{task.name}' has no such target. Choose another --protocol."

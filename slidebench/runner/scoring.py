@@ -31,7 +31,7 @@ from slidebench.stats.intervals import (
     tail_margin,
 )
 from slidebench.stats.metrics import Floats, mean_of_defined
-from slidebench.targets.kinds import BINARY, KINDS, TargetKind
+from slidebench.targets.kinds import TargetKind
 from slidebench.targets.metrics import BUILT_IN, PPV_AT_NPV, WITHIN_STRATUM, Metric
 
 _FEWEST_IN_A_FOLD = 3
@@ -44,7 +44,7 @@ def metrics_of(task: TaskSpec, kind: TargetKind, chosen: Metric | None) -> list[
     metrics = list(kind.metrics)
     if chosen and (chosen in metrics or kind.name in chosen.fits):
         metrics = [chosen, *(metric for metric in metrics if metric != chosen)]
-    if task.clinical.npv and kind is BINARY:
+    if task.clinical.npv and kind.has_positive and not kind.is_panel:
         metrics.append(PPV_AT_NPV)
     return metrics
 
@@ -93,7 +93,7 @@ class Scorer:
         for answer in answers:
             question, cohort = answer.question, answer.external
             drawn = self._resamples(cohort)
-            metrics = metrics_of(self._task, KINDS[question.kind], self._metric)
+            metrics = metrics_of(self._task, question.kind, self._metric)
             if question.groups:
                 measured, tables = self._of_biomarkers(answer, drawn)
                 found.by_biomarker += tables
@@ -134,7 +134,8 @@ class Scorer:
     ) -> Iterator[_Measured]:
         question, tested = answer.question, answer.tested
         count = REPLICATES if answer.is_one_test else FOLD_REPLICATES
-        sizes = drawn.patients_among(tested, _members(question, tested))
+        members = question.kind.members(question.labels[tested], question.classes)
+        sizes = drawn.patients_among(tested, members)
         if self._strata is not None and question.classes:
             metrics = [*metrics, WITHIN_STRATUM]
 
@@ -142,7 +143,7 @@ class Scorer:
             labels, outputs = question.labels[fit.units], fit.outputs.astype(float)
             weights = np.ones((1, len(fit.units))) if weights is None else weights
             options = self._options(metric, fit)
-            return measure(metric, KINDS[question.kind], labels, outputs, weights, **options)
+            return measure(metric, question.kind, labels, outputs, weights, **options)
 
         def resampled(metric: Metric, fit: Fit, value: float) -> Floats:
             draws = drawn.weights(fit, count)
@@ -223,7 +224,7 @@ class Scorer:
 def _check_privacy(metric: Metric, answer: Answer, drawn: Resamples) -> None:
     question, fit = answer.question, answer.fits[0]
     labels, weights = question.labels[fit.units], next(drawn.weights(fit, FOLD_REPLICATES))
-    refuse_single_patients(metric, KINDS[question.kind], labels, fit.outputs.astype(float), weights)
+    refuse_single_patients(metric, question.kind, labels, fit.outputs.astype(float), weights)
 
 
 def _biomarker_evidence(
@@ -245,19 +246,15 @@ def _biomarker_evidence(
 
 def _has_few_in_a_fold(answer: Answer) -> bool:
     question = answer.question
-    if not KINDS[question.kind].needs_both_in_a_fold:
+    if not question.kind.concordance:
         return False
-    sizes = [_members(question, fit.units).sum(axis=0).min() for fit in answer.fits]
+    sizes = [question.kind.count_events(question.labels[fit.units]) for fit in answer.fits]
     return bool(np.mean(sizes) < _FEWEST_IN_A_FOLD)
-
-
-def _members(question: Question, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
-    return KINDS[question.kind].members(question.labels[rows], question.classes)
 
 
 def _score(answer: Answer, measured: _Measured, **about: Any) -> EvidencedScore:
     question, metric, values = answer.question, measured.metric, measured.values
-    if KINDS[question.kind].has_long_tails:
+    if question.kind.is_continuous:
         about |= _of_long_tails(answer, metric)
     value = float(np.mean(values))
     score = EvidencedScore(

@@ -23,7 +23,7 @@ def fold_testing(
     plan: Plan, design: Design, slide: str, target: str | None
 ) -> tuple[Question, int]:
     """The first, among those with the most training labels."""
-    questions = [q for q in design.questions if q.label_kind in plan.encoders[0].protocol.fits]
+    questions = [q for q in design.questions if q.kind.label_kind in plan.encoders[0].protocol.fits]
     if target and target not in (names := [question.name for question in questions]):
         raise UserError(f"The result has no target '{target}'. {suggest(target, names)}")
     questions = [question for question in questions if target in (None, question.name)]

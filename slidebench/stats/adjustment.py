@@ -8,6 +8,7 @@ from scipy.special import expit, log_expit, ndtri, stdtr, stdtrit
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats
 from slidebench.stats.overlap import widened_error
+from slidebench.targets.kinds import TargetKind
 
 _STEPS, _HALVINGS = 25, 20
 _TOLERANCE = 1e-6
@@ -38,7 +39,12 @@ class Effect:
 
 
 def effects(
-    columns: Floats, outcomes: Floats, overlap: float = 0, share: float = 1, dof: float = np.inf
+    kind: TargetKind,
+    columns: Floats,
+    outcomes: Floats,
+    overlap: float = 0,
+    share: float = 1,
+    dof: float = np.inf,
 ) -> list[Effect]:
     """Logistic for [patients] of 0 and 1. Cox for [patients, 2] of times and events.
 
@@ -48,7 +54,7 @@ def effects(
     count, columns = columns.shape[1], columns - columns.mean(axis=0)
     if np.linalg.matrix_rank(columns, rtol=1e-6) < count:
         raise NotEstimable("a term is constant, or follows from the others")
-    sets = RiskSets(outcomes) if outcomes.ndim == 2 else None
+    sets = RiskSets(outcomes) if kind.has_times else None
     if sets is None:
         columns = np.column_stack([columns, np.ones(len(columns))])
 

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from slidebench.stats.metrics import Floats, Labels, auroc
 from slidebench.stats.outcomes import c_index
+from slidebench.targets.kinds import TargetKind
 
 
 def percentile_ranks(values: Floats) -> Floats:
@@ -13,18 +14,18 @@ def percentile_ranks(values: Floats) -> Floats:
     return np.asarray((counts.cumsum() - counts / 2 - len(values) / 2)[places] / len(values))
 
 
-def concordance(outcomes: Floats, values: Floats) -> float:
+def concordance(kind: TargetKind, outcomes: Floats, values: Floats) -> float:
     """AUROC for [patients] of 0 and 1, and the C-index for [patients, 2] of times and events."""
     weights = np.ones((1, len(values)))
-    if outcomes.ndim == 2:
+    if kind.has_times:
         return float(c_index(outcomes, values[:, None], weights)[0])
     return float(auroc(outcomes.astype(np.intp), np.column_stack([-values, values]), weights)[0])
 
 
-def influences(outcomes: Floats, values: Floats) -> Floats:
+def influences(kind: TargetKind, outcomes: Floats, values: Floats) -> Floats:
     """Returns how far each patient moves the concordance. Their norm is its standard error
     (DeLong's, for an AUROC), and the norm of a difference of two is the paired standard error."""
-    if outcomes.ndim == 1:
+    if not kind.has_times:
         outcomes = np.column_stack([1 - outcomes, outcomes])
     is_event, everyone = outcomes[:, 1] == 1, np.ones(len(values), bool)
     # An event precedes a censoring at the same time.
@@ -49,6 +50,6 @@ def _net_lead(times: Labels, ranks: Labels, is_counted: NDArray[np.bool_]) -> La
     return lead
 
 
-def direction(outcomes: Floats, marker: Floats) -> float:
+def direction(kind: TargetKind, outcomes: Floats, marker: Floats) -> float:
     """1 if high values go with the positive class or the event, -1 if low, NaN if unknown."""
-    return float(np.sign(concordance(outcomes, marker) - 0.5) or 1)
+    return float(np.sign(concordance(kind, outcomes, marker) - 0.5) or 1)

@@ -46,11 +46,12 @@ class Classifier(Headed):
     def __init__(
         self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Any
     ) -> None:
-        outputs = data.labels.shape[1] if data.labels.ndim == 2 else data.classes
-        super().__init__(encoder, width, cases, outputs)
+        is_panel = data.kind == "biomarkers"
+        super().__init__(encoder, width, cases, data.labels.shape[1] if is_panel else data.classes)
+        self.is_panel = is_panel
         self.register_buffer("labels", torch.tensor(data.labels), persistent=False)
         fitted = self.labels[rows]
-        if fitted.ndim == 2:
+        if is_panel:
             # Starting at each prevalence spares the first epochs from learning that it is rare.
             positives, negatives = ((fitted == call).sum(0) + 0.5 for call in (1, 0))
             self.head.bias.data = (positives / negatives).log()
@@ -60,18 +61,18 @@ class Classifier(Headed):
 
     def forward(self, rows: Tensor, batch: Sequence[Case]) -> Tensor:
         logits, labels = self.logits(batch), self.labels[rows]
-        if labels.ndim == 2:
+        if self.is_panel:
             known = (labels != UNKNOWN).float()
             return functional.binary_cross_entropy_with_logits(logits, labels.float(), known)
         losses = functional.cross_entropy(logits, labels, reduction="none")
         return (losses * self.class_weights[labels]).mean()
 
     def predictions(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.labels.ndim == 2 else logits.softmax(1)
+        return logits.sigmoid() if self.is_panel else logits.softmax(1)
 
     def quality(self, logits: Tensor, labels: NDArray[Any]) -> float:
         """Mean AUROC for biomarkers. For classes, whose AUROC soon saturates, balanced log loss."""
-        if labels.ndim == 2:
+        if self.is_panel:
             return float(np.nanmean(row_aurocs(labels.T, logits.numpy().T)))
         logs = logits.log_softmax(1).numpy()[np.arange(len(labels)), labels]
         return float(np.mean([logs[labels == each].mean() for each in np.unique(labels)]))

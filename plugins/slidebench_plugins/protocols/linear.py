@@ -32,7 +32,7 @@ def fit(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
     rows = fitted_rows(data)
     scaling = Scaling.of(data.embeddings[rows], np.float32)
     fit_group = partial(_fit_group, data, scaling, c, balanced)
-    if is_target := data.labels.ndim == 1:
+    if is_target := data.kind == "classes":
         coefficients, intercepts = fit_group(data.labels[None], rows)
     else:
         labels = np.ascontiguousarray(data.labels.T)
@@ -72,7 +72,7 @@ def _fit_group(
 ) -> tuple[Floats, Floats]:
     """Coefficients and intercepts for `labels` [problems, units], at one shared strength: a
     biomarker has too few positives to choose its own."""
-    is_target, is_known = data.labels.ndim == 1, (labels != UNKNOWN).any(axis=0)
+    is_target, is_known = data.kind == "classes", (labels != UNKNOWN).any(axis=0)
     rows = rows[is_known[rows]]
     axes = PrincipalAxes(scaling(data.embeddings[rows]))
     solver = Solver(axes, labels.take(rows, axis=1), data.classes if is_target else 2, balanced)

@@ -8,6 +8,7 @@ from slidebench.report.figures.lots import Lot
 from slidebench.report.figures.palette import Look
 from slidebench.report.figures.sheet import MUTED, Sheet, wrapped
 from slidebench.stats.metrics import Floats
+from slidebench.targets.metrics import BALANCED_ACCURACY, PEARSON
 
 _MOST_CLASSES_WITH_NUMBERS = 12
 
@@ -29,7 +30,8 @@ def draw_confusion(lot: Lot) -> Sheet:
     room = 0.07 * max(len(line) for name in names for line in name.split("\n"))
     turn = 90 if room > size / count else 0
     titles = [
-        f"{row}\n{lot.caption(row, 'balanced_accuracy', 'Bal. acc.')}".strip() for row in lot.frames
+        f"{row}\n{lot.caption(row, BALANCED_ACCURACY.name, 'Bal. acc.')}".strip()
+        for row in lot.frames
     ]
     panels = sheet.panels(titles, size, (0.65 + room, 0.6 + room * bool(turn)))
     for axes, frame in zip(panels, lot.frames.values(), strict=True):
@@ -57,7 +59,7 @@ def draw_scatter(lot: Lot, looks: dict[str, Look]) -> Sheet:
     everything = pd.concat(points.values()).to_numpy()
     margin = 0.04 * np.ptp(everything) or 1
     limits = (everything.min() - margin, everything.max() + margin)
-    titles = [f"{row}\n{lot.caption(row, 'pearson', 'r =')}".strip() for row in points]
+    titles = [f"{row}\n{lot.caption(row, PEARSON.name, 'r =')}".strip() for row in points]
     for axes, (row, own) in zip(sheet.panels(titles), points.items(), strict=True):
         axes.plot(limits, limits, color=MUTED, linewidth=0.5)
         axes.scatter(own["label"], own["predicted"], 7, looks[row]["color"], alpha=0.55, lw=0)

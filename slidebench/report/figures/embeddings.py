@@ -64,9 +64,9 @@ def draw_tsne(task: Task, row: str, embeddings: Embeddings, lots: Sequence[Lot])
     )
     sheet = Sheet(f"{task.title}: {row}", note, task.synthetic)
     labels: dict[str, dict[str, Any]] = {}
-    for lot in (lot for lot in lots if row in lot.frames and lot.kind != "survival"):
+    for lot in (lot for lot in lots if row in lot.frames and not lot.kind.has_times):
         own = lot.frames[row].set_index("unit")["label"]
-        named = own if lot.kind == "regression" else own.map(dict(enumerate(lot.classes)))
+        named = own if lot.kind.is_continuous else own.map(dict(enumerate(lot.classes)))
         labels.setdefault(lot.target, {}).update(named.items())
     panels = [(name, own, "not tested") for name, own in labels.items()][:_MOST_TARGETS]
     if any(embeddings.sites):

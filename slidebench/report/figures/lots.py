@@ -12,6 +12,7 @@ from slidebench.report.board.model import Result, Task
 from slidebench.report.figures.sheet import Sheet
 from slidebench.report.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE, EvidencedScore
 from slidebench.report.results import Results
+from slidebench.targets.kinds import KINDS, TargetKind
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Lot:
     group: str | None
     cohort: str | None
     k: int | None
-    kind: str
+    kind: TargetKind
     classes: list[str]
     frames: dict[str, pd.DataFrame]
     """Each row's predictions."""
@@ -62,12 +63,12 @@ class Lot:
         return ""
 
 
-def kinds_of(task: Task) -> dict[str, str]:
+def kinds_of(task: Task) -> dict[str, TargetKind]:
     """By the name under which the predictions are kept, so each biomarker is there."""
     return {
-        name: target.kind
+        name: KINDS[target.kind]
         for target in task.results[0].record.targets
-        for name in (target.outputs if target.kind == "biomarkers" else [target.name])
+        for name in (target.outputs if KINDS[target.kind].is_panel else [target.name])
     }
 
 
@@ -89,8 +90,8 @@ def lots_of(task: Task, folders: Mapping[str, Path], targets: Collection[str]) -
     outputs = {(t.name, t.group or ""): t.outputs for t in task.results[0].record.targets}
     for (target, group, cohort), frames in found.items():
         kind, k = kinds[target], int(next(iter(frames.values()))["k"].max()) or None
-        classes = ["absent", "present"] if kind == "biomarkers" else outputs[target, group]
-        if kind in ("binary", "multiclass"):
+        classes = ["absent", "present"] if kind.is_panel else outputs[target, group]
+        if kind.has_classes:
             classes = _with_rare_names(classes, next(iter(frames.values())))
         typed = {row: _typed(frame, kind, classes) for row, frame in sorted(frames.items())}
         yield Lot(task, target, group or None, cohort or None, k, kind, classes, typed)
@@ -106,10 +107,10 @@ def _with_rare_names(classes: list[str], frame: pd.DataFrame) -> list[str]:
     return [name if name in names else next(rare, name) for name in classes]
 
 
-def _typed(frame: pd.DataFrame, kind: str, classes: list[str]) -> pd.DataFrame:
+def _typed(frame: pd.DataFrame, kind: TargetKind, classes: list[str]) -> pd.DataFrame:
     """Classes by their numbers, and other labels as numbers."""
-    columns = ["label"] if kind == "survival" else ["label", "predicted"]
-    if kind in ("binary", "multiclass"):
+    columns = ["label"] if kind.has_times else ["label", "predicted"]
+    if kind.has_classes:
         numbers = {name: number for number, name in enumerate(classes)}
         return frame.assign(**{column: frame[column].map(numbers) for column in columns})
-    return frame.astype(dict.fromkeys(columns, np.intp if kind == "biomarkers" else float))
+    return frame.astype(dict.fromkeys(columns, np.intp if kind.is_panel else float))

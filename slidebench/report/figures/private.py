@@ -31,9 +31,9 @@ def of_patients(
     named = kinds_of(task).keys() & targets
     lots = [*lots_of(task, predicted, named)] if named else []
     for lot in lots:
-        if lot.kind == "regression":
+        if lot.kind.is_continuous:
             yield Drawing("scatter", place, lot.subject, partial(draw_scatter, lot, looks))
-        elif lot.kind != "survival":
+        elif not lot.kind.has_times:
             yield Drawing("roc", place, lot.subject, partial(draw_roc, lot, looks))
             yield Drawing("confusion", place, lot.subject, partial(draw_confusion, lot))
         if splits_of(lot):
@@ -47,7 +47,7 @@ def _of_embeddings(task: Task, row: str, found: Embeddings, lots: list[Lot]) -> 
     if len(found.ids) < FEWEST_UNITS:
         return
     place = (PRIVATE_FOLDER, task.title)
-    if any(found.sites) or any(row in lot.frames and lot.kind != "survival" for lot in lots):
+    if any(found.sites) or any(row in lot.frames and not lot.kind.has_times for lot in lots):
         yield Drawing("tsne", place, (row,), partial(draw_tsne, task, row, found, lots))
     if len(found.inputs) > 1 and found.has_parts:
         yield Drawing("members", place, (row,), partial(draw_members, task, row, found))

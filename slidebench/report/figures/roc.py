@@ -11,6 +11,7 @@ from slidebench.report.figures.lots import Lot
 from slidebench.report.figures.palette import COLOURS, Look
 from slidebench.report.figures.sheet import FAINT, MUTED, Sheet, legend_beside
 from slidebench.stats.metrics import Floats
+from slidebench.targets.metrics import AUROC
 
 Curve = tuple[Floats, Floats]
 
@@ -38,15 +39,16 @@ def curve_of(frame: pd.DataFrame, classes: Sequence[str]) -> Curve | None:
 
 
 def draw_roc(lot: Lot, looks: Mapping[str, Look]) -> Sheet:
-    is_binary = lot.kind != "multiclass"
+    is_binary = lot.kind.has_positive
     note = f"Positive: {lot.classes[1]}." if is_binary else "Mean of each class against the rest."
     note += f" Curves are the mean over {lot.fits}." * bool(lot.fits)
-    sheet = lot.sheet(note + " In brackets, the 95% interval." * (lot.kind != "biomarkers"))
+    sheet = lot.sheet(note + " In brackets, the 95% interval." * (not lot.kind.is_panel))
     curves = {row: c for row, frame in lot.frames.items() if (c := curve_of(frame, lot.classes))}
     areas = {row: np.trapezoid(true, false) for row, (false, true) in curves.items()}
     rows = sorted(curves, key=lambda row: -areas[row])
     labels = [
-        f"{row}\n{lot.caption(row, 'auroc', 'AUROC') or f'AUROC {areas[row]:.3f}'}" for row in rows
+        f"{row}\n{lot.caption(row, AUROC.name, AUROC.label) or f'AUROC {areas[row]:.3f}'}"
+        for row in rows
     ]
     if len(rows) <= len(COLOURS):
         axes = _framed(sheet.axes(2.8, 2.8))

@@ -46,7 +46,7 @@ def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 def draw_survival(lot: Lot) -> Sheet:
     splits, analyses = splits_of(lot), _analyses_of(lot)
-    score = f"chance of {lot.classes[1]}" if lot.kind == "binary" else "score"
+    score = f"chance of {lot.classes[1]}" if lot.kind.has_positive else "score"
     sheet = lot.sheet(
         f"Patients are split at the median held-out {score}. Ticks mark censoring. HR is the "
         "hazard ratio of high to low, with its 95% interval."
