@@ -94,6 +94,13 @@ def test_a_plugin_changes_no_task_that_does_not_name_its_metric():
         slidebench.run("mean:f", "task.yaml", plugins=["loss.py"])
 
 
+def test_a_metric_that_is_never_defined_stops_the_run():
+    feature_cohort(metric="log_loss", split={"folds": 3})
+    Path("loss.py").write_text(PLUGIN.replace("return -np.log", "return np.nan # "))
+    with pytest.raises(UserError, match="log_loss is NaN or infinite for mean:f"):
+        slidebench.run("mean:f", "task.yaml", plugins=["loss.py"])
+
+
 def test_a_misspelt_metric_is_named_with_its_line():
     feature_cohort()
     text = Path("task.yaml").read_text().rstrip() + "\nmetric: auc"

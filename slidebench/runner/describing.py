@@ -9,7 +9,7 @@ from typing import Any
 from slidebench.cache.keys import key_of
 from slidebench.cohort.identity import NO_SIGN
 from slidebench.cohort.questions import Design, Question
-from slidebench.errors import some
+from slidebench.errors import UserError, some
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.models.model import Model
@@ -75,6 +75,12 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
     caveats = [task.stated_caveat, NO_SIGN if plan.cohort.slides_are_patients else ""]
     metric = plan.task.metric
     plugin_metrics = [definition_of(metric)] if metric and metric.name not in BUILT_IN else []
+    if plugin_metrics and not any(score.ranked for score in scored.scores):
+        raise UserError(
+            f"The metric {task.metric} is NaN or infinite for {done.name} on '{task.name}', which "
+            "leaves nothing to rank by. Its function must give a number on every fold, also for "
+            "constant predictions and for probabilities of 0 and 1."
+        )
     return ResultRecord(
         **about,
         # Earlier releases can read a result that needs nothing of version 4.
