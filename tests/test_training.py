@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,6 @@ from slidebench.features.bags import StoredBag
 from slidebench.training import loop
 from slidebench.training.cases import BagStore, Cases
 from slidebench.training.loop import Trainer
-from slidebench.training.optimiser import AdamW
 from slidebench.training.schedule import Schedule
 from slidebench.training.setting import Setting
 
@@ -82,27 +82,6 @@ def test_a_batch_in_pieces_trains_as_plain_adamw_does():
     assert torch.allclose(weights(ours.objective), weights(model), atol=1e-4)
 
 
-def test_the_optimiser_continues_from_torch_s_state_to_the_same_bits():
-    theirs, ours = (nn.ModuleList([Regression().layers, nn.Linear(1, 1)]) for _ in range(2))
-    groups = [
-        {"params": [p for p in theirs.parameters() if p.ndim > 1]},
-        {"params": [p for p in theirs.parameters() if p.ndim == 1], "weight_decay": 0},
-    ]
-    reference = torch.optim.AdamW(groups, 0.1, weight_decay=0.05, fused=True)
-    optimiser, inputs = AdamW(ours.parameters(), 0.05), torch.randn(5, 4)
-    for step in range(4):
-        if step == 2:
-            ours.load_state_dict(theirs.state_dict())
-            optimiser.load_state_dict(reference.state_dict())
-        for model in (theirs, ours):
-            hidden = model[0](inputs)
-            (model[1](hidden) if step == 3 else hidden).square().mean().backward()
-        reference.step()
-        reference.zero_grad()
-        optimiser.step(0.1)
-    assert torch.equal(weights(ours), weights(theirs))
-
-
 def test_early_stopping_returns_to_the_best_epoch():
     model, scores, seen = Regression(), iter([1, 3, 2, 2, 9, 9]), []
 
@@ -121,6 +100,25 @@ def test_an_interrupted_training_resumes_to_the_same_weights(monkeypatch):
         trainer(Regression(0.3, fail_at=0.6), batch_size=4, snapshot=Path("s.pt")).train("test")
     trainer(resumed := Regression(0.3), batch_size=4, snapshot=Path("s.pt")).train("test")
     assert len(resumed.sizes) == 3 * 12 and torch.equal(weights(resumed), weights(clean))
+
+
+class TwoLayers(Regression):
+    """Decayed and undecayed parameters take turns, beside a frozen layer and an unused one."""
+
+    def __init__(self, fail_at=None):
+        super().__init__(fail_at=fail_at)
+        frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.unused = nn.Linear(2, 2)
+        self.layers = nn.Sequential(frozen, nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
+
+
+def test_a_stored_snapshot_resumes_to_the_weights_that_its_release_reached():
+    """The snapshot was taken after three epochs of six, by the release before torch's AdamW."""
+    stored = Path(__file__).parent / "stored/snapshot-v1"
+    snapshot = Path(shutil.copy(stored / "snapshot.pt", "s.pt"))
+    trainer(resumed := TwoLayers(), batch_size=4, snapshot=snapshot).train("test")
+    assert len(resumed.sizes) == 3 * 12
+    torch.testing.assert_close(resumed.state_dict(), load_file(stored / "finished.safetensors"))
 
 
 def test_a_cohort_larger_than_memory_streams_to_the_same_weights():

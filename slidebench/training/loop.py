@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.optim import AdamW
 
 from slidebench.errors import UserError
 from slidebench.files import write_bytes
@@ -19,7 +20,6 @@ from slidebench.models.device import reuse_freed_memory
 from slidebench.progress import log, progress
 from slidebench.training import ranks
 from slidebench.training.cases import Cases
-from slidebench.training.optimiser import AdamW
 from slidebench.training.schedule import Schedule
 from slidebench.training.setting import Setting
 
@@ -45,7 +45,7 @@ class Trainer:
         last epoch. Returns the number of epochs behind that state."""
         reuse_freed_memory()
         self.objective.to(self.setting.device)
-        optimiser = AdamW(self.objective.parameters(), self.schedule.weight_decay)
+        optimiser = self._optimiser()
         steps = self._batch_count(len(self.rows))
         epochs = min(self.schedule.epochs, math.ceil((self.schedule.max_steps or 1e18) / steps))
         patience = self.schedule.patience if validate else None
@@ -75,6 +75,15 @@ class Trainer:
         ranks.average([loss])
         return float(loss)
 
+    def _optimiser(self) -> AdamW:
+        """Biases, norms and temperatures are not decayed. Snapshots rely on this order."""
+        trained = [p for p in self.objective.parameters() if p.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in trained if p.ndim > 1]},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        return AdamW(groups, weight_decay=self.schedule.weight_decay, fused=True)
+
     def _epoch(self, optimiser: AdamW, epoch: int, epochs: int) -> None:
         self.objective.train()
         batches = [self._share(batch) for batch in self._batches(epoch)]
@@ -97,12 +106,15 @@ class Trainer:
             raise UserError("The training loss is not finite. Lower `learning_rate` with --set.")
 
     def _step(self, optimiser: AdamW, step: int, steps: int) -> None:
-        if ranks.count() > 1:
-            for parameter in optimiser.parameters:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                ranks.average([parameter.grad])
-        optimiser.step(self.schedule.rate((step + 0.5) / steps))
+        for group in optimiser.param_groups:
+            group["lr"] = self.schedule.rate((step + 0.5) / steps)
+            if ranks.count() > 1:
+                for parameter in group["params"]:
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+                    ranks.average([parameter.grad])
+        optimiser.step()
+        optimiser.zero_grad()
         if callable(after_step := getattr(self.objective, "after_step", None)):
             after_step((step + 1) / steps)
 
@@ -139,7 +151,8 @@ class Trainer:
     def _save(self, optimiser: AdamW, state: dict[str, Any]) -> None:
         if self.setting.snapshot and ranks.rank() == 0:
             content = io.BytesIO()
-            torch.save([self.objective.state_dict(), optimiser.state_dict(), state], content)
+            moments = {"state": optimiser.state_dict()["state"]}
+            torch.save([self.objective.state_dict(), moments, state], content)
             write_bytes(self.setting.snapshot, content.getbuffer())
 
     def _resume(self, optimiser: AdamW) -> dict[str, Any] | None:
@@ -150,6 +163,6 @@ class Trainer:
         except UserError:
             return None
         self.objective.load_state_dict(weights)
-        optimiser.load_state_dict(moments)
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments["state"]})
         log.info("Resuming after epoch %d.", state["done"])
         return dict(state)
