@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import oracle
 from slidebench import Bag, UserError
 from slidebench.models.build import build_model, construct
+from slidebench.models.device import torch_threads
 from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, packed, titan
 
 SPEC = {spec.name: spec for spec in SPECS}
@@ -269,10 +270,12 @@ def test_elf_attention_and_normed_output_match_upstream(model, case):
     assert_close(model("elf").pool_normed(bag.features), outputs["features"])
 
 
-def test_elf_gpu_formulation_matches_upstream(model, monkeypatch):
-    monkeypatch.setattr(elf, "_convolve", elf._multiply)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_elf_matches_upstream_by_products_and_by_convolution(model, threads):
+    """One thread multiplies, as a GPU does, and several convolve."""
     bag, outputs = recorded_case("elf", "uni")
-    assert_close(embed(model("elf"), bag), outputs["features_dim"])
+    with torch_threads(threads):
+        assert_close(embed(model("elf"), bag), outputs["features_dim"])
 
 
 def test_elf_joins_its_five_inputs_in_the_published_order(model):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -75,12 +75,7 @@ class Elf(nn.Module):
         tiles = _average_halves(tiles)
         if tiles.shape[1] != WIDTH:
             tiles = functional.interpolate(tiles[None], WIDTH, mode="linear", align_corners=True)[0]
-        if not _is_cpu_inference(tiles):
-            return functional.layer_norm(tiles, (WIDTH,), eps=self.norm.eps)
-        # Twice as fast as that kernel, on a chunk that stays in cache.
-        centred = tiles - tiles.mean(1, keepdim=True)
-        norms: Tensor = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
-        return centred.mul_((norms.square() / WIDTH + self.norm.eps).rsqrt())
+        return functional.layer_norm(tiles, (WIDTH,), eps=self.norm.eps)
 
     def _fuse(self) -> FusedGates:
         def stacked(name: str) -> Tensor:
@@ -105,11 +100,6 @@ class ZScoredElf(Elf):
         return torch.cat([functional.layer_norm(m, m.shape, eps=1e-12) for m in members])
 
 
-def _is_cpu_inference(tiles: Tensor) -> bool:
-    is_float32 = tiles.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return tiles.is_cpu and is_float32 and torch.is_inference_mode_enabled()
-
-
 def _average_halves(features: Tensor) -> Tensor:
     if features.shape[-1] != TWO_HALVES_WIDTH:
         return features
@@ -129,8 +119,9 @@ def _logits(standardised: Tensor, gates: FusedGates) -> Tensor:
         heads = shuffled.permute(0, 2, 3, 1).reshape(-1, HEADS, HEAD_WIDTH)
     else:
         heads = _by_head(standardised).contiguous()
-    # A GPU's convolutions default to TF32, which would cost three digits.
-    units = _convolve if heads.is_cpu else _multiply
+    # A GPU's convolutions default to TF32, which would cost three digits. On one thread, torch
+    # would convolve group by group.
+    units = _convolve if heads.is_cpu and torch.get_num_threads() > 1 else _multiply
     tanh_units, sigmoid_units = units(heads, gates).chunk(2, -1)
     return (tanh_units - 0.5).mul_(sigmoid_units).flatten(1) @ gates.readout
 
@@ -143,16 +134,9 @@ def _multiply(heads: Tensor, gates: FusedGates) -> Tensor:
 
 def _convolve(heads: Tensor, gates: FusedGates) -> Tensor:
     """`_multiply` as a grouped 1x1 convolution, which reaches oneDNN's faster CPU kernels."""
-    operands = _as_image(heads), gates.weight.view(-1, HEAD_WIDTH, 1, 1), gates.bias.flatten()
-    if _is_cpu_inference(heads) and torch.backends.mkldnn.is_available():
-        # This operator takes the sigmoid on its way, but has no gradient.
-        settings: tuple[Any, ...] = ([0, 0], [1, 1], [1, 1], HEADS, "sigmoid", [], "")
-        units: Tensor = torch.ops.mkldnn._convolution_pointwise(*operands, *settings)
-    elif torch.get_num_threads() > 1:
-        units = functional.conv2d(*operands, groups=HEADS).sigmoid_()
-    else:  # On one thread, torch would convolve group by group.
-        return _multiply(heads, gates)
-    return units.permute(0, 2, 3, 1).reshape(len(heads), HEADS, -1)
+    kernels = gates.weight.view(-1, HEAD_WIDTH, 1, 1)
+    units = functional.conv2d(_as_image(heads), kernels, gates.bias.flatten(), groups=HEADS)
+    return units.sigmoid_().permute(0, 2, 3, 1).reshape(len(heads), HEADS, -1)
 
 
 def _as_image(tiles: Tensor) -> Tensor:
