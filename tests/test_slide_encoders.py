@@ -17,6 +17,8 @@ from slidebench import Bag, UserError
 from slidebench.models.build import build_model, construct
 from slidebench.models.device import torch_threads
 from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, packed, titan
+from slidebench_plugins.slide_encoders.elf_pooling import pool_views
+from slidebench_plugins.slide_encoders.elf_views import Views
 
 SPEC = {spec.name: spec for spec in SPECS}
 PUBLISHED = ["elf", "titan", "chief", "gigapath", "prism", "feather"]
@@ -206,6 +208,13 @@ def runs_on_mps(name):
     return runs_on_mps(delegate) if delegate else not backends
 
 
+def pooled_for_pretraining(pooler, bag):
+    """ELF's 768-wide output, from a view that has every tile."""
+    whole = Views(bag.features, torch.arange(len(bag.features)), own=0)
+    queries, _ = pool_views(pooler, pooler, [whole])
+    return queries[0, 0]
+
+
 def test_elf_and_packed_bags_use_only_operators_that_mps_has(checkpoint, monkeypatch):
     """The CPU runs the branches that Apple's GPU would take."""
     pooler = build_model(SPEC["elf"], checkpoint("elf"), [1024]).requires_grad_(True)
@@ -214,7 +223,7 @@ def test_elf_and_packed_bags_use_only_operators_that_mps_has(checkpoint, monkeyp
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with Operators() as used:
         embedding, weights = pooler([bag]), packed.softmax_by_bag(logits[:, None], [2, 3])
-        (pooler.pool_normed(bag.features).sum() + weights[0, 0]).backward()
+        (pooled_for_pretraining(pooler, bag).sum() + weights[0, 0]).backward()
     assert_close(embedding, outputs["features_dim"])
     assert_close(weights, torch.cat([part.softmax(0) for part in logits.detach().split([2, 3])]))
     assert "baddbmm" in used.names
@@ -267,7 +276,7 @@ def test_specs_do_not_load_torch():
 def test_elf_attention_and_normed_output_match_upstream(model, case):
     bag, outputs = recorded_case("elf", case)
     assert_close(model("elf").attention([bag])[0], outputs["attention_weights"])
-    assert_close(model("elf").pool_normed(bag.features), outputs["features"])
+    assert_close(pooled_for_pretraining(model("elf"), bag), outputs["features"])
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -314,22 +323,6 @@ def test_elf_loads_with_or_without_each_wrapper(tmp_path, snapshot, prefix):
     bag, outputs = recorded_case("elf", "uni")
     model = build_model(SPEC["elf"], tmp_path / "elf.pth", [1024])
     assert_close(embed(model, bag), outputs["features_dim"])
-
-
-def test_elf_trains_in_batches_with_the_gradients_of_its_definition():
-    torch.manual_seed(0)
-    model = elf.Elf([768]).double()
-    features, target = torch.randn(3, 20, 768).double(), torch.randn(3, 768).double()
-    normed = model.norm(features)
-    logits = torch.stack([gate(normed[..., head::8]) for head, gate in enumerate(model.attn)])
-    definition = (logits.mean(0).softmax(1)[..., None] * normed).sum(1)
-
-    def gradients(pooled):
-        loss = functional.mse_loss(pooled, target)
-        found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-        return torch.cat([gradient.flatten() for gradient in found])
-
-    assert_close(gradients(model.pool_normed(features)), gradients(definition), 1e-9)
 
 
 def test_chief_attention_matches_upstream(model):

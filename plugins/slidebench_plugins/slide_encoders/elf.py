@@ -59,13 +59,6 @@ class Elf(nn.Module):
             weights.append(torch.cat(logits).softmax(0))
         return weights
 
-    def pool_normed(self, features: Tensor) -> Tensor:
-        """The embedding that pretraining compares: [..., tiles, width] to [..., 768]."""
-        tiles = self.standardise(features.flatten(0, -2))
-        weights = self.score(tiles).view(features.shape[:-1]).softmax(-1)
-        pooled = weights.unsqueeze(-2) @ tiles.view(*weights.shape, WIDTH)
-        return pooled.squeeze(-2) * self.norm.weight + self.norm.bias
-
     def score(self, standardised: Tensor) -> Tensor:
         """One attention logit a tile."""
         return _logits(standardised, self._fuse())
