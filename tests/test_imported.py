@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 import h5py
@@ -9,9 +8,7 @@ import torch
 
 import slidebench
 from made_up import feature_cohort, write_table, write_task
-from slidebench.cache.store import Cache
 from slidebench.errors import SlideError
-from slidebench.features import imported
 from slidebench.features.foreign_files import checked, read_bag
 from slidebench.features.plausibility import implausible, summarise
 
@@ -112,16 +109,6 @@ def test_changed_features_are_embedded_again(two_patients):
     slidebench.embed("max:pt", "task.yaml")
     torch.save(torch.full((1, 3), 7.0), "clam/pt_files/c.pt")
     assert slidebench.embed("max:pt", "task.yaml").embeddings[1].tolist() == [7, 7, 7]
-
-
-def test_new_files_are_pooled_on_their_first_read(two_patients, monkeypatch):
-    reads = []
-    monkeypatch.setattr(imported, "read_bag", lambda path: reads.append(path) or read_bag(path))
-    first = slidebench.embed("mean:clam+pt", "task.yaml").embeddings
-    assert len(reads) == len(set(reads)) == 6
-    shutil.rmtree(Cache().folder / "embeddings")
-    assert (slidebench.embed("mean:clam+pt", "task.yaml").embeddings == first).all()
-    assert len(reads) == 12
 
 
 def test_touched_files_need_no_write_to_the_cache(two_patients, monkeypatch):

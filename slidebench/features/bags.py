@@ -47,8 +47,8 @@ def views_of(
 ) -> Iterator[list[StoredBag]]:
     """Positions mean nothing across slides, so a spatial encoder sees one at a time."""
     for group in [[slide] for slide in slides] if by_slide else [slides]:
-        yield [joined([source.load(slide) for slide in group]) for source in sources]
+        yield [_joined([source.load(slide) for slide in group]) for source in sources]
 
 
-def joined(bags: Sequence[StoredBag]) -> StoredBag:
+def _joined(bags: Sequence[StoredBag]) -> StoredBag:
     return bags[0] if len(bags) == 1 else StoredBag(np.concatenate([b.features for b in bags]))

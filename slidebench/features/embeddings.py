@@ -12,7 +12,7 @@ from slidebench.cache.keys import key_of
 from slidebench.cache.store import Cache, Shelf
 from slidebench.cohort.questions import Unit
 from slidebench.errors import UserError
-from slidebench.features.bags import BagFacts, BagSource, StoredBag, views_of
+from slidebench.features.bags import BagFacts, BagSource, views_of
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, thread_pool
 from slidebench.progress import log, progress
@@ -46,24 +46,9 @@ class Inputs:
     @cached_property
     def keys(self) -> list[str]:
         return [
-            unit_key([facts[slide] for facts in self.facts] for slide in unit.slides)
+            key_of([[facts[slide].key for facts in self.facts] for slide in unit.slides])
             for unit in self.units
         ]
-
-
-def unit_key(slides: Iterable[Iterable[BagFacts]]) -> str:
-    """For each of a unit's slides, its facts in each input."""
-    return key_of([[facts.key for facts in inputs] for inputs in slides])
-
-
-def is_pooling(model: Model[SlideEncoderSpec]) -> bool:
-    return model.spec.on_arrays is not None and not model.checkpoint
-
-
-def array_pooling(spec: SlideEncoderSpec) -> Callable[[Sequence[StoredBag]], NDArray[np.float32]]:
-    assert spec.on_arrays is not None
-    pool = partial(load_code(spec.on_arrays), **spec.options)
-    return lambda bags: np.asarray(pool([bag.features for bag in bags]), np.float32)
 
 
 @dataclass(frozen=True)
@@ -140,7 +125,7 @@ def _precisions(exact: bool) -> list[str]:
 def _embedder(
     model: Model[SlideEncoderSpec], inputs: Inputs, device_name: str, exact: bool
 ) -> tuple[str, Callable[[Iterable[Unit]], Iterator[NDArray[np.float32]]]]:
-    if not is_pooling(model):
+    if model.spec.on_arrays is None or model.checkpoint:
         from slidebench.features.slide_model import SlideModel
 
         encoder = SlideModel(model, inputs.widths, device_name)
@@ -149,11 +134,11 @@ def _embedder(
         return encoder.precision, lambda units: encoder.embed(
             (unit.slides for unit in units), inputs.sources
         )
-    pool = array_pooling(model.spec)
+    pool = partial(load_code(model.spec.on_arrays), **model.spec.options)
 
     def pooled(unit: Unit) -> NDArray[np.float32]:
         (bags,) = views_of(unit.slides, inputs.sources, by_slide=False)
-        return pool(bags)
+        return np.asarray(pool([bag.features for bag in bags]), np.float32)
 
     def on_all_cores(units: Iterable[Unit]) -> Iterator[NDArray[np.float32]]:
         workers = min(core_count(), MAX_READERS)
@@ -173,14 +158,6 @@ def unembedded(
     kept = [set(_read_packs(shelf, wanted)) for shelf in shelves]
     done = set.intersection(*kept) if in_one and wanted not in kept else set.union(*kept)
     return [row for row, key in enumerate(inputs.keys) if key not in done]
-
-
-def keep(model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, vectors: Vectors) -> None:
-    """For embeddings that were computed on the way."""
-    refuse_untracked(model.spec)
-    shelf = _shelf(cache, model, model.key(inputs.widths))
-    kept = _read_packs(shelf, set(vectors))
-    _write_pack(shelf, {key: vector for key, vector in vectors.items() if key not in kept})
 
 
 def _shelf(cache: Cache, model: Model[SlideEncoderSpec], state: str) -> Shelf:

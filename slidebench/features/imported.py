@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from slidebench.cache.keys import digest_of, key_of
-from slidebench.cache.notes import Notes, state_of
+from slidebench.cache.notes import Notes
 from slidebench.errors import UserError, some
 from slidebench.features.bags import BagFacts, StoredBag
 from slidebench.features.foreign_files import checked, is_from_extract, read_bag, tile_microns
@@ -55,7 +55,6 @@ class FeatureFolder(Imported):
     def __init__(self, name: str, path: Path, notes: Notes) -> None:
         super().__init__(name, path)
         self._notes = notes
-        self._known: dict[str, BagFacts] = {}
         files = {
             folder / name
             for folder, names in walk(path)
@@ -77,7 +76,9 @@ class FeatureFolder(Imported):
         return tile_microns(self.path / self.entry_of[slide])
 
     def facts(self, slide: str) -> BagFacts:
-        return self.known_facts(slide) or self.read(slide)[1]
+        file = self.path / self.entry_of[slide]
+        noted = self._notes.about_files(_TOPIC, [file], lambda: asdict(_facts_of(read_bag(file))))
+        return BagFacts(**noted | {"values": BagValues(**noted["values"])})
 
     def refuse_two_tissue_rules(self, facts: Mapping[str, BagFacts]) -> None:
         """`extract` leaves both in a folder if it is given only some of the slides again."""
@@ -91,21 +92,6 @@ class FeatureFolder(Imported):
                 "difference. Extract them again, which encodes only the tiles that they lack, and "
                 "delete the files of any that `extract` now refuses."
             )
-
-    def known_facts(self, slide: str) -> BagFacts | None:
-        if slide not in self._known:
-            file = self.path / self.entry_of[slide]
-            if noted := self._notes.about_files(_TOPIC, [file], lambda: None):
-                self._known[slide] = BagFacts(**noted | {"values": BagValues(**noted["values"])})
-        return self._known.get(slide)
-
-    def read(self, slide: str) -> tuple[StoredBag, BagFacts]:
-        """The bag and its facts, which are remembered."""
-        file = self.path / self.entry_of[slide]
-        state, bag = state_of([file]), self.load(slide)
-        facts = self._known[slide] = _facts_of(bag)
-        self._notes.put_about(_TOPIC, [file], state, asdict(facts))
-        return bag, facts
 
 
 class FeatureArchive(Imported):

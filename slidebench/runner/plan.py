@@ -10,7 +10,7 @@ from typing import Any
 from slidebench.cache.store import Cache
 from slidebench.cohort.design import make_design
 from slidebench.cohort.matching import Names, match
-from slidebench.cohort.questions import Design, Unit, units_of
+from slidebench.cohort.questions import Design, Unit
 from slidebench.cohort.records import Exclusion, copies, keep_scorable, read_cohort
 from slidebench.cohort.samples import Genomics
 from slidebench.errors import DataAbsent, SlideError, UserError, attempt_all, raise_all, some
@@ -22,9 +22,8 @@ from slidebench.extraction.headers import (
 )
 from slidebench.extraction.summary import ExtractionSummary
 from slidebench.features.bags import BagFacts, BagSource
-from slidebench.features.embeddings import Inputs, Vectors, is_pooling, keep
+from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
-from slidebench.features.first_read import pool_new_files
 from slidebench.features.imported import FeatureFolder, open_features
 from slidebench.features.mode import Mode
 from slidebench.features.plausibility import MIN_EMBEDDING_WIDTH, implausible
@@ -115,7 +114,6 @@ class Plan:
     def fingerprint(self, all_slides: bool = False) -> None:
         """Reads what the inputs hold: imported features, and the bytes of new slides. Unless
         `all_slides`, slides that are sure to be no copies may wait until they are extracted."""
-        pooled = [(encoder, self._pool_new_files(encoder)) for encoder in self.encoders]
         for source in self._sources.values():
             if not isinstance(source, Extracted):
                 self._read_facts(source)
@@ -123,11 +121,8 @@ class Plan:
         self._fail(fingerprint_all(slides if all_slides else possible_copies(slides), notes))
         self._fail(fingerprint_while_cached(self._slides_left(), self.extracted, notes))
         self.settle_tissue_rule()
-        for encoder, vectors in pooled:
+        for encoder in self.encoders:
             self._check_inputs(encoder)
-            if vectors:
-                inputs = self.inputs(encoder, units_of(self.cohort))
-                keep(encoder.model, inputs, self.cache, vectors)
 
     def settle_tissue_rule(self) -> None:
         """Without the slides, the rule under which the cache has more of them serves for all."""
@@ -308,12 +303,6 @@ class Plan:
 
     def _slides_left(self) -> dict[str, KnownSlide]:
         return {slide: self.slides[slide] for slide in self.slide_ids if slide in self.slides}
-
-    def _pool_new_files(self, encoder: Encoder) -> Vectors:
-        folders = [s for s in self.sources_of(encoder) if isinstance(s, FeatureFolder)]
-        if len(folders) == len(encoder.inputs) and encoder.is_frozen and is_pooling(encoder.model):
-            return pool_new_files(encoder.model.spec, folders, units_of(self.cohort))
-        return {}
 
     def _read_facts(self, source: BagSource) -> None:
         self.facts[source], failures = each_slide("Reading features", self.slide_ids, source.facts)
