@@ -50,7 +50,6 @@ class Extractor:
             devices.describe(self.runner.device), readers, mode=sources[0].mode
         )
         started = perf_counter()
-        devices.reuse_freed_memory()
         pooling = nullcontext(self._kept_readers) if self._keep_models else reader_pool()
         with devices.torch_threads(1), devices.true_float32(), pooling as pool:
             for group in grouped(sources, lambda source: source.tiling).values():

@@ -1,6 +1,5 @@
 """The device, the precision that it offers and the room that it has."""
 
-import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,6 @@ import torch
 from slidebench.errors import UserError
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
 
 
 def pick_device(name: str) -> torch.device:
@@ -52,15 +50,6 @@ def free_bytes(device: torch.device) -> int:
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
         free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free
-
-
-def reuse_freed_memory() -> None:
-    """glibc hands a network's activations back to the system after each layer, and takes them
-    again page by page. From now on each thread's heap keeps up to 64 MB for the next layer."""
-    if platform.libc_ver()[0] == "glibc":
-        library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        library.mallopt(_M_TOP_PAD, 64 << 20)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

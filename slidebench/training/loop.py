@@ -16,7 +16,6 @@ from torch.optim import AdamW
 from slidebench.errors import UserError
 from slidebench.files import write_bytes
 from slidebench.models.checkpoint import read_tensors
-from slidebench.models.device import reuse_freed_memory
 from slidebench.progress import log, progress
 from slidebench.training import ranks
 from slidebench.training.cases import Cases
@@ -43,7 +42,6 @@ class Trainer:
     def train(self, label: str, validate: Callable[[], float] | None = None) -> int:
         """Leaves the objective at its best validation score (the higher the better), or at its
         last epoch. Returns the number of epochs behind that state."""
-        reuse_freed_memory()
         self.objective.to(self.setting.device)
         optimiser = self._optimiser()
         steps = self._batch_count(len(self.rows))
