@@ -1,6 +1,7 @@
 """ELF: one attention pooler, run on each tile encoder's features in turn."""
 
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -52,12 +53,7 @@ class Elf(nn.Module):
     def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
         """For each input, one weight a tile. They sum to 1."""
         gates = self._fuse()
-        weights = []
-        for bag in bags:
-            chunks = bag.features.split(CPU_CHUNK_TILES if bag.features.is_cpu else GPU_CHUNK_TILES)
-            logits = [_logits(self.standardise(chunk), gates) for chunk in chunks]
-            weights.append(torch.cat(logits).softmax(0))
-        return weights
+        return [self._score_in_chunks(bag.features, gates).softmax(0) for bag in bags]
 
     def score(self, standardised: Tensor) -> Tensor:
         """One attention logit a tile."""
@@ -69,6 +65,17 @@ class Elf(nn.Module):
         if tiles.shape[1] != WIDTH:
             tiles = functional.interpolate(tiles[None], WIDTH, mode="linear", align_corners=True)[0]
         return functional.layer_norm(tiles, (WIDTH,), eps=self.norm.eps)
+
+    def _score_in_chunks(self, features: Tensor, gates: FusedGates) -> Tensor:
+        size = CPU_CHUNK_TILES if features.is_cpu else GPU_CHUNK_TILES
+        parts = (_logits(self.standardise(chunk), gates) for chunk in features.split(size))
+        # One tensor takes them all. Small ones that outlived their chunks would fragment the
+        # heap, and memory would grow with the bag.
+        first = next(parts)
+        logits = first.new_empty(len(features))
+        for index, part in enumerate(chain([first], parts)):
+            logits[index * size : (index + 1) * size] = part
+        return logits
 
     def _fuse(self) -> FusedGates:
         def stacked(name: str) -> Tensor:
