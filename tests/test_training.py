@@ -226,11 +226,12 @@ def test_a_checkpoint_knows_slides_that_it_saw_under_no_patient(cli):
 
 
 def test_two_processes_train_as_one_does():
-    """The loss contrasts all of a batch, so it needs both the gathering and the averaging."""
+    """The loss contrasts all of a batch, so it needs both the gathering and the averaging.
+    A process fails if its group is still alive when it exits."""
     needle_cohort()
     Path("pairs.py").write_text(
         """
-import torch, slidebench
+import atexit, os, weakref, torch, slidebench
 from slidebench_plugins.slide_encoders.contrast import info_nce
 
 class Encoder(torch.nn.Linear):
@@ -241,6 +242,9 @@ class Objective(torch.nn.Module):
     def __init__(self, encoder, data):
         super().__init__()
         self.encoder = encoder
+        if torch.distributed.is_initialized():
+            group = weakref.ref(torch.distributed.group.WORLD)
+            atexit.register(lambda: group() is None or os._exit(3))
 
     def forward(self, rows, cases):
         pairs = self.encoder(torch.stack([case[0].features[1:3] for case in cases]))

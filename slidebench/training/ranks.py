@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -33,6 +34,9 @@ def joined(device: str) -> Iterator[str]:
     device = f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu"
     if on_gpu:
         torch.cuda.set_device(device)
+    # torch's optimisers import this module, which holds on to any group that exists by then. The
+    # group's threads would then still be running when Python exits.
+    import_module("torch.distributed.nn")
     # One process may wait for days while another extracts features.
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(days=7))
