@@ -8,6 +8,7 @@ import sys
 
 import typer
 
+from slidebench.allocator import reuse_freed_memory
 from slidebench.cli import cache, figures, heatmap, init, leaderboard, listing, plugin, work
 from slidebench.cli.command import Command
 from slidebench.errors import UserError
@@ -49,6 +50,7 @@ class _StandardError(logging.Handler):
 
 def main(arguments: list[str] | None = None) -> None:
     atexit.register(gc.freeze)  # The last collection over torch's objects takes a second.
+    reuse_freed_memory()
     handler = _StandardError()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

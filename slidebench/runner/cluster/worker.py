@@ -12,6 +12,7 @@ import dask
 from distributed import Worker
 from distributed.metrics import time
 
+from slidebench.allocator import reuse_freed_memory
 from slidebench.runner.cluster.connection import CUT_SHORT, LEAN, WithoutHttp, read_credentials
 
 _CONNECT_WITHIN_S = 60
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path)
     for option in ("--name", "--host", "--interface"):
         parser.add_argument(option)
+    reuse_freed_memory()
     dask.config.set(LEAN)
     asyncio.run(_serve(parser.parse_known_args()[0]))  # dask-jobqueue adds options of its own.
 
