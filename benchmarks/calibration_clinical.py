@@ -40,7 +40,7 @@ TARGETS = (
 )
 CLINICAL = {"survival": FOLLOW_UP, "markers": "marker", "covariates": ["age", "crp", "smoker"]}
 PROTOCOLS = {
-    "survival": lambda data: cox.fit(data, None),
+    "survival": lambda data: cox.fit_cox(data, None),
     "binary": lambda data: linear.fit(data, None, True),
     "regression": lambda data: ridge.fit(data, None),
 }

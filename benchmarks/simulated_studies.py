@@ -195,4 +195,4 @@ class Simulation:
             from small_network import fine_tune
 
             return fine_tune(data, wanted)
-        return probe.fit(data, None, True)(wanted)
+        return probe.fit_probe(data, None, True)(wanted)

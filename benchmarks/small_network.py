@@ -46,4 +46,6 @@ def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:
             return Network(nn.Linear(data.embeddings.shape[1], HIDDEN), nn.ReLU())
 
     finetuning = Finetuning(cases_of(data.embeddings), start, setting)
-    return finetune.fit(replace(data, finetuning=finetuning), **SCHEDULE)(cases_of(tested))
+    return finetune.finetune_encoder(replace(data, finetuning=finetuning), **SCHEDULE)(
+        cases_of(tested)
+    )

@@ -28,7 +28,7 @@ def cohort(classes):
 def ours(script, embeddings, labels, classes):
     kind = "classes" if classes else "regression"
     data = TrainingData(embeddings[:100], labels[:100], classes, [(TRAIN, VAL)], 0, kind=kind)
-    return elf_authors.fit(data, script)(embeddings[TEST])
+    return elf_authors.fit_as_elf_authors(data, script)(embeddings[TEST])
 
 
 @pytest.mark.parametrize(

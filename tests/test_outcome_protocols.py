@@ -63,7 +63,7 @@ def test_ridge_agrees_with_a_grid_search(shape, monkeypatch):
 def test_cox_agrees_with_lifelines_on_tied_times(shape, c):
     data, test = training_data("survival", *shape)
     expected = lifelines_risks(data.embeddings, data.labels, 1 / c, test)
-    model = cox.fit(data, c)
+    model = cox.fit_cox(data, c)
     assert model(test)[:, 0] == pytest.approx(expected, abs=1e-3)
     assert model(data.embeddings).mean() == pytest.approx(0, abs=1e-9)
 
@@ -72,11 +72,11 @@ def test_cox_shrinks_noise_and_keeps_a_signal():
     spreads = []
     for signal in (0, 1):
         data, test = training_data("survival", 300, 20, signal)
-        spreads.append(cox.fit(data, None)(test).std())
+        spreads.append(cox.fit_cox(data, None)(test).std())
     assert spreads[0] < 0.15 and spreads[1] > 0.7
 
 
-@pytest.mark.parametrize(("kind", "fit"), [("regression", ridge.fit), ("survival", cox.fit)])
+@pytest.mark.parametrize(("kind", "fit"), [("regression", ridge.fit), ("survival", cox.fit_cox)])
 def test_validation_units_may_be_barred_from_the_fit(kind, fit):
     data, test = training_data(kind, 60, 6)
     rows = data.tuning[0][0]
@@ -89,7 +89,7 @@ def test_validation_units_may_be_barred_from_the_fit(kind, fit):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("kind", "fit"), [("regression", ridge.fit), ("survival", cox.fit)])
+@pytest.mark.parametrize(("kind", "fit"), [("regression", ridge.fit), ("survival", cox.fit_cox)])
 def test_flat_embeddings_and_a_lone_event(kind, fit):
     data, test = training_data(kind, 12, 20)
     assert np.ptp(fit(replace(data, embeddings=np.ones((12, 20), "float32")), None)(test)) == 0
@@ -101,7 +101,7 @@ def test_flat_embeddings_and_a_lone_event(kind, fit):
 def test_boosting_matches_the_library_and_picks_its_rate_on_validation_units():
     from xgboost import XGBRegressor
 
-    from slidebench_plugins.protocols.boosting import fit
+    from slidebench_plugins.protocols.boosting import fit_boosting as fit
 
     data, test = training_data("regression", 90, 4)
     data = replace(data, labels=data.labels * 1e-6, seed=3)

@@ -93,6 +93,18 @@ def test_every_built_in_spec_keeps_its_key():
     assert built_in_keys() == json.loads((PINNED / "keys.json").read_text())
 
 
+def test_a_built_in_builder_may_move_and_shares_its_name_with_no_other():
+    registry = Registry.installed()
+    uni = registry.tile_encoder("uni")
+    for package, is_same in ("slidebench_plugins.elsewhere", True), ("mine", False):
+        moved = uni.model_copy(update={"build": f"{package}:TimmEncoder"})
+        assert (spec_key(moved) == spec_key(uni)) == is_same
+    specs = [*registry.all(ModelSpec), *registry.all(ProtocolSpec)]
+    specs += [spec.pretrain for spec in specs if getattr(spec, "pretrain", None)]
+    builders = {spec.build for spec in specs}
+    assert len({builder.partition(":")[2] for builder in builders}) == len(builders)
+
+
 @pytest.mark.parametrize("design", [*DESIGNS, "biomarkers", "panel_shift"])
 def test_each_design_and_kind_of_target_keeps_its_result(design):
     pinned, found = json.loads((PINNED / f"{design}.json").read_text()), outcome_of(design)

@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from slidebench.cache.built_in import keyed_reference
 from slidebench.errors import UserError
 from slidebench.parallel import stop_if_unwanted
 from slidebench.registry.code import source_of
@@ -44,6 +45,7 @@ def spec_key(spec: CodeSpec) -> str:
     """Fields at their defaults stay out, so that a field added later changes no key."""
     skipped = {*spec.descriptive, "weights"}
     fields = spec.model_dump(mode="json", exclude=skipped, exclude_defaults=True)
+    fields["build"] = keyed_reference(spec.build)
     for option in getattr(spec, "places", ()):
         fields.get("options", {}).pop(option, None)
     if (weights := getattr(spec, "weights", None)) and weights.unwrap:

@@ -9,7 +9,7 @@ SPECS = [
     ProtocolSpec(
         name="linear",
         description="Logistic, ridge or Cox regression on frozen embeddings, tuned in training",
-        build="slidebench_plugins.protocols.probe:fit",
+        build="slidebench_plugins.protocols.probe:fit_probe",
         check="slidebench_plugins.protocols.options:Linear.checked",
         options={"c": None, "balanced": True},
         fits=_EVERY_KIND,
@@ -20,7 +20,7 @@ SPECS = [
     ProtocolSpec(
         name="cox",
         description="A ridge-penalised Cox model on frozen embeddings, tuned in training",
-        build="slidebench_plugins.protocols.cox:fit",
+        build="slidebench_plugins.protocols.cox:fit_cox",
         check="slidebench_plugins.protocols.options:Penalised.checked",
         options={"c": None},
         fits=("survival",),
@@ -30,7 +30,7 @@ SPECS = [
     ProtocolSpec(
         name="xgboost",
         description="Gradient-boosted trees on frozen embeddings, with the ELF paper's settings",
-        build="slidebench_plugins.protocols.boosting:fit",
+        build="slidebench_plugins.protocols.boosting:fit_boosting",
         check="slidebench_plugins.protocols.options:Boosting.checked",
         options={
             "trees": 1000,
@@ -45,7 +45,7 @@ SPECS = [
     ProtocolSpec(
         name="elf-authors",
         description="One of the ELF authors' evaluation scripts, named with --set script=NAME",
-        build="slidebench_plugins.protocols.elf_authors:fit",
+        build="slidebench_plugins.protocols.elf_authors:fit_as_elf_authors",
         check="slidebench_plugins.protocols.options:ElfAuthors.checked",
         options={"script": None},
         fits=("classes", "regression"),
@@ -54,7 +54,7 @@ SPECS = [
     ProtocolSpec(
         name="finetune",
         description="The encoder and a linear head, trained together and stopped early",
-        build="slidebench_plugins.protocols.finetune:fit",
+        build="slidebench_plugins.protocols.finetune:finetune_encoder",
         options={
             "epochs": 20,
             "batch_size": 64,

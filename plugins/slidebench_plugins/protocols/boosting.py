@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 
-def fit(data: TrainingData, **options: Any) -> Predictor:
+def fit_boosting(data: TrainingData, **options: Any) -> Predictor:
     """Every tree is grown. The first tuning pair chooses among the learning rates."""
     settings = Boosting(**options)
     rate = settings.learning_rates[0]

@@ -61,7 +61,7 @@ class _Solver:
         return False
 
 
-def fit(data: TrainingData, c: float | None) -> Predictor:
+def fit_cox(data: TrainingData, c: float | None) -> Predictor:
     """Log hazards, centred on the training units. The penalty is 1 / `c`, or else tuned."""
     penalty = _tuned_penalty(data) if c is None else 1 / c
     return _Solver(data, fitted_rows(data)).fit(penalty, _TOLERANCE)

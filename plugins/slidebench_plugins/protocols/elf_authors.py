@@ -111,7 +111,7 @@ SCRIPTS = {
 }
 
 
-def fit(data: TrainingData, script: str) -> Predictor:
+def fit_as_elf_authors(data: TrainingData, script: str) -> Predictor:
     steps = SCRIPTS[script]
     if data.kind != steps.kind:
         others = ", ".join(name for name in SCRIPTS if SCRIPTS[name].kind == data.kind)

@@ -22,7 +22,7 @@ _MODELS: dict[str, type[Classifier | Regressor | HazardModel]] = {
 }
 
 
-def fit(data: TrainingData, **options: Any) -> Predictor:
+def finetune_encoder(data: TrainingData, **options: Any) -> Predictor:
     """Stops early on one tuning pair's validation units, which are never fitted on."""
     assert data.finetuning is not None
     cases, setting = data.finetuning.cases, data.finetuning.setting

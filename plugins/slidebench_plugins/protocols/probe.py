@@ -4,11 +4,11 @@ from slidebench import Predictor, TrainingData
 from slidebench_plugins.protocols import linear, ridge
 
 
-def fit(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
+def fit_probe(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
     if data.kind == "regression":
         return ridge.fit(data, c)
     if data.kind == "survival":
         from slidebench_plugins.protocols import cox  # Its solver is slow to import.
 
-        return cox.fit(data, c)
+        return cox.fit_cox(data, c)
     return linear.fit(data, c, balanced)
