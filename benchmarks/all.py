@@ -30,7 +30,7 @@ HEADERS = ["path", "size", "CLI s", "plain s", "ratio", "API s", "plain s", "rat
 def in_new_process(work, *arguments):
     """Forked from a process that has the libraries loaded, which keeps this one small."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*PRELOADED, *(f"slidebench.runner.{c}" for c in COMMANDS)])
+    context.set_forkserver_preload([*PRELOADED, *(f"slidebench.commands.{c}" for c in COMMANDS)])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(work, *arguments).result()
 

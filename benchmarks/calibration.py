@@ -22,13 +22,12 @@ from tabulate import tabulate
 from threadpoolctl import threadpool_limits
 
 from simulated_studies import SKEW, Simulation, Study
+from slidebench.evaluation.score import Scorer, Scores
 from slidebench.grouping import grouped
-from slidebench.report.board.biomarkers import biomarker_evidence
-from slidebench.report.evidence import evidence_of
-from slidebench.runner.scoring import Scorer, Scores
-from slidebench.stats.paired import LEVEL, Estimates
-from slidebench.stats.pooled import Term, pooled_estimate
-from slidebench.stats.ranks import friedman, hodges_lehmann, wilcoxon_p
+from slidebench.report.board.tasks import biomarker_evidence
+from slidebench.results.evidence import evidence_of
+from slidebench.stats.paired import LEVEL, Estimates, Term, pooled_estimate
+from slidebench.stats.rank_tests import friedman, hodges_lehmann, wilcoxon_p
 from slidebench.targets.metrics import BUILT_IN
 
 MOST_FALSE_POSITIVES, LEAST_COVERAGE = 0.07, 0.92
@@ -133,7 +132,7 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
 
 
 def single_biomarkers(name: str, simulation: Simulation, scored: list[Scores]) -> Iterator:
-    counted = simulation.design.questions[0].counted
+    counted = simulation.design.targets[0].counted
     for tables in zip(*(own.by_biomarker for own in scored), strict=True):
         metric = tables[0].metric
         whole = evidence_of([s for own in scored for s in own.scores if s.metric == metric])
@@ -145,7 +144,7 @@ def single_biomarkers(name: str, simulation: Simulation, scored: list[Scores]) -
 def without_the_labels_luck(found: list, answer) -> Iterator:
     """A mean of skewed errors is itself too often too low to serve as the truth. The labels' true
     mean square is known, so the truth is corrected by how far the tested ones fall short of it."""
-    shortfall = np.exp(2 * SKEW**2) - np.mean(answer.question.labels[answer.tested] ** 2)
+    shortfall = np.exp(2 * SKEW**2) - np.mean(answer.target.labels[answer.tested] ** 2)
     for row, quantity, table in found:
         if row[1] == "mse":
             table[0, 2:] += shortfall

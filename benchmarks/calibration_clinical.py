@@ -17,17 +17,22 @@ from tabulate import tabulate
 from threadpoolctl import threadpool_limits
 
 from slidebench import TrainingData
-from slidebench.cohort.answers import Answer, Fit, answers_of
-from slidebench.cohort.design import design_or_reasons
-from slidebench.cohort.records import Cohort, Record, Side
-from slidebench.report.analyses import Analysis, Estimate
-from slidebench.runner.clinical import analyse
+from slidebench.cohort.records import Cohort, Partition, Record
+from slidebench.cohort.splits import design_or_reasons
+from slidebench.evaluation.clinical import analyse
+from slidebench.results.predictions import FoldPredictions, Predictions, answers_of
+from slidebench.results.record import Analysis, Estimate
 from slidebench.specs.task import TaskSpec
-from slidebench.stats.adjustment import NotEstimable, effects
-from slidebench.stats.markers import concordance, direction, percentile_ranks
+from slidebench.stats.clinical import (
+    NotEstimable,
+    concordance,
+    direction,
+    effects,
+    percentile_ranks,
+)
 from slidebench.stats.survival import above_median, log_rank, patient_scores
 from slidebench.targets.kinds import KINDS, SURVIVAL
-from slidebench_plugins.protocols import cox, linear, ridge
+from slidebench_plugins.protocols import cox, linear
 
 BARS = {"p < 0.05": 0.07, "p < 0.005": 0.01, "coverage": 0.92}
 SIZES, WIDTH, FOLDS, REPEATS = (60, 200, 1000), 32, 5, 3
@@ -41,8 +46,8 @@ TARGETS = (
 CLINICAL = {"survival": FOLLOW_UP, "markers": "marker", "covariates": ["age", "crp", "smoker"]}
 PROTOCOLS = {
     "survival": lambda data: cox.fit_cox(data, None),
-    "binary": lambda data: linear.fit(data, None, True),
-    "regression": lambda data: ridge.fit(data, None),
+    "binary": lambda data: linear.fit_logistic(data, None, True),
+    "regression": lambda data: linear.fit_ridge(data, None),
 }
 
 
@@ -108,8 +113,8 @@ def design_of(columns: dict, count: int, is_fixed: bool, target: dict, seed: int
         }
     )
     texts = {name: columns[name].tolist() for name in columns if name != "embedding"}
-    blank = Record("", "", "", None, None, Side.TRAIN, None, (), None, {}, None, {}, "")
-    away = replace(blank, side=Side.TEST, cohort=None if is_fixed else others)
+    blank = Record("", "", "", None, None, Partition.TRAIN, None, (), None, {}, None, {}, "")
+    away = replace(blank, partition=Partition.TEST, cohort=None if is_fixed else others)
     records = []
     for row in range(2 * count):
         name, cells = f"{row:05}", {key: f"{values[row]:f}" for key, values in texts.items()}
@@ -124,25 +129,35 @@ def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:
     embedding = columns["embedding"]
     for is_fixed in (False, True):
         task, design = design_of(columns, len(embedding) // 2, is_fixed, target, seed)
-        for question in design.questions:
+        for target_data in design.targets:
             models, fits = [], []
-            for fold in question.folds:
-                given = embedding[fold.train], question.labels[fold.train], question.classes
-                data = TrainingData(*given, fold.tuning, seed, kind=question.kind.label_kind)
-                models.append(PROTOCOLS[question.kind.name](data))
-                tested = question.tested(fold)
-                fits.append(Fit(tested, models[-1](embedding[tested]), len(fold.train)))
-            first, *external = answers_of(replace(question, half_samples=[]), fits)
+            for fold in target_data.folds:
+                given = (
+                    embedding[fold.train_val],
+                    target_data.labels[fold.train_val],
+                    target_data.classes,
+                )
+                data = TrainingData(
+                    *given, fold.inner_folds, seed, kind=target_data.kind.label_kind
+                )
+                models.append(PROTOCOLS[target_data.kind.name](data))
+                tested = target_data.tested(fold)
+                fits.append(
+                    FoldPredictions(tested, models[-1](embedding[tested]), len(fold.train_val))
+                )
+            first, *external = answers_of(replace(target_data, half_samples=[]), fits)
             answers = {"fixed": first}
             if not is_fixed:
-                once = Answer(replace(question, folds=question.folds[:FOLDS]), first.fits[:FOLDS])
+                once = Predictions(
+                    replace(target_data, folds=target_data.folds[:FOLDS]), first.fits[:FOLDS]
+                )
                 answers = {"k-fold": once, "k-fold, repeated": first, "external": external[0]}
             found = analyse(task.clinical, design, list(answers.values()))
             for (name, answer), analysis in zip(answers.items(), found, strict=True):
                 yield name, analysis, answer, models
 
 
-def pooled(fits: list[Fit]) -> np.ndarray:
+def pooled(fits: list[FoldPredictions]) -> np.ndarray:
     folds = np.repeat(np.arange(len(fits)), [len(fit.units) for fit in fits])
     units = np.concatenate([fit.units for fit in fits])
     return patient_scores(units, folds, np.concatenate([fit.outputs[:, -1] for fit in fits]))[1]
@@ -154,18 +169,25 @@ def outcomes_of(columns: dict, kind: str) -> np.ndarray:
     return np.column_stack([columns["months"], columns["died"]]).astype(float)
 
 
-def truths_of(answer: Answer, models: list, columns: dict, population: dict) -> dict[str, float]:
+def truths_of(
+    answer: Predictions, models: list, columns: dict, population: dict
+) -> dict[str, float]:
     """Returns what these very models give on a large population. Each of its patients is scored
     by the same folds as one of the tested patients."""
-    kind, trains = answer.question.kind.name, [fold.train for fold in answer.question.folds]
+    kind, trains = answer.target.kind.name, [fold.train_val for fold in answer.target.folds]
     twins = np.resize(answer.tested, len(population["age"]))
     if len(answer.fits) == 1:
         mean = np.mean([model(population["embedding"]) for model in models], axis=0)
-        fits, trains = [Fit(np.arange(len(twins)), mean, 0)], [np.unique(np.concatenate(trains))]
+        fits, trains = (
+            [FoldPredictions(np.arange(len(twins)), mean, 0)],
+            [np.unique(np.concatenate(trains))],
+        )
     else:
         parts = [np.flatnonzero(np.isin(twins, fit.units)) for fit in answer.fits]
         pairs = zip(parts, models, strict=False)
-        fits = [Fit(rows, model(population["embedding"][rows]), 0) for rows, model in pairs]
+        fits = [
+            FoldPredictions(rows, model(population["embedding"][rows]), 0) for rows, model in pairs
+        ]
     scores, outcomes = pooled(fits), outcomes_of(population, kind)
     is_high = above_median(scores)[:, None].astype(float)
     truths = {
@@ -218,8 +240,8 @@ def replicate(name: str, size: int, index: int, real=None) -> Iterator[tuple[str
             truths = truths_of(answer, models, columns, population) if population else {}
         except NotEstimable:
             continue  # The score is constant, and the analyses say so.
-        for figure, estimate, p, chance in figures_of(analysis):
-            truth = chance if figure in nulls or name == "noise" else truths.get(figure)
+        for figure, estimate, p, probability in figures_of(analysis):
+            truth = probability if figure in nulls or name == "noise" else truths.get(figure)
             if estimate and truth is not None:
                 yield design, figure, "coverage", estimate.ci_low <= truth <= estimate.ci_high
             if p is not None and figure in nulls:

@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 import slidebench
 from measure import measure
-from slidebench.models.accuracy import cosines
+from slidebench.models.device import cosines
 from slides import write_slide
 
 PYTHON_API = "import slidebench, sys; slidebench.extract(sys.argv[1], 'resnet50', sys.argv[2])"

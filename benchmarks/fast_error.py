@@ -16,7 +16,7 @@ import numpy as np
 from tabulate import tabulate
 
 import slidebench
-from slidebench.models.accuracy import cosines
+from slidebench.models.device import cosines
 
 
 def features_and_result(options, encoder, **mode):

@@ -21,12 +21,12 @@ import torch
 from tabulate import tabulate
 
 from slidebench.cache.store import Cache
+from slidebench.evaluation.encoders import Resolver
 from slidebench.extraction import engine
 from slidebench.extraction.headers import read_headers
 from slidebench.extraction.runners import CudaRunner, DeviceRunner
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
-from slidebench.runner.encoders import Resolver
 from slidebench.slides.discover import slide_at
 from slides import write_cohort
 from usual_loop import UsualTiles
@@ -58,7 +58,7 @@ def measure(slides, folder):
         model = Resolver(cache).tile(str(folder / "plugin.py")).model
         files = {path.stem: slide_at(path) for path in slides}
         started, cpu_started = perf_counter(), process_time()
-        known, _ = read_headers(files, dict.fromkeys(files), cache.notes)
+        known, _ = read_headers(files, dict.fromkeys(files), cache.metadata)
         source = Extracted("stand-in", model, known, cache, Mode.DEFAULT)
         tiles = engine.Extractor("cpu").run([source], list(known)).tiles_read
         rate, cpu_s = tiles / (perf_counter() - started), process_time() - cpu_started

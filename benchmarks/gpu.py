@@ -27,11 +27,10 @@ from tabulate import tabulate
 
 import slidebench
 from slidebench.extraction import engine
-from slidebench.models.accuracy import cosines
 from slidebench.models.build import construct
-from slidebench.models.device import describe, torch_threads, true_float32
+from slidebench.models.device import cosines, describe, torch_threads, true_float32
 from slidebench.parallel import core_count
-from slidebench_plugins.tile_encoders.builders import TIMM
+from slidebench_plugins.tile_encoders import TIMM
 from slides import write_cohort
 from usual_loop import UsualTiles
 

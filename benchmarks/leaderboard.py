@@ -18,7 +18,7 @@ from tabulate import tabulate
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from made_up_results import made_up_records, write_records
-from slidebench.report.tables import size_text
+from slidebench.terminal import size_text
 
 WAYS = {
     "command line": ["-m", "slidebench", "leaderboard", "results", "--out"],

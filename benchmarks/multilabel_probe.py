@@ -103,14 +103,22 @@ def main() -> None:
         tries = {n: timed(clock, partial(baseline, tolerance, n)) for n in {1, arguments.threads}}
         threads, (seconds, models) = min(tries.items(), key=lambda item: item[1][0])
         scaled = scaler.transform(test)
-        chances = np.column_stack([expit(model.decision_function(scaled)) for model in models])
+        probabilities = np.column_stack(
+            [expit(model.decision_function(scaled)) for model in models]
+        )
         name = f"scikit-learn, tolerance {tolerance:g}, {threads} thread(s), extrapolated"
-        results[name] = seconds * count / len(sample), chances
+        results[name] = seconds * count / len(sample), probabilities
 
     our_seconds, ours = results["slidebench"]
     rows = [
-        (name, seconds, seconds / our_seconds, auroc(chances), np.abs(chances - ours).max())
-        for name, (seconds, chances) in results.items()
+        (
+            name,
+            seconds,
+            seconds / our_seconds,
+            auroc(probabilities),
+            np.abs(probabilities - ours).max(),
+        )
+        for name, (seconds, probabilities) in results.items()
     ]
     print(
         f"SIMULATED: {count:,} labels on {units:,} x {arguments.width:,}, C = {c:g}, "

@@ -15,8 +15,8 @@ from PIL import Image
 
 import slidebench
 from slidebench.cache.store import Cache
-from slidebench.runner.encoders import Resolver
-from slidebench.runner.planning import make_plans
+from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.planning import make_plans
 
 TASK = """table: labels.csv
 columns: {slide: slide, patient: patient}
@@ -44,9 +44,9 @@ def fill_cache():
         (plan,) = make_plans(Resolver(cache), ["mean:resnet18"], ["task.yaml"], None, False, id)
         plan.fingerprint()
         (source,) = plan.extracted
-        entry = source.shelf.path(source.entry("s0")).read_bytes()
+        entry = source.namespace.path(source.entry("s0")).read_bytes()
         for slide in plan.slide_ids:
-            source.shelf.path(source.entry(slide)).write_bytes(entry)
+            source.namespace.path(source.entry(slide)).write_bytes(entry)
 
 
 if __name__ == "__main__":

@@ -34,10 +34,10 @@ from threadpoolctl import ThreadpoolController
 
 import slidebench
 from multilabel_probe import timed
-from slidebench.cohort.splits import stratified_folds, tuning_folds
+from slidebench.cohort.folds import stratified_folds, tuning_folds
 from slidebench.files import write_csv
 from slidebench.parallel import CORES, core_count
-from slidebench_plugins.protocols.strength import CLEAR_LOSS_RISE, STRENGTHS
+from slidebench_plugins.protocols.linear import CLEAR_LOSS_RISE, STRENGTHS
 
 FOLDS, RESAMPLES_A_FOLD = 5, 200
 LOOPS = {
@@ -110,21 +110,23 @@ class Fold:
         model = Model(C=strengths[np.argmin(losses)]).fit(x, y)
         return model.predict_proba(scaler.transform(self.embeddings[self.is_test]))
 
-    def auroc(self, chances, rows=slice(None)):
-        truth, scores = self.labels[self.is_test][rows], chances[rows]
+    def auroc(self, probabilities, rows=slice(None)):
+        truth, scores = self.labels[self.is_test][rows], probabilities[rows]
         scores = scores[:, 1] if scores.shape[1] == 2 else scores
-        is_scorable = len(np.unique(truth)) == chances.shape[1]
+        is_scorable = len(np.unique(truth)) == probabilities.shape[1]
         return roc_auc_score(truth, scores, multi_class="ovr") if is_scorable else np.nan
 
-    def bootstrap(self, chances):
-        draws = np.random.default_rng(0).choice(len(chances), (RESAMPLES_A_FOLD, len(chances)))
-        return [self.auroc(chances, rows) for rows in draws]
+    def bootstrap(self, probabilities):
+        draws = np.random.default_rng(0).choice(
+            len(probabilities), (RESAMPLES_A_FOLD, len(probabilities))
+        )
+        return [self.auroc(probabilities, rows) for rows in draws]
 
 
 def _validation_loss(c, model, x, y, held_x, held_y):
-    chances = model.set_params(C=c).fit(x, y).predict_proba(held_x)
+    probabilities = model.set_params(C=c).fit(x, y).predict_proba(held_x)
     return len(held_y) * log_loss(
-        held_y, chances, sample_weight=compute_sample_weight("balanced", held_y)
+        held_y, probabilities, sample_weight=compute_sample_weight("balanced", held_y)
     )
 
 
@@ -178,12 +180,14 @@ def main():
     rows = [("slidebench.run", ours, 1, np.mean([by_target[f"t{t}"][f] for t, f in sample]))]
     resampling = None
     for name in arguments.loops:
-        times, chances = zip(
+        times, probabilities = zip(
             *(timed(clock, partial(fold.predict, *LOOPS[name])) for fold in folds), strict=True
         )
-        resampling = resampling or timed(clock, partial(list, map(Fold.bootstrap, folds, chances)))
+        resampling = resampling or timed(
+            clock, partial(list, map(Fold.bootstrap, folds, probabilities))
+        )
         seconds = scale * (sum(times) + resampling[0])
-        auroc = np.mean(list(map(Fold.auroc, folds, chances)))
+        auroc = np.mean(list(map(Fold.auroc, folds, probabilities)))
         rows.append((f"scikit-learn, {name} loop", seconds, seconds / ours, auroc))
     print(
         f"SIMULATED: {targets} target(s) of {arguments.classes} classes on {units:,} x {width:,}, "

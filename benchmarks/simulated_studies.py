@@ -8,16 +8,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from slidebench import TrainingData
-from slidebench.cohort.answers import Answer, answers_of
-from slidebench.cohort.folds import Splitter
-from slidebench.cohort.questions import Design, Question, Unit
-from slidebench.cohort.records import Record, Side
-from slidebench.cohort.splits import Fold
-from slidebench.cohort.training_luck import with_training_luck
-from slidebench.runner.answering import as_fit
+from slidebench.cohort.design import Design, TargetData, Unit
+from slidebench.cohort.folds import Fold
+from slidebench.cohort.records import Partition, Record
+from slidebench.cohort.splits import Splitter
+from slidebench.cohort.training_variance import with_training_variance
+from slidebench.evaluation.fit import as_fit
+from slidebench.results.predictions import Predictions, answers_of
 from slidebench.specs.task import TaskSpec
 from slidebench.targets.kinds import KINDS
-from slidebench_plugins.protocols import probe
+from slidebench_plugins.protocols import linear
 
 BETTER = 1.4
 """C's signal, as a multiple of A's."""
@@ -72,15 +72,15 @@ class Simulation:
         common, signals = 2 * self._normal(self.count), []
         for target in range(study.targets):
             labels, signal = self._labels((common + self._normal(self.count)) / np.sqrt(5))
-            question = self._question(str(target), labels[self.owners], seed[-1])
-            self.design.questions.append(with_training_luck(question, self.design))
+            target_data = self._target_data(str(target), labels[self.owners], seed[-1])
+            self.design.targets.append(with_training_variance(target_data, self.design))
             signals.append(signal)
         self.embeddings = self._embeddings(np.mean(signals, axis=0)[self.owners])
 
-    def answers(self) -> list[list[Answer]]:
+    def answers(self) -> list[list[Predictions]]:
         """For A, B and C."""
         return [
-            [answer for each in self.design.questions for answer in self._answers(each, own)]
+            [answer for each in self.design.targets for answer in self._answers(each, own)]
             for own in self.embeddings
         ]
 
@@ -94,9 +94,9 @@ class Simulation:
             unit=f"s{row}",
             site=str(patient % self.study.sites) if self.study.sites else None,
             scanner=None,
-            side=Side.TEST if patient >= self.study.patients else Side.TRAIN,
+            partition=Partition.TEST if patient >= self.study.patients else Partition.TRAIN,
             cohort=None,
-            given_sides=(),
+            given_partitions=(),
             mpp=None,
             cells={},
             sample=None,
@@ -128,7 +128,7 @@ class Simulation:
             return labels, latent[:, None] / 2
         return np.exp(SKEW * latent) if kind == "skewed" else latent, latent[:, None] / 2
 
-    def _question(self, name: str, labels: np.ndarray, seed: int) -> Question:
+    def _target_data(self, name: str, labels: np.ndarray, seed: int) -> TargetData:
         kind, splitter = self.study.kind, Splitter(self.task, self.design, seed)
         strata, outputs = np.zeros(len(labels), np.intp), ("value",)
         if kind in ("binary", "multiclass"):
@@ -141,20 +141,22 @@ class Simulation:
         cohorts = splitter.cohorts(np.ones(len(labels), bool))
         if kind != "biomarkers":
             kind = "regression" if kind == "skewed" else kind
-            return Question(name, KINDS[kind], outputs, labels, folds, cohorts=cohorts)
-        folds = [replace(fold, tuning=fold.tuning[:1], refit=False) for fold in folds]
+            return TargetData(name, KINDS[kind], outputs, labels, folds, cohorts=cohorts)
+        folds = [replace(fold, inner_folds=fold.inner_folds[:1], refit=False) for fold in folds]
         sides = [rows for fold in folds for rows in (fold.validation, fold.test)]
         counts = np.all([labels[rows].any(axis=0) for rows in sides], axis=0)
         outputs = tuple(map(str, range(labels.shape[1])))
-        return Question(name, KINDS[kind], outputs, labels, folds, {"all": np.flatnonzero(counts)})
+        return TargetData(
+            name, KINDS[kind], outputs, labels, folds, {"all": np.flatnonzero(counts)}
+        )
 
     def _with_older_patients(self, draw: Fold) -> Fold:
         """As under a panel shift, every draw trains on one third and validates on another."""
         older, validation, _ = np.array_split(np.arange(self.study.patients), 3)
-        fitted = np.union1d(older, np.setdiff1d(draw.train, validation))
+        fitted = np.union1d(older, np.setdiff1d(draw.train_val, validation))
         train = np.concatenate([fitted, validation])
         tuning = [(np.arange(len(fitted)), np.arange(len(fitted), len(train)))]
-        return replace(draw, train=train, tuning=tuning)
+        return replace(draw, train_val=train, inner_folds=tuning)
 
     def _embeddings(self, signal: np.ndarray) -> np.ndarray:
         """[A B C, units, width]. The noise has variance 1: half is the patient's in every encoder,
@@ -172,27 +174,27 @@ class Simulation:
         found[..., : signal.shape[2]] += strengths[..., None] * signal
         return found.astype(np.float32)
 
-    def _answers(self, question: Question, embeddings: np.ndarray) -> list[Answer]:
+    def _answers(self, target: TargetData, embeddings: np.ndarray) -> list[Predictions]:
         seed = int(self.random.integers(2**30))
         fits = [
-            as_fit(question, fold, self._predict(question, fold, embeddings, seed))
-            for fold in question.all_folds
+            as_fit(target, fold, self._predict(target, fold, embeddings, seed))
+            for fold in target.all_folds
         ]
-        return list(answers_of(question, fits))
+        return list(answers_of(target, fits))
 
-    def _predict(self, question: Question, fold: Fold, embeddings: np.ndarray, seed: int):
-        rows, wanted = fold.train, embeddings[question.predicted(fold)]
+    def _predict(self, target: TargetData, fold: Fold, embeddings: np.ndarray, seed: int):
+        rows, wanted = fold.train_val, embeddings[target.predicted(fold)]
         data = TrainingData(
             embeddings[rows],
-            question.labels[rows],
-            question.classes,
-            fold.tuning,
+            target.labels[rows],
+            target.classes,
+            fold.inner_folds,
             seed + fold.half_sample,
             fold.refit,
-            kind=question.kind.label_kind,
+            kind=target.kind.label_kind,
         )
         if self.study.is_fine_tuned:
             from small_network import fine_tune
 
             return fine_tune(data, wanted)
-        return probe.fit_probe(data, None, True)(wanted)
+        return linear.fit_probe(data, None, True)(wanted)

@@ -8,7 +8,7 @@ from torch import nn
 
 from slidebench import Bag, TrainingData
 from slidebench.training.cases import Cases
-from slidebench.training.setting import Finetuning, Setting
+from slidebench.training.context import Finetuning, TrainContext
 from slidebench_plugins.protocols import finetune
 
 HIDDEN = 16
@@ -39,7 +39,7 @@ def cases_of(embeddings: np.ndarray) -> Cases:
 
 def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:
     torch.set_num_threads(1)
-    setting = Setting(torch.device("cpu"), torch.float32, data.seed)
+    setting = TrainContext(torch.device("cpu"), torch.float32, data.seed)
 
     def start() -> nn.Module:
         with setting.seeded(1):

@@ -3,10 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from slidebench.contracts import Bag, Biomarker, Predictor, PretrainingData, Profile, TrainingData
 from slidebench.errors import SlideError, UserError
-from slidebench.registry.hooks import hookimpl
-from slidebench.specs.plugins import (
+from slidebench.plugin.hooks import hookimpl
+from slidebench.plugin.interface import (
+    Bag,
+    Biomarker,
+    Predictor,
+    PretrainingData,
+    Profile,
+    TrainingData,
+)
+from slidebench.plugin.specs import (
     BuiltinTask,
     Pretraining,
     ProtocolSpec,
@@ -21,17 +28,17 @@ from slidebench.targets.metrics import Metric
 from slidebench.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from slidebench.runner.check import check
-    from slidebench.runner.download import download
-    from slidebench.runner.dry_run import dry_run
-    from slidebench.runner.embed import embed
-    from slidebench.runner.extract import extract
-    from slidebench.runner.figures import figures
-    from slidebench.runner.heatmap import heatmap
-    from slidebench.runner.init import init
-    from slidebench.runner.leaderboard import leaderboard
-    from slidebench.runner.pretrain import pretrain
-    from slidebench.runner.run import run
+    from slidebench.commands.check import check
+    from slidebench.commands.download import download
+    from slidebench.commands.dry_run import dry_run
+    from slidebench.commands.embed import embed
+    from slidebench.commands.extract import extract
+    from slidebench.commands.figures import figures
+    from slidebench.commands.heatmap import heatmap
+    from slidebench.commands.init import init
+    from slidebench.commands.leaderboard import leaderboard
+    from slidebench.commands.pretrain import pretrain
+    from slidebench.commands.run import run
     from slidebench.slides.blocks import UnreadableRegion
     from slidebench.slides.slide import Level, Slide
 
@@ -81,6 +88,6 @@ _FOR_READERS = {
 def __getattr__(name: str) -> Any:
     # These load on first use, so that listing plugins stays quick.
     if name in __all__:
-        module = _FOR_READERS.get(name, f"runner.{name}")
+        module = _FOR_READERS.get(name, f"commands.{name}")
         return getattr(import_module(f"slidebench.{module}"), name)
     raise AttributeError(f"module 'slidebench' has no attribute {name!r}")

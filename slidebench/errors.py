@@ -29,7 +29,7 @@ class SlideError(UserError):
         return SlideError(self.reason, self.detail, self.is_final)
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def abbreviate(items: Iterable[object], limit: int = 5) -> str:
     """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
@@ -41,7 +41,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = {name.casefold(): name for name in known}
     if close := get_close_matches(word.casefold(), names, n=1):
         return f"Did you mean '{names[close[0]]}'?"
-    return f"Choose from: {some(names.values(), 30)}." if names else "There are none."
+    return f"Choose from: {abbreviate(names.values(), 30)}." if names else "There are none."
 
 
 class Problems(UserError):

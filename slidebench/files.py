@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import time
 import uuid
+import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -187,3 +188,47 @@ def _as_text(cell: object) -> object:
     if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
         return f"'{cell}"
     return cell
+
+
+# @@ A small file must not unpack to more than memory holds.
+
+
+MAX_RATIO = 200
+ALWAYS_ALLOWED_BYTES = 100_000_000
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    """Real features and weights hardly compress, so this holds at any honest size."""
+    if size > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size):
+        raise UserError(
+            f"{path} would unpack to {size // 10**6:,} MB, over the limit of {MAX_RATIO} times "
+            "its own size. If it is sound, save it without compression."
+        )
+
+
+def check_archive(path: Path) -> None:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            check_unpacked(path, sum(member.file_size for member in archive.infolist()))
+
+
+# @@ Text as Excel and Notepad save it.
+
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""In order of preference: the library's own ranking reads UTF-8's ≥ as three Windows letters."""
+
+
+def read_text(path: Path, content: bytes | None = None) -> str:
+    """`content` is what the file unpacks to, if it is an archive."""
+    from charset_normalizer import from_bytes
+
+    # Tables of IDs and codes look like noise, so no amount of it rules an encoding out.
+    content = path.read_bytes() if content is None else content
+    fitting = from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
+    )
+    found = min(fitting, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    if found is None or "\0" in (text := str(found)):
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return text

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from slidebench.report.evidence import interval_of
-from slidebench.report.record import (
+from slidebench.results.evidence import interval_of
+from slidebench.results.record import (
     RESULT_FILE,
     BiomarkerEvidence,
     BiomarkerScores,

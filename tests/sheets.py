@@ -8,10 +8,10 @@ import numpy as np
 import yaml
 
 import slidebench
-from slidebench.cohort.design import make_design
 from slidebench.cohort.records import keep_scorable, read_cohort
-from slidebench.runner.task_file import parse_task
+from slidebench.cohort.splits import make_design
 from slidebench.specs.yaml_file import read_yaml
+from slidebench.tasks.loading import parse_task
 
 
 def write_sheet(name="t.csv", **columns):
@@ -50,11 +50,11 @@ def design():
 def labels():
     """The first target's, by slide. A class is given by its name, and a missing one is left out."""
     found = design()
-    question, by_slide = found.questions[0], {}
-    for unit, label in zip(found.units, question.labels.tolist(), strict=True):
-        if question.classes and label >= 0:
-            by_slide |= dict.fromkeys(unit.slides, question.outputs[label])
-        elif not question.classes and np.isfinite(label).all():
+    target, by_slide = found.targets[0], {}
+    for unit, label in zip(found.units, target.labels.tolist(), strict=True):
+        if target.classes and label >= 0:
+            by_slide |= dict.fromkeys(unit.slides, target.outputs[label])
+        elif not target.classes and np.isfinite(label).all():
             by_slide |= dict.fromkeys(unit.slides, label)
     return by_slide
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score, roc_curve
 
-from slidebench.stats.baseline import predict_from_stratum
+from slidebench.evaluation.fit import predict_from_stratum
 from slidebench.stats.biomarkers import score_biomarkers, youden_thresholds
 from slidebench.stats.metrics import auroc, row_aurocs
 from slidebench.targets.kinds import BIOMARKERS
@@ -63,8 +63,8 @@ def test_scores_and_their_resamples_match_scikit_learn(seed):
         )
         assert found.by_fit[:, 1] == pytest.approx(plain)
         assert found.resampled[0, 1] == pytest.approx(np.mean(weighted), abs=1e-6)
-    chances = np.column_stack([1 - scores[1, known, 1], scores[1, known, 1]])
-    single = auroc(labels[known, 1], chances, weights[:, known], strata[known])
+    probabilities = np.column_stack([1 - scores[1, known, 1], scores[1, known, 1]])
+    single = auroc(labels[known, 1], probabilities, weights[:, known], strata[known])
     assert single[0] == pytest.approx(weighted[1])
 
 

@@ -11,10 +11,10 @@ import pytest
 import slidebench
 from made_up import write_table
 from slidebench.cache.store import Cache
-from slidebench.cohort.design import make_design
 from slidebench.cohort.records import keep_scorable, read_cohort
-from slidebench.registry.catalog import Registry
-from slidebench.runner.tasks import load_task, suites
+from slidebench.cohort.splits import make_design
+from slidebench.plugin.registry import Registry
+from slidebench.tasks.loading import load_task, suites
 
 OVERLAP = "patient is also on a side nearer to test"
 
@@ -57,9 +57,9 @@ def add_features(folder, ids, name="f"):
     np.savez(f"{folder}/features/{name}.npz", slide_id=list(ids), embedding=embedding)
 
 
-def sizes(question):
-    (fold,) = question.folds
-    return [len(fold.train) - fold.given_validation, fold.given_validation, len(fold.test)]
+def sizes(target):
+    (fold,) = target.folds
+    return [len(fold.train_val) - fold.given_validation, fold.given_validation, len(fold.test)]
 
 
 def less_overlap(*sides):
@@ -101,15 +101,15 @@ def test_bracs_split(shared, design_of):
     rows = rows_of(shared / "labels/bracs/BRACS.csv")
     sets = ("Training", "Validation", "Testing")
     sides = [[row["Patient Id"] for row in rows if row["Set"] == name] for name in sets]
-    (question,) = design_of("bracs", shared / "labels")[0].questions
-    assert sizes(question) == less_overlap(*sides)
-    assert len(question.outputs) == 7
+    (target,) = design_of("bracs", shared / "labels")[0].targets
+    assert sizes(target) == less_overlap(*sides)
+    assert len(target.outputs) == 7
 
 
 @pytest.mark.parametrize("classes", [12, 30])
 def test_ebrains_split(shared, design_of, classes):
-    (question,) = design_of(f"ebrains_{classes}", shared / "labels")[0].questions
-    assert (sizes(question), len(question.outputs)) == ([1151, 595, 573], classes)
+    (target,) = design_of(f"ebrains_{classes}", shared / "labels")[0].targets
+    assert (sizes(target), len(target.outputs)) == ([1151, 595, 573], classes)
 
 
 @pytest.mark.parametrize(
@@ -124,10 +124,10 @@ def test_aneuploidy_split(shared, design_of, task, column, label):
     files = [rows_of(folder / f"TCGA-AneuploidyScore_{s}.csv") for s in ("train", "val", "test")]
     design, cohort = design_of(task, folder.parent)
     expected = less_overlap(*([row["Sample"][:12] for row in rows] for rows in files))
-    (question,) = design.questions
-    assert sizes(question) == expected
+    (target,) = design.targets
+    assert sizes(target) == expected
     assert Counter(e.reason for e in cohort.excluded) == {OVERLAP: 10_854 - sum(expected)}
-    tested = {design.units[i].id: question.labels[i] for i in question.folds[0].test}
+    tested = {design.units[i].id: target.labels[i] for i in target.folds[0].test}
     assert tested == {row["Slide"]: label(row[column]) for row in files[2]}
 
 
@@ -135,8 +135,8 @@ def test_aneuploidy_split(shared, design_of, task, column, label):
 def test_tmb_threshold(shared, design_of):
     rows = rows_of(*(shared / "labels/tcga_aneuploidy").iterdir())
     burdens = filter(None, (row["Non-silentMutationsperMb"] for row in rows))
-    (question,) = design_of("tcga_tmb", shared / "labels")[0].questions
-    assert Counter(question.labels.tolist()) == Counter(float(text) >= 10 for text in burdens)
+    (target,) = design_of("tcga_tmb", shared / "labels")[0].targets
+    assert Counter(target.labels.tolist()) == Counter(float(text) >= 10 for text in burdens)
 
 
 @pytest.mark.parametrize("marker", ["braf", "kras", "msi"])
@@ -162,9 +162,9 @@ def test_colorectal_cohorts(shared, design_of, marker):
     for counts in expected.values():
         del counts[None]
     design, cohort = design_of(f"crc_{marker}")
-    (question,) = design.questions
-    members = {"SR386": np.concatenate([fold.test for fold in question.folds])} | question.cohorts
-    assert {n: Counter(question.labels[own].tolist()) for n, own in members.items()} == expected
+    (target,) = design.targets
+    members = {"SR386": np.concatenate([fold.test for fold in target.folds])} | target.cohorts
+    assert {n: Counter(target.labels[own].tolist()) for n, own in members.items()} == expected
     assert ("SR386_40X_HE_T001_01",) in {unit.slides for unit in design.units}
     assert cohort.notes == ["The cohort MCO is left out: labels.csv is absent."]
 
@@ -214,7 +214,7 @@ def test_the_response_suite_takes_the_documented_columns(design_of):
     names = [*single, "impress_chemotherapy", "impress_trastuzumab"]
     assert {task.task: task.units for task in forecast.tasks} == dict.fromkeys(names, 40)
     design, _ = design_of("immunotherapy")
-    durable = dict(zip((u.id for u in design.units), design.questions[0].labels, strict=True))
+    durable = dict(zip((u.id for u in design.units), design.targets[0].labels, strict=True))
     assert [durable[f"labelsp{i}"] for i in range(4)] == [0, -1, 1, 1]
 
 
@@ -222,9 +222,9 @@ def test_bccc_classes(design_of):
     documented_cohort("bccc", "train", "test")
     found = {}
     for classes in (2, 3, 5):
-        (question,) = design_of(f"bccc_{classes}")[0].questions
-        counts = np.bincount(question.labels[question.cohorts["test"]])
-        found[classes] = list(zip(question.outputs, counts, strict=True))
+        (target,) = design_of(f"bccc_{classes}")[0].targets
+        counts = np.bincount(target.labels[target.cohorts["test"]])
+        found[classes] = list(zip(target.outputs, counts, strict=True))
     assert found[2] == [("absent", 8), ("present", 32)]
     assert found[3] == [("no tumour", 8), ("low", 16), ("high", 16)]
     assert [count for _, count in found[5]] == [8] * 5

@@ -37,7 +37,7 @@ def test_a_full_disk_keeps_the_old_file(monkeypatch):
 
 def test_prune_removes_only_what_is_asked(tiny, cli):
     def kinds():
-        return [shelf["kind"] for shelf in cli("cache info --json").json["shelves"]]
+        return [namespace["kind"] for namespace in cli("cache info --json").json["shelves"]]
 
     slide_cohort()
     slidebench.run(f"mean:{tiny}", "task.yaml")
@@ -65,19 +65,19 @@ def test_ctrl_c_does_not_wait_for_a_long_read():
 
 
 def test_a_damaged_label_hides_no_shelf(cli):
-    shelf = Cache().shelf("features", "key", "name")
-    shelf.put("entry", {"values": [1]}, {})
-    (shelf.folder / "label.json").write_text("")
+    namespace = Cache().namespace("features", "key", "name")
+    namespace.put("entry", {"values": [1]}, {})
+    (namespace.folder / "label.json").write_text("")
     assert "(unnamed)" in cli("cache info").out
 
 
 def test_facts_are_read_while_the_entry_is_open_and_not_from_a_damaged_one():
-    shelf = Cache().shelf("features", "key", "label")
-    shelf.put("a", {"x": [1]}, {"name": "é"})
-    with open_hdf5(shelf.path("a")):
-        assert shelf.facts("a") == {"name": "é"}
-    shelf.path("cut").write_bytes(shelf.path("a").read_bytes()[:-1])
+    namespace = Cache().namespace("features", "key", "label")
+    namespace.put("a", {"x": [1]}, {"name": "é"})
+    with open_hdf5(namespace.path("a")):
+        assert namespace.metadata("a") == {"name": "é"}
+    namespace.path("cut").write_bytes(namespace.path("a").read_bytes()[:-1])
     for name, wrong in {"number": 1, "texts": ["{}", "{}"]}.items():
-        with new_hdf5(shelf.path(name)) as file:
+        with new_hdf5(namespace.path(name)) as file:
             file.attrs["facts"] = wrong
-    assert [shelf.facts(name) for name in ("cut", "number", "texts", "absent")] == [None] * 4
+    assert [namespace.metadata(name) for name in ("cut", "number", "texts", "absent")] == [None] * 4

@@ -13,8 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import slidebench
 from made_up import slide_cohort, write_table, write_task
-from slidebench.features.bags import StoredBag
-from slidebench.features.content_marks import marks_of
+from slidebench.features.bags import StoredBag, marks_of
 from slidebench.models.provenance import provenance_of
 
 STORED = Path(__file__).parent / "stored" / "checkpoint-v2"
@@ -154,7 +153,7 @@ def test_the_first_format_guards_by_id_until_it_is_rewritten(caplog, monkeypatch
     assert any("by ID alone" in note for note in run().notes) and "--rewrite" in caplog.text
     with pytest.raises(slidebench.UserError, match="other slides than this task offers"):
         pretrain("task.yaml", rewrite=True)
-    monkeypatch.delattr("slidebench.runner.trainable.Trainable.pretrained")
+    monkeypatch.delattr("slidebench.evaluation.pretraining.Trainable.pretrained")
     pretrain(rewrite=True)
     assert provenance_of(Path(TRAINED)) == provenance_of(STORED / TRAINED)
     with refused(8, "slides' content"):

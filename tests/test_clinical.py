@@ -13,11 +13,10 @@ from statsmodels.discrete.discrete_model import Logit
 
 import slidebench
 from made_up import feature_cohort, write_table, write_task
-from slidebench.report.analyses import Analysis
-from slidebench.report.analysis_tables import analysis_tables
-from slidebench.runner.clinical_columns import Covariate
-from slidebench.runner.clinical_findings import adjustment, median_split, with_marker
-from slidebench.stats.markers import influences
+from slidebench.evaluation.clinical import Covariate, adjustment, median_split, with_marker
+from slidebench.report.score_tables import analysis_tables
+from slidebench.results.record import Analysis
+from slidebench.stats.clinical import influences
 from slidebench.stats.survival import correlation_with_hazard, patient_scores
 from slidebench.targets.kinds import BINARY, SURVIVAL
 

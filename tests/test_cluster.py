@@ -24,17 +24,15 @@ from safetensors.torch import load_file, save_file
 import slidebench
 from made_up import feature_cohort, read_h5, slide_cohort, tissue, write_svs
 from slidebench.cache.store import Cache
+from slidebench.cluster import choice, pool
+from slidebench.cluster.dispatch import Stage
+from slidebench.cluster.payload import Payload, Requirements, do_job
+from slidebench.cluster.pool import WorkerPool
+from slidebench.cluster.slurm import SlurmLauncher, SlurmSettings
 from slidebench.errors import UserError, raise_all
+from slidebench.evaluation.extraction_jobs import batches_by_size
 from slidebench.files import DiskFull
-from slidebench.progress import progress
-from slidebench.runner.cluster import choice, local
-from slidebench.runner.cluster.dispatch import Stage
-from slidebench.runner.cluster.extraction import batches_by_size
-from slidebench.runner.cluster.fleet import Fleet
-from slidebench.runner.cluster.job import do_job
-from slidebench.runner.cluster.parcel import Needs, Parcel
-from slidebench.runner.cluster.slurm import SlurmLauncher
-from slidebench.runner.cluster.slurm_settings import SlurmSettings
+from slidebench.terminal import progress
 
 heavy = pytest.mark.heavy
 
@@ -117,7 +115,7 @@ def test_a_worker_killed_mid_slide_changes_no_prediction(watched, monkeypatch, c
 
     # From the cache alone, with neither slides nor workers.
     shutil.move("slides", "away")
-    monkeypatch.setattr(local.LocalLauncher, "start", None)
+    monkeypatch.setattr(pool.LocalLauncher, "start", None)
     again = slidebench.run("mean:tiny.py", "task.yaml", cluster="local:2")
     assert again.predictions.equals(results.predictions)
     shutil.move("away", "slides")
@@ -133,7 +131,7 @@ def test_our_cluster_lets_no_stranger_in_and_passes_errors_on():
         return os.getpid()
 
     with choice.open_cluster("local:1", "cpu", Cache()) as cluster:
-        done = cluster.run(Stage("", work, Needs()), [[3], [2], [1]])
+        done = cluster.run(Stage("", work, Requirements()), [[3], [2], [1]])
         assert [batch for batch, _ in done.replies] == [[3], [2], [1]]
         (worker,) = workers()
         assert {reply.outcome for _, reply in done.replies} == {worker.pid}
@@ -155,23 +153,23 @@ def test_our_cluster_lets_no_stranger_in_and_passes_errors_on():
         (key,) = Cache().runs.glob("*/*.pem")
         assert [path.stat().st_mode & 0o777 for path in (key.parent, key)] == [0o700, 0o600]
         with pytest.raises(UserError, match="2 problems:\n- no a\n- no b"):
-            cluster.run(Stage("", work, Needs()), [["a", "b"]])
+            cluster.run(Stage("", work, Requirements()), [["a", "b"]])
         with pytest.raises(OSError, match=r"No space left: cannot write a\.h5"):
-            cluster.run(Stage("", work, Needs()), [[0]])
+            cluster.run(Stage("", work, Requirements()), [[0]])
     assert not workers() and not key.exists()
 
 
 def test_a_worker_that_sees_other_things_says_so():
-    def problem(parcel):
-        return do_job(parcel, [1]).problems[0]
+    def problem(payload):
+        return do_job(payload, [1]).problems[0]
 
-    parcel = Parcel.pack(sum, Needs([Path("slides")]), Cache().runs / "a")
-    assert "does not see" in problem(parcel) and "slides" in problem(parcel)
-    assert "Install 0.0 there" in problem(replace(parcel, version="0.0"))
-    parcel.file.write_bytes(b"other")
-    assert "changed since it was written" in problem(parcel)
-    parcel.file.unlink()
-    assert f"does not see the cache, {Cache().root}." in problem(parcel)
+    payload = Payload.pack(sum, Requirements([Path("slides")]), Cache().runs / "a")
+    assert "does not see" in problem(payload) and "slides" in problem(payload)
+    assert "Install 0.0 there" in problem(replace(payload, version="0.0"))
+    payload.file.write_bytes(b"other")
+    assert "changed since it was written" in problem(payload)
+    payload.file.unlink()
+    assert f"does not see the cache, {Cache().root}." in problem(payload)
 
 
 def test_a_job_stops_when_its_run_has_ended(monkeypatch):
@@ -180,9 +178,9 @@ def test_a_job_stops_when_its_run_has_ended(monkeypatch):
             shutil.rmtree("cache")
             advance(1)
 
-    monkeypatch.setattr("slidebench.runner.cluster.job._LOOK_EVERY_S", 0)
-    parcel = Parcel.pack(work, Needs(), Cache().runs / "a")
-    assert "The run has ended" in do_job(parcel, [1]).problems[0]
+    monkeypatch.setattr("slidebench.cluster.payload._LOOK_EVERY_S", 0)
+    payload = Payload.pack(work, Requirements(), Cache().runs / "a")
+    assert "The run has ended" in do_job(payload, [1]).problems[0]
 
 
 def test_the_largest_go_first_and_tiny_ones_together():
@@ -202,7 +200,7 @@ def test_each_gpu_gets_a_worker_and_a_share_of_the_cores(monkeypatch):
         assert cluster.size == 3
     with choice.open_cluster(None, "cpu", Cache()) as cluster:
         assert cluster is None
-    shares = [local.LocalLauncher(None, "auto").variables(slot) for slot in range(3)]
+    shares = [pool.LocalLauncher(None, "auto").variables(slot) for slot in range(3)]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["4", "5", "7"]
     assert {(s["SLIDEBENCH_CORES"], s["OMP_NUM_THREADS"]) for s in shares} == {("5", "5")}
 
@@ -245,7 +243,7 @@ def test_a_path_stays_text_in_the_job_script():
 
 def test_workers_that_cannot_start_end_the_run(cli, monkeypatch):
     feature_cohort()
-    monkeypatch.setattr(local, "WORKER_PYTHON", ("sh", "-c", "echo no such module"))
+    monkeypatch.setattr(pool, "WORKER_PYTHON", ("sh", "-c", "echo no such module"))
     done = cli("run --encoder mean:f --task task.yaml --cluster local:2")
     assert done.code == 2 and "cannot start" in done.err and "no such module" in done.err
 
@@ -277,7 +275,7 @@ def test_a_fit_that_kills_every_worker_ends_the_run():
         pytest.raises(UserError, match=r"(?s)Fitting: worker after worker dies.*last words"),
     ):
         cluster.run(
-            Stage("Fitting", lambda _: os._exit(os.write(2, b"last words")), Needs()), [[1]]
+            Stage("Fitting", lambda _: os._exit(os.write(2, b"last words")), Requirements()), [[1]]
         )
 
 
@@ -292,7 +290,7 @@ def test_time_limits_are_read_as_slurm_does(text, seconds):
 def test_only_time_lost_with_nothing_saved_counts_against_a_job():
     def is_given_up(*cuts):
         saved, launcher = (each for _, each in cuts), SimpleNamespace(time_limit_s=100)
-        fleet = Fleet(launcher, "", Path(), [], deque(("job", seconds) for seconds, _ in cuts))
+        fleet = WorkerPool(launcher, "", Path(), [], deque(("job", seconds) for seconds, _ in cuts))
         return bool(list(fleet.outlasting(lambda _: next(saved))))
 
     assert is_given_up(*[(99, 0)] * 3) and not is_given_up(*[(99, 0)] * 2)
@@ -308,13 +306,13 @@ def test_an_item_that_outlasts_the_time_limit_is_left_out(monkeypatch):
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(60)
 
-    monkeypatch.setattr(local.LocalLauncher, "time_limit_s", 0.1)
+    monkeypatch.setattr(pool.LocalLauncher, "time_limit_s", 0.1)
     with choice.open_cluster("local:1", "cpu", Cache()) as cluster:
-        done = cluster.run(Stage("", work, Needs(), may_lose=True), [["long", "short"]])
+        done = cluster.run(Stage("", work, Requirements(), may_lose=True), [["long", "short"]])
         assert [batch for batch, _ in done.replies] == [["short"]]
         assert "outlasts" in done.lost["long"][0]
         with pytest.raises(UserError, match="raise `time`"):
-            cluster.run(Stage("", work, Needs()), [["long"]])
+            cluster.run(Stage("", work, Requirements()), [["long"]])
 
 
 @heavy
@@ -328,9 +326,9 @@ def test_a_reply_that_goes_with_the_last_worker_is_made_again(monkeypatch):
         return result(*arguments)
 
     monkeypatch.setattr(Future, "result", too_late)
-    monkeypatch.setattr("slidebench.runner.cluster.dispatch._FETCH_WITHIN_S", 1)
+    monkeypatch.setattr("slidebench.cluster.dispatch._FETCH_WITHIN_S", 1)
     with choice.open_cluster("local:1", "cpu", Cache()) as cluster:
-        ((_, reply),) = cluster.run(Stage("", lambda _: os.getpid(), Needs()), [[1]]).replies
+        ((_, reply),) = cluster.run(Stage("", lambda _: os.getpid(), Requirements()), [[1]]).replies
     assert reply.outcome != killed[0].pid
 
 
@@ -379,7 +377,7 @@ def test_extract_and_embed_on_the_users_scheduler(watched, cli, monkeypatch):
     save_file({k: v * 2 for k, v in load_file("tiny.safetensors").items()}, "own.safetensors")
     code = (
         "import dask, distributed, time\n"
-        "from slidebench.runner.cluster.connection import WithoutHttp\n"
+        "from slidebench.cluster.connection import WithoutHttp\n"
         "distributed.node.ServerNode.start_http_server = WithoutHttp.start_http_server\n"
         "c = distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False,\n"
         "    protocol='tcp://', host='127.0.0.1', dashboard_address=None, memory_limit=0)\n"
@@ -398,7 +396,7 @@ def test_extract_and_embed_on_the_users_scheduler(watched, cli, monkeypatch):
         theirs.kill()
         theirs.communicate()
     monkeypatch.setenv("SLIDEBENCH_CACHE", "alone")
-    monkeypatch.setattr("slidebench.runner.cluster.connection._CONNECT_WITHIN_S", 0.5)
+    monkeypatch.setattr("slidebench.cluster.connection._CONNECT_WITHIN_S", 0.5)
     assert "Cannot connect to the scheduler" in cli(extract, "here", "--cluster", address).err
     assert cli(extract, "here").code == cli(embed, "here.h5").code == 0
     for name, files in {"features": "here/*/s05.h5", "embeddings": "here.h5"}.items():

@@ -8,10 +8,16 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 
-from slidebench.stats import ranks
+from slidebench.stats import rank_tests
 from slidebench.stats.intervals import corrected_interval, least_margin, score_interval
-from slidebench.stats.paired import Evidence, holm, one_sided_verdicts, pair_contrasts
-from slidebench.stats.pooled import Term, pooled_estimate
+from slidebench.stats.paired import (
+    Evidence,
+    Term,
+    holm,
+    one_sided_verdicts,
+    pair_contrasts,
+    pooled_estimate,
+)
 from slidebench.targets.metrics import AUROC, BALANCED_ACCURACY, C_INDEX, MSE
 
 PAIR = pair_contrasts(2)
@@ -59,7 +65,7 @@ def test_draws_add_their_variance_to_the_patients():
     found = Evidence(draws.mean(1), 1000, draws, None, replicates).estimate(PAIR)
     parts = stats.sem(draws[0] - draws[1]), np.std(replicates[0] - replicates[1], ddof=1)
     assert found.errors[0] == pytest.approx(np.hypot(*parts))
-    assert found.freedom[0] == pytest.approx(
+    assert found.dof[0] == pytest.approx(
         np.hypot(*parts) ** 4 / (parts[0] ** 4 / 4 + parts[1] ** 4 / 999)
     )
     alone = np.diff(score_interval(AUROC, [0.7], None, replicates[0], 1000))
@@ -93,20 +99,22 @@ def test_wilcoxon_matches_scipy_with_and_without_ties(tasks):
     differences = normal(tasks, 4, tasks) + 0.4
     differences[1], differences[3] = differences[1].round(), 0
     expected = [stats.wilcoxon(row).pvalue for row in differences[:3]]
-    assert ranks.wilcoxon_p(differences) == pytest.approx([*expected, 1])
+    assert rank_tests.wilcoxon_p(differences) == pytest.approx([*expected, 1])
 
 
 @pytest.mark.parametrize("tasks", [6, 20, 60])
 def test_wilcoxons_interval_ends_where_its_test_turns(tasks):
     differences = normal(tasks, 1, tasks)
-    shift, low, high = ranks.hodges_lehmann(differences)[:, 0]
+    shift, low, high = rank_tests.hodges_lehmann(differences)[:, 0]
     shifts = low - 1e-9, low + 1e-9, shift, high - 1e-9, high + 1e-9
     rejected = [stats.wilcoxon(differences[0] - each).pvalue < 0.05 for each in shifts]
     assert rejected == [True, False, False, False, True]
 
 
 def test_the_critical_difference_is_demsars():
-    assert ranks.critical_difference(4, 14) == pytest.approx(2.569 * np.sqrt(20 / 84), abs=1e-3)
+    assert rank_tests.critical_difference(4, 14) == pytest.approx(
+        2.569 * np.sqrt(20 / 84), abs=1e-3
+    )
 
 
 def test_verdicts_are_scipys_one_sided_tests():
@@ -121,14 +129,14 @@ def test_verdicts_are_scipys_one_sided_tests():
 @given(st.integers(1, 16), st.floats(0, 1), st.integers(0, 99))
 def test_letters_are_shared_exactly_by_pairs_that_do_not_differ(count, share, seed):
     differ = np.random.default_rng(seed).random(count * (count - 1) // 2) < share
-    letters = ranks.letter_groups(count, differ)
+    letters = rank_tests.letter_groups(count, differ)
     assert all(letters) and letters[0][0] == "a"
     assert [not set(a) & set(b) for a, b in combinations(letters, 2)] == differ.tolist()
 
 
 def test_letters_are_few_and_go_on_past_the_alphabet():
-    assert ranks.letter_groups(3, np.array([False, True, False])) == ["a", "ab", "b"]
-    assert ranks.letter_groups(54, np.ones(54 * 53 // 2, bool))[-3:] == ["Z", "a1", "b1"]
+    assert rank_tests.letter_groups(3, np.array([False, True, False])) == ["a", "ab", "b"]
+    assert rank_tests.letter_groups(54, np.ones(54 * 53 // 2, bool))[-3:] == ["Z", "a1", "b1"]
 
 
 def test_the_mean_of_targets_is_resampled_together():
@@ -150,7 +158,7 @@ def test_copies_of_a_cross_validated_target_add_no_evidence():
     folds = 0.8 + 0.03 * normal(9, 2, 5)
     target = Evidence(folds.mean(1), 200, folds, 0.25, 0.02 * normal(10, 2, 200))
     found = pooled_estimate([Term(target, 0.1, "same", 0)] * 10, PAIR)
-    assert found.freedom[0] == pytest.approx(4)
+    assert found.dof[0] == pytest.approx(4)
     assert found.p[0] >= target.estimate(PAIR).p[0]
 
 

@@ -9,13 +9,12 @@ from PIL import Image
 
 import slidebench
 from made_up import glass, write_svs
-from slidebench.cache.store import Cache, Shelf
+from slidebench.cache.store import Cache, Namespace
 from slidebench.errors import SlideError
+from slidebench.evaluation.encoders import Resolver
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
-from slidebench.runner.contact_sheet import leave_contact_sheet
-from slidebench.runner.encoders import Resolver
-from slidebench.runner.odd_slides import few_tiles, odd_resolutions
+from slidebench.report.contact_sheet import few_tiles, leave_contact_sheet, odd_resolutions
 from slidebench.slides.known import KnownSlide
 from slidebench.slides.preview import compact, draw_small
 
@@ -35,17 +34,17 @@ def source(tiny):
     return Extracted("tiny", Resolver(cache).tile(tiny).model, {}, cache, Mode.DEFAULT)
 
 
-def add(source, slide, tiles=50, is_ready_cut=False, **facts):
-    source.slides[slide] = KnownSlide(None, is_ready_cut, 0.5, digest=slide)
+def add(source, slide, tiles=50, is_pretiled=False, **metadata):
+    source.slides[slide] = KnownSlide(None, is_pretiled, 0.5, digest=slide)
     if not tiles:
         source.put_empty(slide, SlideError("no tissue found"), PICTURE)
         return
     arrays = {"features": np.zeros((tiles, 2), "float16")}
-    facts = {"precision": "float32", "decoding": "direct", "lost_tiles": 0} | facts
-    if not is_ready_cut:
+    metadata = {"precision": "float32", "decoding": "direct", "lost_tiles": 0} | metadata
+    if not is_pretiled:
         arrays |= PICTURE | {"coords": np.arange(tiles)[:, None] * [256, 0]}
-        facts["geometry"] = geometry(256)
-    source.put(slide, arrays, facts)
+        metadata["geometry"] = geometry(256)
+    source.put(slide, arrays, metadata)
 
 
 def write(source, slides=None, left_out=None, synthetic=False):
@@ -90,8 +89,8 @@ def test_only_what_changed_is_drawn_and_stale_pages_go(source, monkeypatch):
     assert "SIMULATED" not in SHEET.read_text() and "contact-sheet-3.html" in SHEET.read_text()
     inodes = [page.stat().st_ino for page in pages]
     (own := SHEET.with_stem("contact-sheet-4")).write_text("the user's own")
-    monkeypatch.setattr(Shelf, "arrays", pytest.fail)
-    monkeypatch.setattr(Shelf, "facts", pytest.fail)
+    monkeypatch.setattr(Namespace, "arrays", pytest.fail)
+    monkeypatch.setattr(Namespace, "metadata", pytest.fail)
     write(source)
     assert [page.stat().st_ino for page in pages] == inodes
     write(source, list("bcde"))
@@ -102,10 +101,10 @@ def test_only_what_changed_is_drawn_and_stale_pages_go(source, monkeypatch):
     assert list(SHEET.parent.iterdir()) == [own]
 
 
-def test_ready_cut_slides_get_a_sheet_only_for_a_reason(source):
-    add(source, "a", is_ready_cut=True)
+def test_pretiled_slides_get_a_sheet_only_for_a_reason(source):
+    add(source, "a", is_pretiled=True)
     assert not write(source) and not SHEET.parent.exists()
-    add(source, "b", is_ready_cut=True, lost_tiles=1)
+    add(source, "b", is_pretiled=True, lost_tiles=1)
     assert "1 tile could not be read (1)</summary>b" in write(source)
 
 

@@ -8,7 +8,7 @@ import pytest
 import slidebench
 from made_up import write_table
 from slidebench.cohort.records import read_cohort
-from slidebench.cohort.sites import site_designs
+from slidebench.evaluation.site_effects import site_designs
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
 from test_designs import cohort, design, external_cohort, run
@@ -29,8 +29,8 @@ def test_a_class_that_only_an_external_cohort_has_costs_no_target(kind):
     )
     write_table([row | {"organ": "liver"} for row in rows[60:63]] + rows[63:], "far.csv")
     found = design()
-    assert found.questions[0].outputs == ("colon", "lung", "skin")
-    assert len(found.questions[0].cohorts["far"]) == 17
+    assert found.targets[0].outputs == ("colon", "lung", "skin")
+    assert len(found.targets[0].cohorts["far"]) == 17
     assert found.notes == ["'organ' leaves out 3 whose class only external cohorts have."]
 
 
@@ -49,7 +49,7 @@ def test_tables_that_are_all_external_are_explained():
 def test_a_dash_is_no_status():
     rows = cohort(targets=[SURVIVAL])
     write_table([rows[0] | {"dead": "-"}, *rows[1:]])
-    assert np.isnan(design().questions[0].labels[0]).all()
+    assert np.isnan(design().targets[0].labels[0]).all()
 
 
 def test_too_few_events_are_called_that():
@@ -62,7 +62,7 @@ def test_too_few_events_are_called_that():
 def test_a_map_may_give_missing_cells_a_class():
     rows = cohort(targets=[{"column": "label", "kind": "binary", "map": {"not reported": 0}}])
     write_table([row | {"label": row["label"] or "Not reported"} for row in rows])
-    assert np.bincount(design().questions[0].labels).tolist() == [30, 30]
+    assert np.bincount(design().targets[0].labels).tolist() == [30, 30]
 
 
 def test_no_stray_cell_or_id_is_published():
@@ -105,7 +105,7 @@ def test_sites_mixed_and_held_out_have_as_many_folds_for_each_target():
     write_table([r | {"a": r["label"], "b": r["label"] * (r["site"] < "site2")} for r in rows])
     found = by_site()
     for each in (found.mixed, found.held_out):
-        assert [len(question.folds) for question in each.questions] == [5, 2]
+        assert [len(target.folds) for target in each.targets] == [5, 2]
 
 
 def test_a_gene_target_has_site_effects():

@@ -10,8 +10,8 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 import slidebench
 from made_up import feature_cohort, write_table, write_task
-from slidebench.cohort.design import make_design
 from slidebench.cohort.records import keep_scorable, read_cohort
+from slidebench.cohort.splits import make_design
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
 
@@ -98,7 +98,7 @@ def test_labels_are_derived_by_threshold_or_map(target, cells, expected):
     rows = cohort(targets=[{"column": "label", "kind": "binary"} | target])
     write_table([row | {"label": cells[i % 4]} for i, row in enumerate(rows)])
     found = design()
-    labels = dict(zip((unit.id for unit in found.units), found.questions[0].labels, strict=True))
+    labels = dict(zip((unit.id for unit in found.units), found.targets[0].labels, strict=True))
     assert [labels.get(row["patient"], -1) for row in rows[:4]] == expected
 
 
@@ -110,7 +110,7 @@ def test_durable_response_is_unknown_when_censored_early(status):
         months, event = cases[i % 4]
         row |= {"months": months, "status": event if status == "event" else 1 - event}
     write_table(rows)
-    assert design().questions[0].labels[:4].tolist() == [0, -1, 1, 1]
+    assert design().targets[0].labels[:4].tolist() == [0, -1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +137,11 @@ def test_by_fits_within_each_group_and_skips_rare_ones():
         ]
     )
     found = design()
-    assert [q.group for q in found.questions] == ["colon", "lung"]
+    assert [q.group for q in found.targets] == ["colon", "lung"]
     assert "5 positive(s)" in str(found.skipped["label in skin"])
-    for question in found.questions:
-        used = np.concatenate([np.r_[fold.train, fold.test] for fold in question.folds])
-        assert {rows[row]["organ"] for row in used} == {question.group}
+    for target in found.targets:
+        used = np.concatenate([np.r_[fold.train_val, fold.test] for fold in target.folds])
+        assert {rows[row]["organ"] for row in used} == {target.group}
 
 
 def external_cohort(**keys):
@@ -204,15 +204,15 @@ def test_repeats_test_everyone_again_in_other_folds():
 def test_few_shot_draws_are_nested_and_never_fit_on_validation(sides):
     rows = cohort(split={"kind": "few_shot", "k": [1, 4, 50], "draws": 3} | sides)
     found = design()
-    (question,) = found.questions
-    assert [fold.k for fold in question.folds] == [1, 1, 1, 4, 4, 4] and "k = 50" in found.notes[0]
-    for small, large in zip(question.folds[:3], question.folds[3:], strict=True):
-        assert np.bincount(question.labels[large.fitted]).tolist() == [4, 4]
-        assert set(small.fitted) < set(large.fitted)
-        assert set(large.test).isdisjoint([*large.train, *large.pretrain])
-        assert not sides or {rows[row]["split"] for row in large.fitted} == {"train"}
-    assert len({fold.fitted.tobytes() for fold in question.folds}) == 6
-    assert len(question.folds[0].test) == (12 if sides else 30)
+    (target,) = found.targets
+    assert [fold.k for fold in target.folds] == [1, 1, 1, 4, 4, 4] and "k = 50" in found.notes[0]
+    for small, large in zip(target.folds[:3], target.folds[3:], strict=True):
+        assert np.bincount(target.labels[large.train]).tolist() == [4, 4]
+        assert set(small.train) < set(large.train)
+        assert set(large.test).isdisjoint([*large.train_val, *large.pretrain])
+        assert not sides or {rows[row]["split"] for row in large.train} == {"train"}
+    assert len({fold.train.tobytes() for fold in target.folds}) == 6
+    assert len(target.folds[0].test) == (12 if sides else 30)
 
 
 def test_given_folds_keep_a_patient_whole():
@@ -222,8 +222,12 @@ def test_given_folds_keep_a_patient_whole():
     rows[30]["patient"] = rows[0]["patient"]
     write_table(rows)
     found = design()
-    first, second = found.questions[0].folds
-    assert (first.test.tolist(), len(first.train), len(second.train)) == (list(range(20)), 39, 40)
+    first, second = found.targets[0].folds
+    assert (first.test.tolist(), len(first.train_val), len(second.train_val)) == (
+        list(range(20)),
+        39,
+        40,
+    )
     assert found.notes[0].startswith("1 patient(s) on two sides")
 
 

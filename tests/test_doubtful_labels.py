@@ -10,8 +10,8 @@ import yaml
 import slidebench
 from sheets import add_line, design, init, labels, spec, write_sheet, write_task
 from slidebench import UserError
+from slidebench.cohort.ambiguous_labels import One, one_means
 from slidebench.cohort.placeholders import doubtful_classes, doubtful_numbers, unknown_others
-from slidebench.cohort.status_names import One, one_means
 
 SLIDES = [f"s{i:02}" for i in range(60)]
 DAYS = [40 + 37 * i for i in range(60)]
@@ -177,7 +177,7 @@ def test_one_line_settles_all_columns(recode):
     kinds = {"a": "multiclass", "b": "multiclass", "x": "regression"}
     write_task(targets=[{"column": c, "kind": kind} for c, kind in kinds.items()], **recode)
     follow(refusal("in 'a'.* in 'b'.* in 'x'").partition("To keep")[0])
-    outputs = [question.outputs for question in design().questions]
+    outputs = [target.outputs for target in design().targets]
     assert outputs == [("ADC" if recode else "LUAD", "LUSC"), ("1", "2", "3"), ("x",)]
 
 

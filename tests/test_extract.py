@@ -155,7 +155,7 @@ def test_the_real_slides(tiny, shared):
     }
 
 
-def test_ready_cut_tiles_are_used_as_they_are():
+def test_pretiled_tiles_are_used_as_they_are():
     Path("slides/a").mkdir(parents=True)
     for number, (shade, size) in {2: (51, (300, 300)), 10: (255, (90, 100))}.items():
         Image.new("RGB", size, (shade,) * 3).save(f"slides/a/{number}.png")

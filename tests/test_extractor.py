@@ -16,11 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import slidebench
 from made_up import cosine, read_h5, tissue, write_svs
 from slidebench.extraction import engine, runners
-from slidebench.extraction.compiling import repeated_blocks
-from slidebench.extraction.resize import resize_by_matrices
+from slidebench.extraction.runners import resize_by_matrices
 from slidebench.extraction.summary import ExtractionSummary
-from slidebench.extraction.tile_model import TileModel
-from slidebench_plugins.tile_encoders.builders import TIMM
+from slidebench.extraction.tile_model import TileModel, repeated_blocks
+from slidebench_plugins.tile_encoders import TIMM
 from test_extract import DEVICES, plugin
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -33,7 +33,7 @@ from made_up import (
     write_task,
 )
 from odd_slides import claim, claim_in_jpeg, write_scn
-from slidebench.features.foreign_files import read_bag
+from slidebench.features.formats import read_bag
 from slidebench.slides.tiles import Decoding, GridTiles
 
 
@@ -172,13 +172,13 @@ def test_one_bad_slide_is_left_out_for_every_encoder_and_the_summary_says_so(tin
     assert {score["n"] for record in records for score in record["scores"]} == {11}
 
 
-@pytest.mark.parametrize("reader", ["direct", "tifffile", "OpenSlide", "ready-cut"])
+@pytest.mark.parametrize("reader", ["direct", "tifffile", "OpenSlide", "pre-tiled"])
 def test_a_passing_read_error_leaves_nothing_in_the_cache(reader, tiny, in_readers):
     image, path = (
         tissue(1024, 1024),
         Path("slides/a.tif" if reader == "tifffile" else "slides/a.svs"),
     )
-    if reader == "ready-cut":
+    if reader == "pre-tiled":
         Path("slides/a").mkdir(parents=True)
         for number, tile in enumerate(np.split(image[:64], 16, axis=1)):
             Image.fromarray(tile).save(f"slides/a/{number}.png")
@@ -289,7 +289,7 @@ def write_oversized_files():
         **dict.fromkeys(["wide.tif", "strip.tif", "tile.tif", "tile.svs", "huge.png"], "too large"),
         **dict.fromkeys(["empty.tif", "empty.svs"], "holds far fewer"),
         **dict.fromkeys(["jpeg.tif", "jpeg.svs", "count.tif"], "damaged image data"),
-        "ready.png": "too large for a ready-cut tile",
+        "ready.png": "too large for a pre-tiled image",
         **dict.fromkeys(["long.csv", "packed.xlsx", "long.yaml"], "limit"),
         **dict.fromkeys(["packed.npz", "packed.pt", "view.pt", "declared.h5"], "would unpack to"),
         "header.npz": "more than fits in memory",
@@ -304,7 +304,7 @@ from pathlib import Path
 import torch
 from slidebench import Bag, Tiling, UserError
 from slidebench.cohort.table import read_table
-from slidebench.features.foreign_files import read_bag
+from slidebench.features.formats import read_bag
 from slidebench.features.imported import FeatureArchive
 from slidebench.slides.tiles import FolderTiles, GridTiles
 from slidebench.specs.yaml_file import read_yaml

@@ -19,17 +19,15 @@ from made_up import feature_cohort, panel_cohort, write_table
 from made_up_results import made_up_record, made_up_records, write_records
 from slidebench.report.board.build import build_board
 from slidebench.report.figures import write_figures
-from slidebench.report.figures.agreement import confusion_of
-from slidebench.report.figures.biomarkers import draw_biomarkers
+from slidebench.report.figures.accuracy import confusion_of, curve_of, draw_roc
 from slidebench.report.figures.embeddings import linear_cka
-from slidebench.report.figures.lots import lots_of
-from slidebench.report.figures.palette import looks_of
-from slidebench.report.figures.ranks import draw_ranks
-from slidebench.report.figures.roc import curve_of, draw_roc
-from slidebench.report.figures.sheet import wrapped
+from slidebench.report.figures.page import looks_of, wrapped
+from slidebench.report.figures.predictions import lots_of
+from slidebench.report.figures.rank_plot import draw_ranks
+from slidebench.report.figures.scores import draw_biomarkers
 from slidebench.report.figures.survival import draw_survival, halves_of, splits_of
 from slidebench.report.p_values import p_clause
-from slidebench.report.tables import SIMULATED
+from slidebench.terminal import SIMULATED
 from test_designs import external_cohort
 
 
@@ -97,8 +95,8 @@ def test_tied_scores_and_a_fold_with_one_class():
 
 
 def test_two_classes_with_no_positive_one_have_a_curve():
-    chances = np.array([0.1, 0.6, 0.4, 0.9])
-    columns = {"label": [0, 0, 1, 1], "p_a": 1 - chances, "p_b": chances}
+    probabilities = np.array([0.1, 0.6, 0.4, 0.9])
+    columns = {"label": [0, 0, 1, 1], "p_a": 1 - probabilities, "p_b": probabilities}
     false, true = curve_of(pd.DataFrame({"fold": 0, "score": np.nan, **columns}), ["a", "b"])
     assert np.trapezoid(true, false) == pytest.approx(0.75)
 
@@ -252,7 +250,7 @@ def test_each_cohort_is_a_lot_at_the_largest_k():
 
 
 def test_one_biomarker_is_drawn_from_arrays_when_named(monkeypatch):
-    monkeypatch.setattr("slidebench.report.predictions.MAX_CSV_ROWS", 1)
+    monkeypatch.setattr("slidebench.results.predictions.MAX_CSV_ROWS", 1)
     panel_cohort()
     done = slidebench.run("mean:f", "task.yaml")
     (record,) = done.records

@@ -3,12 +3,12 @@ from collections import Counter
 
 import pytest
 
-from slidebench.contracts import UNKNOWN, Biomarker
 from slidebench.errors import UserError
 from slidebench.genomics.genes import accessions, current_symbol
 from slidebench.genomics.panels import panel_genes
 from slidebench.genomics.study import read_study
 from slidebench.genomics.tcga import sample_key
+from slidebench.plugin.interface import UNKNOWN, Biomarker
 
 MAF = "Hugo_Symbol|Tumor_Sample_Barcode|Variant_Classification|HGVSp_Short|Mutation_Status\n"
 SV = "Sample_Id|SV_Status|Site1_Hugo_Symbol|Site2_Hugo_Symbol\n"

@@ -11,10 +11,9 @@ from scipy.stats import pearsonr
 import slidebench
 from made_up import glass, slide_cohort, tissue, write_svs, write_table, write_task
 from odd_slides import write_scn
-from slidebench.features.attention import TileScores
-from slidebench.report import attention_figure
-from slidebench.report.attention_figure import Picture
-from slidebench.report.attention_map import combine, paint
+from slidebench.heatmaps import drawing
+from slidebench.heatmaps.drawing import Picture
+from slidebench.heatmaps.tile_scores import TileScores, combine, paint
 from slidebench.training.loop import Trainer
 
 MODELS = """
@@ -60,8 +59,8 @@ def spotted():
 
 @pytest.fixture(autouse=True)
 def _small_pictures(monkeypatch):
-    monkeypatch.setattr(attention_figure, "_DPI", 80)
-    monkeypatch.setattr(attention_figure, "MAP_PX", 300)
+    monkeypatch.setattr(drawing, "_DPI", 80)
+    monkeypatch.setattr(drawing, "MAP_PX", 300)
 
 
 @pytest.fixture
@@ -231,7 +230,7 @@ def test_an_encoder_that_is_pretrained_and_then_finetuned_gives_the_runs_predict
     assert "were not compared" in slidebench.heatmap(folder, "s00").notes[1]
 
 
-def test_ready_cut_tiles_are_ranked_by_name(pictures):
+def test_pretiled_tiles_are_ranked_by_name(pictures):
     for row in slide_cohort(8, slides="tiles"):
         Path("tiles", row["slide"]).mkdir(parents=True)
         for i, strength in enumerate([1, 1, 0.5, 2, 1.5]):

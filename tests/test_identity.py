@@ -86,7 +86,7 @@ def test_a_sign_counts_across_tables():
         columns = {"slide": "s{i}", "case_id": "S20-{i}", ["MRN", "mrn"][block]: "00{p}"}
         write_sheet(f"{side}.csv", **{c: each(t)[block::2] for c, t in columns.items()}, y=[0] * 30)
     write_task(table={"train": "train.csv", "test": "test.csv"})
-    assert {record.side.name for record in cohort().records} == {"TEST"}
+    assert {record.partition.name for record in cohort().records} == {"TEST"}
     write_task(table={"train": "train.csv", "test": "test.csv"}, columns=NAMED)
     with pytest.raises(UserError, match=r"(?i)`patient: MRN`"):
         cohort()
@@ -121,7 +121,7 @@ def respelt(first, second):
 def test_an_id_that_is_surely_the_same_gives_the_clean_sheets_folds(spellings):
     def tested():
         found = design()
-        return [[found.units[row].id for row in fold.test] for fold in found.questions[0].folds]
+        return [[found.units[row].id for row in fold.test] for fold in found.targets[0].folds]
 
     respelt(spellings[0], spellings[0])
     clean = tested()

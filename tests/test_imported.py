@@ -9,8 +9,8 @@ import torch
 import slidebench
 from made_up import feature_cohort, write_table, write_task
 from slidebench.errors import SlideError
-from slidebench.features.foreign_files import checked, read_bag
-from slidebench.features.plausibility import implausible, summarise
+from slidebench.features.bags import implausible, summarise
+from slidebench.features.formats import checked, read_bag
 
 FEATURES = np.arange(12, dtype="float32").reshape(4, 3)
 CELLS = np.array([[0, 0], [1, 0], [0, 1], [5, 3]])

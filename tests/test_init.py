@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import slidebench
 from made_up import glass, slide_cohort, write_svs
 from slidebench import UserError
-from slidebench.runner.task_text import task_text
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
+from slidebench.tasks.drafting import task_text
 
 COUNT = 40
 

@@ -19,24 +19,22 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from slidebench.cache.store import Cache
-from slidebench.contracts import Biomarker, PretrainingData, Profile
 from slidebench.errors import Problems, UserError
 from slidebench.genomics.genes import accessions
+from slidebench.plugin.interface import Biomarker, PretrainingData, Profile
 from slidebench_plugins.knowledge import (
     PROTEIN_OPTIONS,
     TEXT_OPTIONS,
     embed,
-    encoder,
     llm,
-    local_llm,
+    local_models,
     web,
     wording,
 )
 from slidebench_plugins.knowledge.descriptions import file_of
-from slidebench_plugins.knowledge.entries import Entry, plain_function
 from slidebench_plugins.knowledge.hgvs import Cause, mutate
 from slidebench_plugins.knowledge.settings import Settings
-from slidebench_plugins.knowledge.uniprot import annotate
+from slidebench_plugins.knowledge.uniprot import Entry, annotate, plain_function
 from slidebench_plugins.knowledge.vectors import vectors_of
 
 RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
@@ -424,10 +422,10 @@ def scripted(monkeypatch):
         return [words.index(reply[min(len(tokens), len(reply)) - 1])]
 
     model.generate = lambda **options: generate(**options, prefix_allowed_tokens_fn=next_word)
-    monkeypatch.setattr(local_llm, "model_folder", lambda *_: None)
-    monkeypatch.setattr(local_llm, "load", lambda *_: (tokenizer, model))
+    monkeypatch.setattr(local_models, "model_folder", lambda *_: None)
+    monkeypatch.setattr(local_models, "load", lambda *_: (tokenizer, model))
     attempts = [(8, {"do_sample": False}), (64, {"do_sample": True})]
-    monkeypatch.setattr(local_llm, "_ATTEMPTS", attempts)
+    monkeypatch.setattr(local_models, "_ATTEMPTS", attempts)
     return script
 
 
@@ -503,8 +501,8 @@ def test_every_model_runs_on_the_runs_device(source, name, data, esm):
 
 
 def test_pretraining_hands_its_device_to_the_knowledge_models(data, monkeypatch):
+    from slidebench.training.context import TrainContext
     from slidebench.training.pretraining import Pretrainer
-    from slidebench.training.setting import Setting
     from slidebench_plugins.slide_encoders import SPECS
 
     devices = []
@@ -516,7 +514,7 @@ def test_pretraining_hands_its_device_to_the_knowledge_models(data, monkeypatch)
     monkeypatch.setattr(embed, "check", lambda *_, **__: None)
     monkeypatch.setattr(embed, "vectors_of", record)
     spec = next(spec for spec in SPECS if spec.name == "marble")
-    Pretrainer(spec, data, Setting(torch.device("cpu"), torch.float32, 0))
+    Pretrainer(spec, data, TrainContext(torch.device("cpu"), torch.float32, 0))
     assert devices == ["cpu", "cpu"]
 
 
@@ -554,7 +552,7 @@ def test_proteins_are_residue_means_and_cached(data, esm, monkeypatch):
     for part in ("3 of 6", "frameshift: 1", "isoform: 1", "without a sequence: 1", "a local model"):
         assert part in notes
 
-    monkeypatch.delattr(encoder, "Encoder")
+    monkeypatch.delattr(local_models, "Encoder")
     assert np.array_equal(embed.mutant_proteins(data, settings).vectors, knowledge.vectors)
     nothing = vectors_of([], str(folder), is_protein=True)
     assert (nothing.shape, nothing.dtype) == ((0, 16), np.float32)

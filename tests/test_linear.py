@@ -14,11 +14,11 @@ from sklearn.utils.class_weight import compute_sample_weight
 import slidebench
 from made_up import feature_cohort
 from slidebench import TrainingData
-from slidebench.contracts import UNKNOWN
 from slidebench.parallel import CORES
+from slidebench.plugin.interface import UNKNOWN
 from slidebench.stats.metrics import row_aurocs
-from slidebench_plugins.protocols import linear, logistic, strength
-from slidebench_plugins.protocols.linear import fit
+from slidebench_plugins.protocols import linear, logistic
+from slidebench_plugins.protocols.linear import fit_logistic
 
 
 def problem(rows, columns, classes, signal=1.0):
@@ -39,7 +39,9 @@ def test_agrees_with_a_converged_scikit_learn_fit(shape, c, balanced):
         C=c, class_weight="balanced" if balanced else None, solver="newton-cg", tol=1e-12
     )
     expected = make_pipeline(StandardScaler(), model).fit(train, labels).predict_proba(test)
-    ours = fit(TrainingData(train, labels, shape[2], [], 0, kind="classes"), c, balanced)(test)
+    ours = fit_logistic(TrainingData(train, labels, shape[2], [], 0, kind="classes"), c, balanced)(
+        test
+    )
     assert np.abs(ours - expected).max() < 1e-4
 
 
@@ -63,7 +65,7 @@ def test_like_rows_with_unlike_labels_agree_under_the_weakest_penalty(as_biomark
         0,
         kind="biomarkers" if as_biomarker else "classes",
     )
-    assert np.abs(fit(data, 1000, False)(test)[:, -1] - expected[:, 1]).max() < 1e-3
+    assert np.abs(fit_logistic(data, 1000, False)(test)[:, -1] - expected[:, 1]).max() < 1e-3
 
 
 @pytest.mark.parametrize("shape", [(60, 100, 2), (90, 12, 3)])
@@ -74,20 +76,23 @@ def test_the_strength_is_the_one_that_scikit_learn_finds_on_the_whole_path(shape
 
     def loss(c, rows, held_out):
         model = LogisticRegression(C=c, class_weight="balanced", solver="newton-cg", tol=1e-6)
-        chances = model.fit(scaled[rows], labels[rows]).predict_proba(scaled[held_out])
+        probabilities = model.fit(scaled[rows], labels[rows]).predict_proba(scaled[held_out])
         weights = compute_sample_weight("balanced", labels[held_out])
-        return log_loss(labels[held_out], chances, sample_weight=weights, normalize=False)
+        return log_loss(labels[held_out], probabilities, sample_weight=weights, normalize=False)
 
-    best = min(strength.STRENGTHS, key=lambda c: sum(loss(c, *pair) for pair in tuning))
+    best = min(linear.STRENGTHS, key=lambda c: sum(loss(c, *pair) for pair in tuning))
     data = TrainingData(train, labels, shape[2], tuning, 0, kind="classes")
-    assert strength.STRENGTHS[0] < best < strength.STRENGTHS[-1]
-    assert np.abs(fit(data, None, True)(test) - fit(data, best, True)(test)).max() < 1e-4
+    assert linear.STRENGTHS[0] < best < linear.STRENGTHS[-1]
+    assert (
+        np.abs(fit_logistic(data, None, True)(test) - fit_logistic(data, best, True)(test)).max()
+        < 1e-4
+    )
 
 
 def test_a_class_that_training_lacks_gets_no_probability():
     train, labels, test, _ = problem(80, 6, 3)
     with_absent, without = (
-        fit(TrainingData(train, labels, classes, [], 0, kind="classes"), 1, True)(test)
+        fit_logistic(TrainingData(train, labels, classes, [], 0, kind="classes"), 1, True)(test)
         for classes in (4, 3)
     )
     assert np.abs(with_absent[:, :3] - without).max() < 1e-4
@@ -98,7 +103,9 @@ def test_tuning_is_unsure_on_noise_and_sure_on_signal():
         train, labels, test, _ = problem(200, 20, 2, signal)
         tuning = [(np.arange(100), np.arange(100, 200)), (np.arange(100, 200), np.arange(100))]
         return (
-            fit(TrainingData(train, labels, 2, tuning, 0, kind="classes"), None, True)(test)
+            fit_logistic(TrainingData(train, labels, 2, tuning, 0, kind="classes"), None, True)(
+                test
+            )
             .max(1)
             .mean()
         )
@@ -108,7 +115,7 @@ def test_tuning_is_unsure_on_noise_and_sure_on_signal():
 
 def test_constant_embeddings_give_the_prior():
     data = TrainingData(np.ones((8, 3)), np.array([0, 0, 0, 1] * 2), 2, [], 0, kind="classes")
-    assert fit(data, None, False)(np.ones((1, 3)))[0] == pytest.approx([0.75, 0.25])
+    assert fit_logistic(data, None, False)(np.ones((1, 3)))[0] == pytest.approx([0.75, 0.25])
 
 
 def biomarkers(rows, columns, known, signal=2.0):
@@ -142,7 +149,7 @@ def one_fit_a_label(train, labels, test, c, balanced):
 @pytest.mark.parametrize(("c", "balanced"), [(0.001, True), (1, False), (100, True)])
 def test_each_biomarker_agrees_with_scikit_learn_on_its_known_rows(shape, c, balanced):
     train, labels, test, _ = biomarkers(*shape, known=[200, 30, 110, 200, 40, 90])
-    ours = fit(TrainingData(train, labels, 2, [], 0, kind="biomarkers"), c, balanced)(test)
+    ours = fit_logistic(TrainingData(train, labels, 2, [], 0, kind="biomarkers"), c, balanced)(test)
     assert ours.dtype == np.float64
     assert np.abs(ours - one_fit_a_label(train, labels, test, c, balanced)).max() < 1e-3
 
@@ -150,7 +157,7 @@ def test_each_biomarker_agrees_with_scikit_learn_on_its_known_rows(shape, c, bal
 def test_blocks_of_biomarkers_agree_with_scikit_learn(monkeypatch):
     monkeypatch.setattr(logistic, "_BLOCK_VALUES", 800)
     train, labels, test, _ = biomarkers(400, 30, known=[400, 300, 400, 250, 400])
-    ours = fit(TrainingData(train, labels, 2, [], 0, kind="biomarkers"), 0.1, True)(test)
+    ours = fit_logistic(TrainingData(train, labels, 2, [], 0, kind="biomarkers"), 0.1, True)(test)
     assert np.abs(ours - one_fit_a_label(train, labels, test, 0.1, True)).max() < 1e-3
 
 
@@ -163,14 +170,14 @@ def test_a_biomarker_without_both_classes_ranks_nobody(refit, value, constant):
     data = TrainingData(
         train, labels, 2, [(np.arange(70), np.arange(70, 100))], 0, refit, kind="biomarkers"
     )
-    chances = fit(data, None, True)(test)
-    assert ((chances > 0) & (chances < 1)).all()
-    assert (np.ptp(chances, axis=0) == 0).tolist() == [label < constant for label in range(3)]
+    probabilities = fit_logistic(data, None, True)(test)
+    assert ((probabilities > 0) & (probabilities < 1)).all()
+    assert (np.ptp(probabilities, axis=0) == 0).tolist() == [label < constant for label in range(3)]
 
 
 def test_constant_embeddings_give_each_biomarker_its_prevalence():
     labels = np.array([[0, 1], [0, 0], [0, UNKNOWN], [1, UNKNOWN]] * 2, np.int8)
-    predict = fit(
+    predict = fit_logistic(
         TrainingData(np.ones((8, 3), np.float32), labels, 2, [], 0, kind="biomarkers"), None, False
     )
     assert predict(np.ones((1, 3)))[0] == pytest.approx([0.25, 0.5], abs=1e-3)
@@ -187,10 +194,10 @@ def test_without_a_refit_validation_rows_only_choose_the_strength(make):
         train, labels, 3, [(np.arange(100), np.arange(100, 150))], 0, refit=False, kind=kind
     )
     alone = TrainingData(train[:100], labels[:100], 3, [], 0, kind=kind)
-    assert np.array_equal(fit(data, 0.1, True)(test), fit(alone, 0.1, True)(test))
-    tuned = fit(data, None, True)(test)
-    path = strength.STRENGTHS if kind == "classes" else strength.BIOMARKER_PATH / 100
-    assert min(np.abs(tuned - fit(alone, c, True)(test)).max() for c in path) < 1e-3
+    assert np.array_equal(fit_logistic(data, 0.1, True)(test), fit_logistic(alone, 0.1, True)(test))
+    tuned = fit_logistic(data, None, True)(test)
+    path = linear.STRENGTHS if kind == "classes" else linear.BIOMARKER_PATH / 100
+    assert min(np.abs(tuned - fit_logistic(alone, c, True)(test)).max() for c in path) < 1e-3
 
 
 @pytest.mark.parametrize("refit", [True, False])
@@ -202,7 +209,7 @@ def test_tuning_weakens_the_penalty_when_the_signal_is_on_a_minor_axis(refit):
         train, labels, 2, [(np.arange(300), np.arange(300, 400))], 0, refit, kind="biomarkers"
     )
     tuned, stiff = (
-        roc_auc_score(truth, fit(data, c, True)(test), average=None) for c in (None, 1e-3)
+        roc_auc_score(truth, fit_logistic(data, c, True)(test), average=None) for c in (None, 1e-3)
     )
     assert (stiff < 0.65).all() and (tuned > 0.75).all()
 
@@ -211,8 +218,10 @@ def test_a_biomarker_that_an_inner_fold_cannot_fit_is_fitted_at_the_others_stren
     train, labels, test, _ = biomarkers(120, 8, known=[120] * 3)
     labels[:80, 0] = 0
     tuning = [(np.arange(80), np.arange(80, 120)), (np.arange(40, 120), np.arange(40))]
-    tuned = fit(TrainingData(train, labels, 2, tuning, 0, kind="biomarkers"), None, True)(test)
-    fits = (one_fit_a_label(train, labels, test, c / 120, True) for c in strength.BIOMARKER_PATH)
+    tuned = fit_logistic(TrainingData(train, labels, 2, tuning, 0, kind="biomarkers"), None, True)(
+        test
+    )
+    fits = (one_fit_a_label(train, labels, test, c / 120, True) for c in linear.BIOMARKER_PATH)
     assert any(np.abs(tuned - each).max() < 1e-3 for each in fits)
 
 
@@ -222,7 +231,7 @@ def test_validation_without_a_positive_leaves_the_default_strength():
     data = TrainingData(
         train, labels, 2, [(np.arange(70), np.arange(70, 100))], 0, refit=False, kind="biomarkers"
     )
-    assert np.array_equal(fit(data, None, True)(test), fit(data, 1, True)(test))
+    assert np.array_equal(fit_logistic(data, None, True)(test), fit_logistic(data, 1, True)(test))
 
 
 def test_the_tuning_auroc_agrees_with_scikit_learn():
@@ -236,7 +245,7 @@ def test_fits_do_not_import_torch():
     code = f"""
 import sys, numpy as np, slidebench, {linear.__name__} as linear
 for kind, labels in ("classes", np.arange(8) % 2), ("biomarkers", np.eye(8, dtype=np.int8)):
-    linear.fit(slidebench.TrainingData(np.eye(8), labels, 2, [], 0, kind=kind), None, True)
+    linear.fit_logistic(slidebench.TrainingData(np.eye(8), labels, 2, [], 0, kind=kind), None, True)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -245,7 +254,7 @@ assert "torch" not in sys.modules
 def test_the_number_of_threads_changes_no_digit(monkeypatch):
     def watched(*arguments):
         threads.add(threading.current_thread())
-        return fit(*arguments)
+        return fit_logistic(*arguments)
 
     monkeypatch.setattr(linear, "fit", watched)
     feature_cohort(width=200)

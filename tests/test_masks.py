@@ -11,17 +11,17 @@ import pytest
 import tifffile
 from PIL import Image
 
-from slidebench.cache.notes import Notes
+from slidebench.cache.metadata import MetadataStore
 from slidebench.errors import SlideError, UserError
-from slidebench.runner.task_file import parse_task
 from slidebench.slides.discover import discover, slide_at
+from slidebench.slides.masks import Mask
 from slidebench.slides.masks.check import check_masks
 from slidebench.slides.masks.coverage import read_mask
 from slidebench.slides.masks.find import find_masks, without_masks
-from slidebench.slides.masks.mask import Mask
 from slidebench.slides.slide import Level
 from slidebench.specs.task import Masks
 from slidebench.specs.yaml_file import read_yaml
+from slidebench.tasks.loading import parse_task
 
 # The slide is 4,000 x 3,000 pixels, and the result has a pixel for every 100 x 100.
 SIZE = (40, 30)
@@ -302,7 +302,7 @@ def test_regions_that_are_damaged_or_of_another_slide(monkeypatch):
 def check(*paths, classes=(), notes=None):
     masks = {path: Mask(Path(path), tuple(classes)) for path in paths}
     try:
-        check_masks(masks, notes or Notes(Path("notes")))
+        check_masks(masks, notes or MetadataStore(Path("notes")))
     except UserError as error:
         return str(error)
     return ""
@@ -332,7 +332,7 @@ def test_planning_stops_where_masks_could_mean_two_things():
 
 
 def test_planning_reads_a_mask_again_only_when_it_changes(monkeypatch):
-    notes = Notes(Path("notes"))
+    notes = MetadataStore(Path("notes"))
     assert check(geojson(feature(A, "Tumor")), notes=notes) == ""
     with monkeypatch.context() as patch:
         patch.setattr("slidebench.slides.masks.check.read_regions", pytest.fail)

@@ -145,7 +145,7 @@ def test_a_doubtful_class_can_be_kept():
     sheet(y=cycle(1, 2, 9))
     write_task(targets=[{"column": "y", "kind": "multiclass"}])
     add_line(refusal("line 4: '9' in 'y'"), "recode", 1)
-    assert design().questions[0].outputs == ("1", "2", "9")
+    assert design().targets[0].outputs == ("1", "2", "9")
 
 
 @pytest.mark.parametrize("cell", ["ND", "zzz", "-999"])
@@ -196,7 +196,7 @@ def test_skewed_and_signed_amounts_raise_no_doubt():
 def test_a_rare_class_costs_no_folds():
     sheet(a=["odd", "odd", *cycle("left", "right")[2:]], b=cycle(0, 1), c=[1, 1] + [0] * 58)
     report = init(target=["a", "b", "c"])
-    assert [len(question.folds) for question in design().questions] == [5, 5]
+    assert [len(target.folds) for target in design().targets] == [5, 5]
     assert len(labels()) == 58 and "'c' cannot be scored" in report.problems[0]
 
 

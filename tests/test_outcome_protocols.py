@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import slidebench
 from made_up import feature_cohort, write_table
 from slidebench import TrainingData, UserError
-from slidebench_plugins.protocols import cox, ridge
+from slidebench_plugins.protocols import cox, linear
 
 TARGETS = [
     {"column": "amount", "kind": "regression"},
@@ -47,16 +47,18 @@ def lifelines_risks(embeddings, labels, penalty, test):
 
 @pytest.mark.parametrize("shape", [(60, 6), (30, 80)])
 def test_ridge_agrees_with_a_grid_search(shape, monkeypatch):
-    monkeypatch.setattr(ridge, "PATH", ridge.PATH[8:24:3])
+    monkeypatch.setattr(linear, "PATH", linear.PATH[8:24:3])
     data, test = training_data("regression", *shape)
-    grid = {"ridge__alpha": shape[1] * ridge.PATH}
+    grid = {"ridge__alpha": shape[1] * linear.PATH}
     search = GridSearchCV(
         make_pipeline(StandardScaler(), Ridge()),
         grid,
         scoring="neg_mean_squared_error",
         cv=data.tuning,
     ).fit(data.embeddings.astype(float), data.labels)
-    assert ridge.fit(data, None)(test)[:, 0] == pytest.approx(search.predict(test.astype(float)))
+    assert linear.fit_ridge(data, None)(test)[:, 0] == pytest.approx(
+        search.predict(test.astype(float))
+    )
 
 
 @pytest.mark.parametrize(("shape", "c"), [((80, 5), 10.0), ((30, 40), 0.2)])
@@ -76,7 +78,9 @@ def test_cox_shrinks_noise_and_keeps_a_signal():
     assert spreads[0] < 0.15 and spreads[1] > 0.7
 
 
-@pytest.mark.parametrize(("kind", "fit"), [("regression", ridge.fit), ("survival", cox.fit_cox)])
+@pytest.mark.parametrize(
+    ("kind", "fit"), [("regression", linear.fit_ridge), ("survival", cox.fit_cox)]
+)
 def test_validation_units_may_be_barred_from_the_fit(kind, fit):
     data, test = training_data(kind, 60, 6)
     rows = data.tuning[0][0]
@@ -89,7 +93,9 @@ def test_validation_units_may_be_barred_from_the_fit(kind, fit):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("kind", "fit"), [("regression", ridge.fit), ("survival", cox.fit_cox)])
+@pytest.mark.parametrize(
+    ("kind", "fit"), [("regression", linear.fit_ridge), ("survival", cox.fit_cox)]
+)
 def test_flat_embeddings_and_a_lone_event(kind, fit):
     data, test = training_data(kind, 12, 20)
     assert np.ptp(fit(replace(data, embeddings=np.ones((12, 20), "float32")), None)(test)) == 0

@@ -10,9 +10,8 @@ from sklearn.metrics import cohen_kappa_score, mean_squared_error, r2_score
 from statsmodels.discrete.discrete_model import Logit
 from statsmodels.duration.hazard_regression import PHReg
 
-from slidebench.stats import outcomes, survival
-from slidebench.stats.adjustment import NotEstimable, Separated, effects
-from slidebench.stats.markers import percentile_ranks
+from slidebench.stats import metrics, survival
+from slidebench.stats.clinical import NotEstimable, Separated, effects, percentile_ranks
 from slidebench.targets.kinds import BINARY, SURVIVAL
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -38,9 +37,9 @@ def assert_agrees(metric, oracle, labels, outputs, random):
 @pytest.mark.parametrize(
     ("metric", "oracle"),
     [
-        (outcomes.mse, mean_squared_error),
-        (outcomes.r2, r2_score),
-        (outcomes.pearson, lambda truth, found: pearsonr(truth, found[:, 0]).statistic),
+        (metrics.mse, mean_squared_error),
+        (metrics.r2, r2_score),
+        (metrics.pearson, lambda truth, found: pearsonr(truth, found[:, 0]).statistic),
     ],
 )
 def test_regression_metrics_far_from_zero(metric, oracle, random):
@@ -51,11 +50,11 @@ def test_regression_metrics_far_from_zero(metric, oracle, random):
 def test_what_does_not_vary_or_is_not_drawn():
     varied, flat = np.array([1.0, 2, 2]), np.full(3, 0.1)
     weights = np.array([[1.0, 1, 1], [0, 2, 1], [0, 0, 0]])
-    np.testing.assert_equal(outcomes.pearson(varied, flat[:, None], weights), [0, np.nan, np.nan])
-    assert np.isnan(outcomes.r2(flat, varied[:, None], weights)).all()
-    assert np.isnan(outcomes.mse(flat, varied[:, None], weights)[2])
+    np.testing.assert_equal(metrics.pearson(varied, flat[:, None], weights), [0, np.nan, np.nan])
+    assert np.isnan(metrics.r2(flat, varied[:, None], weights)).all()
+    assert np.isnan(metrics.mse(flat, varied[:, None], weights)[2])
     censored = np.column_stack([varied, np.zeros(3)])
-    assert np.isnan(outcomes.c_index(censored, varied[:, None], weights)).all()
+    assert np.isnan(metrics.c_index(censored, varied[:, None], weights)).all()
 
 
 @pytest.mark.parametrize("levels", [1, 5, 1000])
@@ -64,7 +63,7 @@ def test_c_index_with_tied_times_and_risks(levels, random):
         return concordance_index(truth[:, 0], -risks[:, 0], truth[:, 1])
 
     risks = random.integers(0, levels, (N, 1)).astype(float)
-    assert_agrees(outcomes.c_index, oracle, tied_follow_up(random), risks, random)
+    assert_agrees(metrics.c_index, oracle, tied_follow_up(random), risks, random)
 
 
 def test_c_index_of_many_patients_holds_no_matrix_of_pairs():
@@ -72,7 +71,7 @@ def test_c_index_of_many_patients_holds_no_matrix_of_pairs():
     labels, risks = tied_follow_up(random, 10_000), random.normal(size=(10_000, 1))
     weights = np.ones((25, 10_000))
     tracemalloc.start()
-    found = outcomes.c_index(labels, risks, weights)
+    found = metrics.c_index(labels, risks, weights)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found == pytest.approx([concordance_index(labels[:, 0], -risks, labels[:, 1])] * 25)
@@ -85,7 +84,7 @@ def test_weighted_kappa_with_a_class_that_is_absent(random):
 
     labels = random.choice([0, 1, 3, 4], N)
     found = np.eye(5)[labels] + random.random((N, 5)) * [2, 2, 0, 2, 2]
-    assert_agrees(outcomes.weighted_kappa, oracle, labels, found, random)
+    assert_agrees(metrics.weighted_kappa, oracle, labels, found, random)
 
 
 @pytest.mark.parametrize("npv", [0.5, 0.75, 0.9, 0.999])
@@ -101,7 +100,7 @@ def test_ppv_at_npv_against_every_threshold(npv, random):
     labels = random.integers(0, 2, N)
     scores = (random.integers(0, 8, N) + labels * random.integers(0, 4, N)) / 10
     found = np.column_stack([1 - scores, scores])
-    assert_agrees(lambda *given: outcomes.ppv_at_npv(*given, npv), oracle, labels, found, random)
+    assert_agrees(lambda *given: metrics.ppv_at_npv(*given, npv), oracle, labels, found, random)
 
 
 def test_curves_medians_and_the_log_rank_test(random):

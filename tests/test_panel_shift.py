@@ -9,7 +9,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 import slidebench
 from made_up import COLUMNS, SPLIT, tsv, write_task
 from made_up import panel_cohort as cohort
-from slidebench.report import predictions
+from slidebench.results import predictions
 
 
 def run(encoders="mean:f", **options):
@@ -179,8 +179,8 @@ def test_with_a_data_folder_nothing_falls_back(cli, monkeypatch):
 
 def test_without_one_the_task_and_encoder_are_named_for_what_they_are():
     from slidebench.cache.store import Cache
-    from slidebench.runner.encoders import Resolver
-    from slidebench.runner.tasks import load_task
+    from slidebench.evaluation.encoders import Resolver
+    from slidebench.tasks.loading import load_task
 
     resolver = Resolver(Cache())
     task = load_task("msk_ood", resolver.registry, None, resolver.cache)

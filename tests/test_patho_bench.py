@@ -8,9 +8,9 @@ from sklearn.metrics import cohen_kappa_score
 
 import slidebench
 from slidebench import UserError
-from slidebench.cohort.design import make_design
 from slidebench.cohort.records import read_cohort
-from slidebench.runner.patho_bench import read_patho_bench
+from slidebench.cohort.splits import make_design
+from slidebench.tasks.patho_bench import read_patho_bench
 
 FOLDER = Path("panda/grade")
 GRADES = ["none", "low", "high", "extreme"]
@@ -46,9 +46,9 @@ def test_a_folder_runs_on_its_own_folds_with_grades_in_order(cli):
     first = cli(f"run --encoder mean:f --task {FOLDER} --json").json["scores"][0]
     assert (first["task"], first["metric"], first["n"]) == ("panda_grade", "weighted_kappa", 16)
     design = design_of(FOLDER)
-    (question,) = design.questions
-    assert list(question.outputs) == GRADES
-    tested = [{design.units[row].id for row in fold.test} for fold in question.folds]
+    (target,) = design.targets
+    assert list(target.outputs) == GRADES
+    tested = [{design.units[row].id for row in fold.test} for fold in target.folds]
     assert tested == [{f"s{i}" for i in range(start, start + 8)} for start in (0, 8)]
     (file,) = Path("results").rglob("predictions.csv")
     rows = list(csv.DictReader(file.read_text().splitlines()))
@@ -76,13 +76,13 @@ def test_either_file_names_the_task_and_features_are_found(task, features):
 def test_without_a_config_the_only_label_column_is_scored_by_patient():
     write_folder(config=None)
     design = design_of(FOLDER)
-    assert (len(design.units), design.questions[0].outputs) == (24, ("0", "1", "2", "3"))
+    assert (len(design.units), design.targets[0].outputs) == (24, ("0", "1", "2", "3"))
 
 
 def test_a_class_called_unknown_is_not_lost_and_1_is_positive():
     write_folder("label_dict: {0: unknown, 1: absent}", classes=2)
-    (question,) = design_of(FOLDER).questions
-    assert (question.kind.name, question.outputs) == ("binary", ("0: unknown", "1: absent"))
+    (target,) = design_of(FOLDER).targets
+    assert (target.kind.name, target.outputs) == ("binary", ("0: unknown", "1: absent"))
 
 
 def test_a_wrong_config_names_the_cause():
@@ -96,14 +96,14 @@ def test_survival_comes_from_days_and_events_not_the_bins(shared):
     lines = Path("cptac_pda/OS/k=all.tsv").read_text().splitlines()
     cases = {row["case_id"]: row for row in csv.DictReader(lines, delimiter="\t")}
     design = design_of(Path("cptac_pda/OS"))
-    (question,) = design.questions
+    (target,) = design.targets
     rows = [cases[unit.id] for unit in design.units]
-    assert question.labels.tolist() == [[float(r["OS_days"]), float(r["OS_event"])] for r in rows]
-    for number, fold in enumerate(question.folds):
+    assert target.labels.tolist() == [[float(r["OS_days"]), float(r["OS_event"])] for r in rows]
+    for number, fold in enumerate(target.folds):
         assert fold.test.tolist() == [
             i for i, r in enumerate(rows) if r[f"fold_{number}"] == "test"
         ]
-    assert (len(rows), len(question.folds)) == (96, 5)
+    assert (len(rows), len(target.folds)) == (96, 5)
 
 
 def test_a_real_config(shared):

@@ -13,8 +13,8 @@ import pytest
 import slidebench
 from made_up import panel_cohort, write_table, write_task
 from slidebench.cache.keys import spec_key
-from slidebench.registry.catalog import Registry
-from slidebench.specs.plugins import ModelSpec, ProtocolSpec
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import ModelSpec, ProtocolSpec
 
 PINNED = Path(__file__).parent / "stored" / "pinned"
 TARGETS = [

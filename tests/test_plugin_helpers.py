@@ -13,10 +13,10 @@ from made_up import feature_cohort, tissue, write_svs
 from slidebench import Pretraining, ProtocolSpec, SlideEncoderSpec, TileEncoderSpec
 from slidebench.cache import keys
 from slidebench.cache.keys import files_digest, key_of, spec_key
+from slidebench.cluster.payload import Payload, Requirements
 from slidebench.models.build import construct
-from slidebench.registry import tracking
-from slidebench.registry.catalog import Registry
-from slidebench.runner.cluster.parcel import Needs, Parcel
+from slidebench.plugin import tracking
+from slidebench.plugin.registry import Registry
 
 
 @pytest.fixture(autouse=True)
@@ -211,32 +211,32 @@ SPEC = slidebench.SlideEncoderSpec(
 }
 
 
-@pytest.mark.parametrize("shelf", LATE_KINDS)
-def test_a_helper_that_is_first_loaded_during_the_work_is_noticed(shelf, restart):
+@pytest.mark.parametrize("namespace", LATE_KINDS)
+def test_a_helper_that_is_first_loaded_during_the_work_is_noticed(namespace, restart):
     feature_cohort(24, split={"folds": 2})
     write_svs("a.svs", tissue(256, 256))
-    write({"mine.py": LATE + LATE_KINDS[shelf], "src/net.py": "FACTOR = 2"})
+    write({"mine.py": LATE + LATE_KINDS[namespace], "src/net.py": "FACTOR = 2"})
 
     def run():
         restart()
-        if shelf == "features":
+        if namespace == "features":
             slidebench.extract("a.svs", "mine.py", "out")
-        elif shelf == "embeddings":
+        elif namespace == "embeddings":
             slidebench.embed("mine.py:f", "task.yaml")
-        elif shelf == "predictions":
+        elif namespace == "predictions":
             slidebench.run("mean:f", "task.yaml", plugins=["mine.py"], protocol="mine")
         else:
             slidebench.pretrain("mine.py:f", "task.yaml", "weights.safetensors")
 
-    def shelves():
-        return {entry.parent for entry in Path("cache").glob(f"*/{shelf}/*/*.h5")}
+    def namespaces():
+        return {entry.parent for entry in Path("cache").glob(f"*/{namespace}/*/*.h5")}
 
     follow_the_advice(run)
-    assert not shelves()
+    assert not namespaces()
     for factor, count in ((2, 1), (16, 2)):
         write({"src/net.py": f"FACTOR = {factor}"})
         run()
-        assert len(shelves()) == count
+        assert len(namespaces()) == count
 
 
 def test_a_helper_that_another_plugin_imported_first_is_noticed():
@@ -379,10 +379,12 @@ def test_a_worker_runs_the_drivers_helpers_or_refuses(layout, restart):
     helper, code, _ = LAYOUTS[layout]
     write({"mine.py": code, helper: "FACTOR = 1"})
     restart("path")
-    parcel = Parcel.pack(abs, Needs(code=Registry().add_file(Path("mine.py"))), Path("sent"))
+    payload = Payload.pack(
+        abs, Requirements(code=Registry().add_file(Path("mine.py"))), Path("sent")
+    )
     restart("path", "src")  # Workers inherit the driver's path.
-    assert parcel.unpack() is abs
+    assert payload.unpack() is abs
     write({helper: "FACTOR = 22"})
     restart("path")
     with pytest.raises(slidebench.UserError, match=r"other code for mine|as it was when"):
-        parcel.unpack()
+        payload.unpack()

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import slidebench
 from made_up import feature_cohort, read_h5, slide_cohort, tissue, write_svs
-from slidebench.registry.catalog import Registry
+from slidebench.plugin.registry import Registry
 
 
 @pytest.fixture

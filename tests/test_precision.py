@@ -23,9 +23,9 @@ from made_up import (
     write_task,
 )
 from slidebench.extraction import precision
-from slidebench.extraction.sample import spread
+from slidebench.extraction.slide_job import spread
 from slidebench.features import slide_model
-from slidebench.models.accuracy import agrees
+from slidebench.models.device import agrees
 from slidebench.slides.tiles import Decoding
 from test_extract import DEVICES, features, plugin
 from test_int8 import NETWORK, STEADY

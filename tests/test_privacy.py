@@ -10,7 +10,7 @@ import pytest
 import slidebench
 from made_up import feature_cohort, write_table
 from slidebench.cache.keys import key_of
-from slidebench.runner.resamples import Resamples
+from slidebench.results.resamples import Resamples
 from slidebench.stats.intervals import patient_resamples
 
 FIXED = {"kind": "fixed", "column": "split"}
@@ -68,7 +68,7 @@ def test_labels_few_enough_to_try_need_the_users_own_key(monkeypatch, tmp_path):
     feature_cohort(18)
     monkeypatch.delenv("SLIDEBENCH_KEY")
     monkeypatch.setattr(
-        "slidebench.runner.secret.user_config_path", lambda name: tmp_path / "config"
+        "slidebench.results.resamples.user_config_path", lambda name: tmp_path / "config"
     )
     first, again = run().records[0], run().records[0]
     key = tmp_path / "config" / "key"

@@ -11,7 +11,7 @@ import slidebench
 from made_up import read_h5, tissue, write_svs, write_table, write_task
 from slidebench import SlideError, SlideReaderSpec, UserError
 from slidebench.cohort.matching import match
-from slidebench.registry.catalog import Registry
+from slidebench.plugin.registry import Registry
 from slidebench.slides.contract import check_reader
 from slidebench.slides.discover import discover, slide_at
 from slidebench.slides.formats import open_slide

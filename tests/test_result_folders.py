@@ -13,9 +13,9 @@ from PIL import Image, PngImagePlugin
 
 import slidebench
 from made_up import feature_cohort, write_task
+from slidebench.evaluation import output
 from slidebench.files import write_bytes
 from slidebench.report.board.reading import read_records
-from slidebench.runner import recording
 
 
 def run(task="task.yaml", out="results"):
@@ -94,7 +94,7 @@ def test_a_kill_at_any_step_keeps_the_result_and_the_users_files(patients, monke
     calls = []
     monkeypatch.setattr(sys.modules[slidebench.run.__module__], "write_result", spy(calls))
     (record,) = run(cohort(".", patients)).records
-    monkeypatch.setattr(recording, "describe", lambda *_: record)
+    monkeypatch.setattr(output, "describe", lambda *_: record)
     predictions = {patients: (folder / "predictions.csv").read_bytes(), 20: earlier}
 
     def found():
@@ -114,10 +114,10 @@ def test_a_kill_at_any_step_keeps_the_result_and_the_users_files(patients, monke
         shutil.copytree("before", "results")
         with monkeypatch.context() as patch, suppress(Killed):
             die_at(step, patch)
-            recording.write_result(*calls[0])
+            output.write_result(*calls[0])
             break
         assert found()
-        recording.write_result(*calls[0])
+        output.write_result(*calls[0])
         assert found() == [patients]
         assert (folder / "heatmaps/old.png").exists() == (patients == 20)
     assert step > 10 and found() == [patients]
@@ -126,6 +126,6 @@ def test_a_kill_at_any_step_keeps_the_result_and_the_users_files(patients, monke
 def spy(calls):
     def write(*arguments):
         calls.append(arguments)
-        return recording.write_result(*arguments)
+        return output.write_result(*arguments)
 
     return write

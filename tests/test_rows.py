@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from slidebench import UserError
-from slidebench.cohort.records import Side, keep_scorable, read_cohort
-from slidebench.runner.task_file import parse_task
+from slidebench.cohort.records import Partition, keep_scorable, read_cohort
 from slidebench.specs.yaml_file import read_yaml
+from slidebench.tasks.loading import parse_task
 
 BASE = {
     "table": "a.csv",
@@ -59,8 +59,8 @@ def test_a_pattern_need_not_fit_the_rows_that_where_drops():
 def test_a_patient_of_an_external_cohort_is_not_trained_on():
     tables = "{train: a.csv, Oslo: {file: b.csv, rename: {slide: File, Y: Status}}}"
     found = cohort(table=tables, recode=RECODE)
-    assert {r.slide: (r.side, r.cohort) for r in found.records if r.patient == "p2"} == {
-        "P2-b": (Side.TEST, "Oslo")
+    assert {r.slide: (r.partition, r.cohort) for r in found.records if r.patient == "p2"} == {
+        "P2-b": (Partition.TEST, "Oslo")
     }
     assert [each.slide for each in found.excluded] == ["P2-a.svs", "control"]
 

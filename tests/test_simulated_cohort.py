@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 import tifffile
 
-from slidebench.contracts import UNKNOWN
 from slidebench.genomics.study import read_study
+from slidebench.plugin.interface import UNKNOWN
+from slidebench.plugin.specs import Tiling
 from slidebench.slides.tiles import GridTiles
-from slidebench.specs.plugins import Tiling
 from slidebench_tasks.drawing import Morphology, draw_tissue
-from slidebench_tasks.simulate_biology import PATHWAY_TRAITS, make_genes, make_patients
-from slidebench_tasks.simulate_panels import write_cohort
-from slidebench_tasks.simulate_study import write_study
+from slidebench_tasks.simulate_panels import (
+    PATHWAY_TRAITS,
+    make_genes,
+    make_patients,
+    write_cohort,
+    write_study,
+)
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,8 @@ import oracle
 from slidebench import Bag, UserError
 from slidebench.models.build import build_model, construct
 from slidebench.models.device import torch_threads
-from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, packed, titan
-from slidebench_plugins.slide_encoders.elf_pooling import pool_views
-from slidebench_plugins.slide_encoders.elf_views import Views
+from slidebench_plugins.slide_encoders import SPECS, elf, gigapath, layers, titan
+from slidebench_plugins.slide_encoders.elf_pretraining import Views, pool_views
 
 SPEC = {spec.name: spec for spec in SPECS}
 PUBLISHED = ["elf", "titan", "chief", "gigapath", "prism", "feather"]
@@ -222,7 +221,7 @@ def test_elf_and_packed_bags_use_only_operators_that_mps_has(checkpoint, monkeyp
     logits = torch.arange(5.0, requires_grad=True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with Operators() as used:
-        embedding, weights = pooler([bag]), packed.softmax_by_bag(logits[:, None], [2, 3])
+        embedding, weights = pooler([bag]), layers.softmax_by_bag(logits[:, None], [2, 3])
         (pooled_for_pretraining(pooler, bag).sum() + weights[0, 0]).backward()
     assert_close(embedding, outputs["features_dim"])
     assert_close(weights, torch.cat([part.softmax(0) for part in logits.detach().split([2, 3])]))

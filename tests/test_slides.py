@@ -16,7 +16,7 @@ from slidebench.slides import blocks
 from slidebench.slides.blocks import UnreadableRegion
 from slidebench.slides.discover import discover
 from slidebench.slides.formats import open_slide
-from slidebench.slides.jpeg2000.codestream import Codestream
+from slidebench.slides.jpeg2000 import Codestream
 from slidebench.slides.tiles import Decoding, GridTiles
 
 

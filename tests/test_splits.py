@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slidebench.cohort.splits import site_groups, stratified_folds, tuning_folds
+from slidebench.cohort.folds import site_groups, stratified_folds, tuning_folds
 
 cohorts = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 25)), min_size=2, max_size=80)
 

@@ -13,22 +13,22 @@ from slidebench.stats.metrics import auroc, balanced_accuracy
 def test_metrics_match_scikit_learn_with_ties_and_weights(seed, classes, extra):
     random = np.random.default_rng(seed)
     labels = np.r_[np.arange(classes), random.integers(classes, size=extra)]
-    chances = random.integers(1, 4, (len(labels), classes)).astype(float)
-    chances /= chances.sum(1, keepdims=True)
+    probabilities = random.integers(1, 4, (len(labels), classes)).astype(float)
+    probabilities /= probabilities.sum(1, keepdims=True)
     weights = random.integers(1, 4, (2, len(labels))).astype(float)
-    scores = chances[:, 1] if classes == 2 else chances
-    assert auroc(labels, chances, weights) == pytest.approx(
+    scores = probabilities[:, 1] if classes == 2 else probabilities
+    assert auroc(labels, probabilities, weights) == pytest.approx(
         [roc_auc_score(labels, scores, multi_class="ovr", sample_weight=w) for w in weights]
     )
-    assert balanced_accuracy(labels, chances, weights) == pytest.approx(
-        [balanced_accuracy_score(labels, chances.argmax(1), sample_weight=w) for w in weights]
+    assert balanced_accuracy(labels, probabilities, weights) == pytest.approx(
+        [balanced_accuracy_score(labels, probabilities.argmax(1), sample_weight=w) for w in weights]
     )
 
 
 @pytest.mark.parametrize("metric", [auroc, balanced_accuracy])
 def test_a_resample_with_one_class_has_no_score(metric):
-    chances = np.array([[0.9, 0.1], [0.2, 0.8]])
-    found = metric(np.array([0, 1]), chances, np.array([[2.0, 0], [1, 1]]))
+    probabilities = np.array([[0.9, 0.1], [0.2, 0.8]])
+    found = metric(np.array([0, 1]), probabilities, np.array([[2.0, 0], [1, 1]]))
     assert np.isnan(found[0]) and found[1] == 1
 
 

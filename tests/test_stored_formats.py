@@ -11,7 +11,7 @@ import slidebench
 from made_up import feature_cohort
 from slidebench.cache.keys import files_digest, spec_key
 from slidebench.models.provenance import refuse_overlap
-from slidebench.registry.catalog import Registry
+from slidebench.plugin.registry import Registry
 from slidebench.report.board.reading import read_records
 
 STORED = Path(__file__).parent / "stored" / "v1"

@@ -30,7 +30,7 @@ from test_readers import live_readers
 LINE = ["run", "--encoder", "abmil:tiny.py", "--task", "task.yaml", "--set", "epochs=3"]
 PHASES = {"extraction": "/features", "training": "/training", "writing": "/results"}
 heavy = pytest.mark.heavy
-PRELOADED = ["torch._dynamo", "slidebench.runner.run", "slidebench.extraction.engine", "pytest"]
+PRELOADED = ["torch._dynamo", "slidebench.commands.run", "slidebench.extraction.engine", "pytest"]
 
 
 def start(name, on_write=lambda number, path: None, *, folder=None, cores=None, more=()):

@@ -15,8 +15,7 @@ from slidebench import UserError
 from slidebench.cohort.labels import find_classes, numbers
 from slidebench.cohort.matching import match
 from slidebench.cohort.table import read_table
-from slidebench.specs.targets import Target
-from slidebench.specs.task import TaskSpec
+from slidebench.specs.task import Target, TaskSpec
 from slidebench.specs.yaml_file import read_yaml
 
 CLEAN = [{"slide": "007", "label": "a"}, {"slide": "NA", "label": "b"}]

@@ -19,11 +19,10 @@ import oracle
 from slidebench import TileEncoderSpec, UserError, Weights
 from slidebench.models.build import build_model
 from slidebench.models.hub import hub_file
-from slidebench.registry.code import load_code
+from slidebench.plugin.code import load_code
+from slidebench_plugins.tile_encoders import FAMILY, TIMM, TRANSFORMERS
 from slidebench_plugins.tile_encoders import SPECS as EVERYTHING
-from slidebench_plugins.tile_encoders.builders import TIMM, TRANSFORMERS
-from slidebench_plugins.tile_encoders.by_id import FAMILY
-from slidebench_plugins.tile_encoders.by_id.resolve import resolve
+from slidebench_plugins.tile_encoders.by_id import resolve
 
 SPECS = {spec.name: spec for spec in EVERYTHING if isinstance(spec, TileEncoderSpec)}
 
@@ -535,7 +534,7 @@ def test_listing_and_resolving_load_no_model_library(repo, tmp_path, monkeypatch
 import sys
 import slidebench_plugins.tile_encoders
 print("huggingface_hub" in sys.modules)
-from slidebench_plugins.tile_encoders.by_id.resolve import resolve
+from slidebench_plugins.tile_encoders.by_id import resolve
 print(resolve("lab/model").name, {"torch", "timm", "transformers"} & set(sys.modules))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -16,8 +16,8 @@ from PIL import Image
 import slidebench
 from made_up import read_h5, tissue, write_svs, write_task
 from slidebench.cache.store import Cache
+from slidebench.evaluation.stored import StoredResult
 from slidebench.extraction.tile_model import TileModel
-from slidebench.runner.reopening import StoredResult
 from test_extract import plugin
 
 STORED = Path(__file__).parent / "stored"
@@ -39,7 +39,7 @@ def earlier():
 def test_only_the_missing_tiles_are_encoded_and_nothing_is_lost(earlier, reads, monkeypatch):
     with Cache() as cache:  # The first release had seen the slides at these paths.
         for slide in Path("slides").iterdir():
-            cache.notes.digest([slide])
+            cache.metadata.digest([slide])
     monkeypatch.setattr("slidebench.extraction.estimate.seconds_a_tile", lambda *_: 1.0)
     (work,) = slidebench.dry_run("mean:tiny.py", "task.yaml", exact=True).tasks[0].extraction
     assert (work.missing_slides, work.missing_tiles, work.seconds) == (8, 4, 4)
@@ -149,8 +149,8 @@ def test_each_model_gets_the_tiles_that_it_lacks(precision, encoded, monkeypatch
     if precision:
         (entry,) = Path("cache").rglob("*.h5")
         with h5py.File(entry, "r+") as file:
-            facts = json.loads(file.attrs["facts"]) | {"precision": precision}
-            file.attrs["facts"] = json.dumps(facts)
+            metadata = json.loads(file.attrs["facts"]) | {"precision": precision}
+            file.attrs["facts"] = json.dumps(metadata)
     sizes, encode = [], TileModel.encode
     monkeypatch.setattr(
         TileModel, "encode", lambda m, tiles: sizes.append(sum(map(len, tiles))) or encode(m, tiles)

@@ -12,15 +12,8 @@ from slidebench import Bag, Biomarker, PretrainingData, Profile, UserError
 from slidebench.models.build import build_model
 from slidebench.training.schedule import Schedule
 from slidebench_plugins.knowledge import embed
-from slidebench_plugins.slide_encoders import (
-    SPECS,
-    contrast,
-    elf_pooling,
-    packed,
-    titan,
-    titan_like,
-)
-from slidebench_plugins.slide_encoders.elf_views import draw_views, membership
+from slidebench_plugins.slide_encoders import SPECS, elf_pretraining, layers, titan
+from slidebench_plugins.slide_encoders.elf_pretraining import draw_views, membership
 
 SPEC = {spec.name: spec for spec in SPECS}
 MARBLES = [name for name in SPEC if name.startswith("marble")]
@@ -178,8 +171,8 @@ def test_agata_follows_its_equations_on_the_class_token():
 @pytest.mark.parametrize("bounded", [False, True])
 def test_titan_like_equals_the_published_architecture(monkeypatch, bounded):
     if bounded:
-        monkeypatch.setattr(titan_like, "GROUP_TOKENS", 24)
-        monkeypatch.setattr(titan_like, "CPU_CHUNK_SCORES", 1000)
+        monkeypatch.setattr(titan, "GROUP_TOKENS", 24)
+        monkeypatch.setattr(titan, "CPU_CHUNK_SCORES", 1000)
     model, cases = encoder_for("titan-like", [10]), cases_of([9, 1, 30, 11], [10])
     expected = torch.stack([titan.Titan.forward(model, bags) for bags in cases])
     same_with_gradients(model, model.forward_batch(cases), expected)
@@ -188,8 +181,8 @@ def test_titan_like_equals_the_published_architecture(monkeypatch, bounded):
 @pytest.mark.parametrize("name", ["abmil", "agata", "titan-like"])
 @pytest.mark.parametrize(("lengths", "dense"), [([4, 4], 0), ([40, 3, 1], 0), ([3, 1, 40], 999)])
 def test_a_batch_equals_its_cases(monkeypatch, name, lengths, dense):
-    monkeypatch.setattr(packed, "DENSE_WEIGHTS", dense)
-    monkeypatch.setattr(packed, "CPU_RUN_TILES", 30)
+    monkeypatch.setattr(layers, "DENSE_WEIGHTS", dense)
+    monkeypatch.setattr(layers, "CPU_RUN_TILES", 30)
     model, cases = encoder_for(name, [5, 7]).eval(), cases_of(lengths, [5, 7])
     same_with_gradients(model, model.forward_batch(cases), torch.stack(list(map(model, cases))))
 
@@ -218,16 +211,16 @@ def bytes_kept_for_backward(compute):
 
 
 def test_titan_like_keeps_nothing_quadratic_for_the_backward_pass(monkeypatch):
-    monkeypatch.setattr(titan_like, "CPU_CHUNK_SCORES", 12 * 200 * 100)
+    monkeypatch.setattr(titan, "CPU_CHUNK_SCORES", 12 * 200 * 100)
     model, (short, long) = encoder_for("titan-like", [4]), cases_of([199, 399], [4])
     kept = [bytes_kept_for_backward(lambda bags=bags: model(bags)) for bags in (short, long)]
     assert kept[1] < 3 * kept[0]
-    monkeypatch.setattr(titan_like, "GROUP_TOKENS", 100)
+    monkeypatch.setattr(titan, "GROUP_TOKENS", 100)
     assert bytes_kept_for_backward(lambda: model(long)) < kept[1] / 100
 
 
 def test_elf_keeps_no_tiles_of_a_large_batch_for_the_backward_pass(monkeypatch):
-    monkeypatch.setattr(elf_pooling, "CPU_CHUNK_TILES", 8)
+    monkeypatch.setattr(elf_pretraining, "CPU_CHUNK_TILES", 8)
     objective = objective_for("elf-scratch", PretrainingData([8], []))
     short, long = (
         bytes_kept_for_backward(lambda n=n: objective(torch.arange(2), cases_of([n, n], [8])))
@@ -313,8 +306,8 @@ def test_other_processes_supply_negatives(monkeypatch):
     queries, keys = torch.randn(2, 6, 5)
     halves = []
     for start in (0, 3):
-        monkeypatch.setattr(contrast, "gather", lambda _, s=start: (functional.normalize(keys), s))
-        halves.append(contrast.info_nce(queries[start : start + 3], keys[start : start + 3], 0.2))
+        monkeypatch.setattr(layers, "gather", lambda _, s=start: (functional.normalize(keys), s))
+        halves.append(layers.info_nce(queries[start : start + 3], keys[start : start + 3], 0.2))
     close(sum(halves) / 2, direct_nce(queries, keys, 0.2))
 
 
@@ -345,8 +338,8 @@ def test_inputs_on_different_grids_get_their_own_views():
 @pytest.mark.parametrize("recompute", [False, True])
 def test_elf_loss_follows_its_definition(monkeypatch, widths, labelled, recompute):
     if recompute:
-        monkeypatch.setattr(elf_pooling, "CPU_CHUNK_TILES", 8)
-        monkeypatch.setattr(elf_pooling, "KEPT_CHUNKS", 0)
+        monkeypatch.setattr(elf_pretraining, "CPU_CHUNK_TILES", 8)
+        monkeypatch.setattr(elf_pretraining, "KEPT_CHUNKS", 0)
     columns = {"cancer": ["no", "yes", None, "no"], "organ": list("bcab")} if labelled else {}
     objective = objective_for("elf-scratch", PretrainingData(widths, [], columns), view_tiles=6)
     objective.predictor[3].p = 0

@@ -14,9 +14,9 @@ from made_up import feature_cohort, write_table, write_task
 from slidebench.features.bags import StoredBag
 from slidebench.training import loop
 from slidebench.training.cases import BagStore, Cases
+from slidebench.training.context import TrainContext
 from slidebench.training.loop import Trainer
 from slidebench.training.schedule import Schedule
-from slidebench.training.setting import Setting
 
 FIXED = {"kind": "fixed", "column": "split"}
 CUDA = pytest.param(
@@ -56,7 +56,7 @@ class Regression(nn.Module):
 def trainer(model, tiles=(3,) * 12, budget=10**9, snapshot=None, **schedule):
     store = BagStore([Source(tiles)], False, torch.float32, budget)
     cases = Cases(store, [(str(i),) for i in range(len(tiles))], np.array(tiles))
-    setting = Setting(torch.device("cpu"), torch.float32, 0, snapshot)
+    setting = TrainContext(torch.device("cpu"), torch.float32, 0, snapshot)
     schedule = Schedule(**{"epochs": 6, "learning_rate": 0.1} | schedule)
     return Trainer(model, cases, np.arange(len(tiles)), schedule, setting, is_additive=True)
 
@@ -232,7 +232,7 @@ def test_two_processes_train_as_one_does():
     Path("pairs.py").write_text(
         """
 import atexit, os, weakref, torch, slidebench
-from slidebench_plugins.slide_encoders.contrast import info_nce
+from slidebench_plugins.slide_encoders.layers import info_nce
 
 class Encoder(torch.nn.Linear):
     def __init__(self, widths):

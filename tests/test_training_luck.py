@@ -12,10 +12,9 @@ from scipy import stats
 
 import slidebench
 from made_up import feature_cohort
-from slidebench.cohort.training_luck import overlap
-from slidebench.report.evidence import evidence_of
-from slidebench.runner.disagreement import training_share
-from slidebench.runner.scoring import Scorer
+from slidebench.cohort.training_variance import overlap
+from slidebench.evaluation.score import Scorer, training_share
+from slidebench.results.evidence import evidence_of
 from slidebench.stats.intervals import error_dof, tail_margin
 from slidebench.stats.paired import Evidence, pair_contrasts
 from slidebench.targets.metrics import MSE
@@ -67,22 +66,22 @@ def test_cross_validation_widens_the_bootstrap_by_the_training_share(share, fact
 )
 def test_half_samples_keep_patients_whole_and_away_from_the_test(studies, kind, patients, slides):
     simulation = studies.Simulation(studies.Study(kind, patients, 60, FIXED, slides=slides), [0])
-    (question,) = simulation.design.questions
-    (whole,), halves = question.folds, question.half_samples
-    assert len({half.train.tobytes() for half in halves}) == 8
+    (target,) = simulation.design.targets
+    (whole,), halves = target.folds, target.half_samples
+    assert len({half.train_val.tobytes() for half in halves}) == 8
     for half in halves:
-        assert set(half.train) < set(whole.train) and np.array_equal(half.test, whole.test)
-        assert len(half.train) == slides * len(set(simulation.owners[half.train]))
-        assert len(half.train) / len(whole.train) == pytest.approx(0.5, abs=0.1)
-        if question.classes:
-            assert len(set(question.labels[half.train])) == question.classes
+        assert set(half.train_val) < set(whole.train_val) and np.array_equal(half.test, whole.test)
+        assert len(half.train_val) == slides * len(set(simulation.owners[half.train_val]))
+        assert len(half.train_val) / len(whole.train_val) == pytest.approx(0.5, abs=0.1)
+        if target.classes:
+            assert len(set(target.labels[half.train_val])) == target.classes
 
 
 def test_draws_overlap_by_their_share_of_the_pool(studies):
     split = {"kind": "few_shot", "column": "side", "k": [10, 39], "draws": 20}
-    (question,) = studies.Simulation(studies.Study("binary", 100, 20, split), [1]).design.questions
-    assert overlap(question.folds[:20]) == pytest.approx(0.2, abs=0.03)
-    assert {half.k for half in question.half_samples} == {39}
+    (target,) = studies.Simulation(studies.Study("binary", 100, 20, split), [1]).design.targets
+    assert overlap(target.folds[:20]) == pytest.approx(0.2, abs=0.03)
+    assert {half.k for half in target.half_samples} == {39}
 
 
 def test_the_training_share_is_what_models_of_other_patients_disagree_on(studies):
@@ -151,7 +150,7 @@ def test_a_protocol_that_cannot_fit_a_half_keeps_its_score_and_says_so():
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_a_single_draw_of_very_few_shots_still_shows_its_luck(studies, k):
     split = {"kind": "few_shot", "column": "side", "k": [k], "draws": 1}
-    (question,) = studies.Simulation(studies.Study("binary", 60, 20, split), [2]).design.questions
-    assert len({half.train.tobytes() for half in question.half_samples}) > 2
-    for half in question.half_samples:
-        assert set(question.labels[half.train]) == {0, 1} and half.train.max() < 60
+    (target,) = studies.Simulation(studies.Study("binary", 60, 20, split), [2]).design.targets
+    assert len({half.train_val.tobytes() for half in target.half_samples}) > 2
+    for half in target.half_samples:
+        assert set(target.labels[half.train_val]) == {0, 1} and half.train_val.max() < 60

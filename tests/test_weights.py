@@ -189,7 +189,7 @@ def test_elf_embeds_with_the_given_file(tmp_path, cli):
 
 
 def test_elf_brings_its_own_tiling():
-    from slidebench.runner.encoders import Resolver
+    from slidebench.evaluation.encoders import Resolver
 
     elf, ablation = Resolver(Cache()).encoders(["elf", "mean:virchow2@10x@256px"])
     assert (elf.name, len(elf.inputs)) == ("elf", 5)

@@ -9,7 +9,7 @@ from mil_epoch import usual_epoch
 from plain.pool import read_bag
 from slidebench import Bag
 from slidebench.models.build import construct
-from slidebench_plugins.slide_encoders.trained import ABMIL
+from slidebench_plugins.slide_encoders import ABMIL
 
 
 def main():

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+import shutil
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +13,8 @@ from typing import Any, Self
 
 from platformdirs import user_cache_path
 
-from slidebench.cache.notes import Notes
-from slidebench.files import hdf5_text, new_hdf5, open_hdf5, write_json
+from slidebench.cache.metadata import MetadataStore
+from slidebench.files import PARTIAL, hdf5_text, new_hdf5, open_hdf5, remove_abandoned, write_json
 
 LAYOUT = "v1"
 LABEL_FILE = "label.json"
@@ -21,7 +23,7 @@ _DAMAGED = (OSError, KeyError, TypeError, ValueError, RuntimeError)
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Namespace:
     """All that one model, or one protocol, has computed. A damaged entry counts as absent."""
 
     folder: Path
@@ -33,7 +35,7 @@ class Shelf:
     def entries(self) -> list[str]:
         return sorted(path.stem for path in self.folder.glob("*.h5"))
 
-    def facts(self, key: str) -> dict[str, Any] | None:
+    def metadata(self, key: str) -> dict[str, Any] | None:
         try:
             return dict(json.loads(hdf5_text(self.path(key), "facts")))
         except _DAMAGED:
@@ -47,12 +49,12 @@ class Shelf:
         except _DAMAGED:
             return None
 
-    def put(self, key: str, arrays: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    def put(self, key: str, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
         with _LABELLING:
             if not (self.folder / LABEL_FILE).exists():
                 write_json(self.folder / LABEL_FILE, self.label)
         with new_hdf5(self.path(key)) as file:
-            file.attrs["facts"] = json.dumps(facts)
+            file.attrs["facts"] = json.dumps(metadata)
             for name, values in arrays.items():
                 file[name] = values
 
@@ -62,18 +64,63 @@ class Cache:
         chosen = root or os.environ.get("SLIDEBENCH_CACHE") or user_cache_path("slidebench")
         self.root = Path(chosen).expanduser()
         self.folder = self.root / LAYOUT
-        self.notes = Notes(self.folder / "notes")
+        self.metadata = MetadataStore(self.folder / "notes")
         self.runs = self.folder / "runs"
         """A folder for each run that has a cluster, while it lasts."""
 
-    def shelf(self, kind: str, key: str, label: str) -> Shelf:
+    def namespace(self, kind: str, key: str, label: str) -> Namespace:
         folder = self.folder / kind / key
         with suppress(OSError):
             os.utime(folder / LABEL_FILE)  # `prune` reads this as the time of last use.
-        return Shelf(folder, label)
+        return Namespace(folder, label)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.notes.save()
+        self.metadata.save()
+
+
+# @@ What the cache holds, and removing from it.
+
+
+_DAY_S = 86_400
+_SNAPSHOT_ABANDONED_AFTER_S = 90 * _DAY_S
+_RUN_ABANDONED_AFTER_S = 30 * _DAY_S
+"""A run may wait long in a queue."""
+
+
+@dataclass(frozen=True)
+class NamespaceUsage:
+    folder: Path
+    label: str
+    entries: int
+    size: int
+    idle_days: float
+
+    @property
+    def kind(self) -> str:
+        return self.folder.parent.name
+
+
+def usage(cache: Cache) -> list[NamespaceUsage]:
+    uses = []
+    for label in cache.folder.glob(f"*/*/{LABEL_FILE}"):
+        sizes = [entry.stat().st_size for entry in label.parent.glob("*.h5")]
+        idle_days = (time.time() - label.stat().st_mtime) / _DAY_S
+        try:
+            name = str(json.loads(label.read_bytes()))
+        except ValueError:
+            name = "(unnamed)"
+        uses.append(NamespaceUsage(label.parent, name, len(sizes), sum(sizes), idle_days))
+    return sorted(uses, key=lambda use: (use.kind, use.label))
+
+
+def prune(cache: Cache, namespaces: Sequence[NamespaceUsage]) -> int:
+    """Remove these shelves and what killed runs left half written. Returns the bytes freed."""
+    freed = sum(namespace.size for namespace in namespaces)
+    for namespace in namespaces:
+        shutil.rmtree(namespace.folder)
+    freed += remove_abandoned(cache.folder.rglob(f".*{PARTIAL}"))
+    freed += remove_abandoned(cache.folder.glob("training/*.pt"), _SNAPSHOT_ABANDONED_AFTER_S)
+    return freed + remove_abandoned(cache.runs.glob("*"), _RUN_ABANDONED_AFTER_S)

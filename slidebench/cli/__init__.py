@@ -9,11 +9,10 @@ import sys
 import typer
 
 from slidebench.allocator import reuse_freed_memory
-from slidebench.cli import cache, figures, heatmap, init, leaderboard, listing, plugin, work
-from slidebench.cli.command import Command
+from slidebench.cli import cache, plugins, reports, work
+from slidebench.cli.options import Command
 from slidebench.errors import UserError
-from slidebench.progress import log
-from slidebench.report.tables import printable
+from slidebench.terminal import log, printable
 from slidebench.version import VERSION
 
 app = typer.Typer(
@@ -25,12 +24,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(init.init, work.run, leaderboard.leaderboard, figures.figures, heatmap.heatmap),
+    *(work.init, work.run, reports.leaderboard, reports.figures, reports.heatmap),
     *(work.extract, work.embed, work.pretrain, work.download),
 ):
     app.command(cls=Command)(command)
-app.command("list", cls=Command)(listing.show)
-app.add_typer(plugin.app, name="plugin")
+app.command("list", cls=Command)(plugins.show)
+app.add_typer(plugins.app, name="plugin")
 app.add_typer(cache.app, name="cache")
 
 

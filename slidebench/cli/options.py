@@ -1,12 +1,14 @@
 """Options that several commands share."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand, TyperOption
 
-from slidebench.errors import UserError
+from slidebench.errors import UserError, raise_all
 
 Cluster = Annotated[
     str | None,
@@ -71,3 +73,23 @@ def _typed(text: str) -> Any:
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, default=str))
+
+
+# @@ The class of every command.
+
+
+class Command(TyperCommand):
+    """It refuses a repeated option that takes one value, where typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        options = Counter(option for option in given if isinstance(option, TyperOption))
+        raise_all(
+            [
+                f"{option.opts[0]} takes one value, and was given {count} times. "
+                "Keep one, or run the command once for each."
+                for option, count in options.items()
+                if count > 1 and not option.multiple and not option.is_flag
+            ]
+        )
+        return super().parse_args(ctx, args)

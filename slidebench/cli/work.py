@@ -1,5 +1,6 @@
 """The commands that compute or fetch."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -19,11 +20,11 @@ from slidebench.cli.options import (
     Settings,
     WeightFiles,
     model_choices,
+    pairs,
     print_json,
 )
 from slidebench.errors import UserError, raise_all
-from slidebench.progress import log
-from slidebench.report.tables import SIMULATED, printable, table
+from slidebench.terminal import SIMULATED, log, printable, table
 
 _ENCODER = "SLIDE[:TILE[+TILE...]], such as elf or mean:resnet50."
 _TASK = "A built-in task's name, or a YAML file."
@@ -172,3 +173,42 @@ def download(
         encoders, tile_encoder or (), **model_choices(None, plugin, settings)
     )
     print(table(["model", "file"], files.items()))
+
+
+# @@ `init`.
+
+
+Many = list[str] | None
+
+
+def init(
+    table: Annotated[Path, Argument(metavar="TABLE", help="One row a slide: .csv, .tsv or .xlsx.")],
+    slides: Annotated[Path | None, Option(metavar="DIR", help="The slides' folder.")] = None,
+    target: Annotated[Many, Option(metavar="COLUMN", help="What to predict. Repeatable.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="Never overwritten.")] = Path("task.yaml"),
+    features: Annotated[Many, Option(metavar="NAME=PATH", help="Precomputed features.")] = None,
+    column: Annotated[Many, Option(metavar="ROLE=NAME", help="Such as patient=MRN.")] = None,
+    positive: Annotated[str | None, Option(metavar="VALUE", help="The positive class.")] = None,
+    mpp: Annotated[float | None, Option(metavar="UM", help="For files that state none.")] = None,
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The workbook's sheet.")] = None,
+    plugin: Plugins = None,
+    json: Json = False,
+) -> None:
+    """Write a task for your own cohort."""
+    imported = pairs(features, "--features", "NAME=PATH")
+    report = slidebench.init(
+        table,
+        slides,
+        target=target or (),
+        out=out,
+        features=imported,
+        columns=pairs(column, "--column", "ROLE=NAME"),
+        positive=positive,
+        mpp=mpp,
+        sheet=sheet,
+        plugins=plugin or (),
+    )
+    encoder = f"mean:{next(iter(imported), 'resnet50')}"
+    plugins = [word for file in plugin or () for word in ("--plugin", str(file))]
+    command = shlex.join(["slidebench", "run", "--encoder", encoder, "--task", str(out), *plugins])
+    print_json(asdict(report)) if json else print(f"{report}\nNext: {printable(command)}")

@@ -1,176 +1,146 @@
-"""Who is tested on what: a cohort's units, and each target's labels and folds."""
+"""The parts of a design."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.cohort import biomarkers
-from slidebench.cohort.folds import Splitter, absent
-from slidebench.cohort.groups import MIN_GROUP, Mask, groups_for, large_groups
-from slidebench.cohort.questions import Design, Question, Unanswerable, title_of, units_of
-from slidebench.cohort.records import Cohort
-from slidebench.cohort.samples import Genomics
-from slidebench.cohort.splits import Fold
-from slidebench.cohort.training_luck import with_training_luck
-from slidebench.cohort.values import is_known, labels_of
-from slidebench.contracts import UNKNOWN
-from slidebench.errors import UserError, some, suggest
-from slidebench.specs.targets import Target
-from slidebench.specs.task import TaskSpec
-from slidebench.targets.kinds import KINDS, TargetKind
-
-_MIN_REGRESSION_FOLD = 3
+from slidebench.cohort.folds import Fold, Indices
+from slidebench.cohort.records import Cohort, Record
+from slidebench.grouping import grouped
+from slidebench.targets.kinds import TargetKind
 
 
-def make_design(task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int) -> Design:
-    if cohort.records and all(record.cohort for record in cohort.records):
-        raise UserError(
-            f"The task '{task.name}' has only external cohorts ({some(task.table)}). Name the "
-            "table to train on `train`, or list the files without names to pool them."
+class TargetSkipped(Exception):
+    """Why a target cannot be scored. A class's name may be a stray cell's text, so only the
+    user sees `classes`."""
+
+    def __init__(self, reason: str, classes: str = "") -> None:
+        super().__init__(f"{reason} ({classes})" if classes else reason)
+        self.reason, self.classes = reason, classes
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What gets one label and one prediction."""
+
+    id: str
+    records: tuple[Record, ...]
+
+    @property
+    def patient(self) -> str:
+        return self.records[0].patient
+
+    @property
+    def slides(self) -> tuple[str, ...]:
+        return tuple(record.slide for record in self.records)
+
+    def trait(self, name: str) -> str | None:
+        """None unless its slides agree."""
+        values = {record.traits.get(name) for record in self.records} - {None}
+        return values.pop() if len(values) == 1 else None
+
+
+@dataclass(frozen=True)
+class TargetData:
+    name: str
+    kind: TargetKind
+    outputs: tuple[str, ...]
+    """The classes, the biomarkers, or the name of the one value."""
+    labels: NDArray[Any]
+    """For each unit of the design, as in `TrainingData`. A missing number is NaN."""
+    folds: list[Fold]
+    groups: dict[str, Indices] = field(default_factory=dict)
+    """The biomarkers that count, in the groups that are averaged."""
+    cohorts: dict[str, Indices] = field(default_factory=dict)
+    """Units that every fold's model predicts, beside its own test units."""
+    group: str | None = None
+    """The value of the task's `by` column."""
+    half_samples: list[Fold] = field(default_factory=list)
+    """They add to a score's error, and nothing to the score."""
+
+    @property
+    def all_folds(self) -> list[Fold]:
+        return self.folds + self.half_samples
+
+    @property
+    def title(self) -> str:
+        return title_of(self.name, self.group)
+
+    @property
+    def classes(self) -> int:
+        if self.kind.is_panel:
+            return 2
+        return len(self.outputs) if self.kind.has_classes else 0
+
+    @property
+    def portable_labels(self) -> NDArray[Any]:
+        """In bytes that are the same on every machine."""
+        if self.labels.dtype.kind == "f":
+            return np.where(np.isnan(self.labels), np.nan, self.labels).astype("<f8")
+        return self.labels.astype("<i2")
+
+    @property
+    def counted(self) -> Indices:
+        """The outputs that are scored."""
+        return np.unique(np.concatenate([*self.groups.values()] or [np.arange(len(self.outputs))]))
+
+    def tested(self, fold: Fold) -> Indices:
+        return np.concatenate([fold.test, *self.cohorts.values()])
+
+    def predicted(self, fold: Fold) -> Indices:
+        """The tested units, the cross-check and, where thresholds are needed, validation."""
+        validation = [fold.validation] if self.groups else []
+        return np.concatenate([self.tested(fold), fold.cross_check, *validation])
+
+
+def title_of(target: str, group: str | None) -> str:
+    return f"{target} in {group}" if group else target
+
+
+@dataclass(frozen=True)
+class Design:
+    units: list[Unit]
+    targets: list[TargetData] = field(default_factory=list)
+    skipped: dict[str, TargetSkipped] = field(default_factory=dict)
+    """Why a target cannot be scored, by its name."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def patients(self) -> list[str]:
+        """Each unit's."""
+        return [unit.patient for unit in self.units]
+
+    def strata(self) -> Indices:
+        names = np.array([unit.trait("stratum") or "" for unit in self.units], dtype=object)
+        return np.unique(names, return_inverse=True)[1]
+
+    def slides_of(self, patients: Collection[str] | None = None) -> dict[str, list[str]]:
+        slides: dict[str, list[str]] = defaultdict(list)
+        wanted = None if patients is None else set(patients)
+        for unit in self.units:
+            if wanted is None or unit.patient in wanted:
+                slides[unit.patient] += unit.slides
+        return slides
+
+    def population(self, cohort: str | None) -> list[str]:
+        """The patients of one of the questions' `cohorts`, or else those whom the folds test.
+        Where the folds test nobody, it is those whom they train on."""
+        parts = [q.cohorts[cohort] for q in self.targets if cohort and cohort in q.cohorts]
+        folds = [fold for target in self.targets for fold in target.folds]
+        parts = (
+            parts or [fold.test for fold in folds if len(fold.test)] or [f.train_val for f in folds]
         )
-    design = design_or_reasons(task, cohort, genomics, seed)
-    if not design.questions and not design.skipped:
-        raise UserError(
-            f"No value of '{task.by}' has {MIN_GROUP} patients or more. "
-            "`by` needs a column of groups, such as the cancer type."
-        )
-    if not design.questions:
-        reasons = some((f"'{name}': {why}" for name, why in design.skipped.items()), 10)
-        raise UserError(f"No target of the task '{task.name}' can be scored. {reasons}.")
-    return design
+        return sorted({self.units[row].patient for row in np.unique(np.concatenate(parts))})
+
+    def tested_patients(self) -> list[str]:
+        rows = {row for q in self.targets for fold in q.folds for row in q.tested(fold).tolist()}
+        return sorted({self.units[row].patient for row in rows})
 
 
-def design_or_reasons(
-    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int
-) -> Design:
-    design = Design(units_of(cohort))
-    splitter = Splitter(task, design, seed)
-    groups = large_groups(task.by, design) if task.by else None
-    for target in task.targets:
-        outputs, labels = labels_of(target, design.units, genomics)
-        for group, members in groups_for(target, groups, len(labels)):
-            try:
-                if groups is not None and not members.any():
-                    why = f"under {MIN_GROUP} patients have this value of '{task.by}'"
-                    raise Unanswerable(why, suggest(str(group), groups))
-                question = _question(target, group, outputs, labels, members, splitter)
-                design.questions.append(question)
-            except Unanswerable as reason:
-                design.skipped[title_of(target.name, group)] = reason
-    if genomics and task.asks_all_biomarkers:
-        try:
-            folds = _biomarker_folds(design, genomics, splitter)
-            design.questions.append(
-                biomarkers.biomarker_question(
-                    design, genomics, task.split, folds, task.min_positives
-                )
-            )
-        except Unanswerable as reason:
-            design.skipped[biomarkers.NAME] = reason
-    design.questions[:] = [with_training_luck(each, design) for each in design.questions]
-    return design
-
-
-def _question(
-    target: Target,
-    group: str | None,
-    outputs: tuple[str, ...],
-    labels: NDArray[Any],
-    members: Mask,
-    splitter: Splitter,
-) -> Question:
-    title, known = title_of(target.name, group), is_known(labels) & members
-    notes, internal = splitter.design.notes, known & splitter.is_internal
-    if not internal.any():
-        raise Unanswerable(
-            "only external cohorts have a label" if known.any() else "nobody has a label"
-        )
-    missing, foreign = int(members.sum() - known.sum()), 0
-    kind = KINDS[target.kind]
-    if kind.has_classes:
-        present = np.unique(labels[internal])
-        foreign = int((known & ~np.isin(labels, present)).sum())
-        known &= np.isin(labels, present)
-        outputs = tuple(outputs[index] for index in present)
-        labels = strata = np.where(known, np.searchsorted(present, labels), UNKNOWN)
-        _check_classes(kind, labels[internal], len(outputs), splitter.task.min_positives)
-        folds = splitter.folds(strata, outputs, title)
-
-        def is_scorable(rows: Any) -> bool:
-            return len(np.unique(strata[rows])) > 1
-    else:
-        labels = labels.copy()
-        labels[~known] = np.nan
-        strata, names = _strata(kind, labels, known, splitter)
-        folds = splitter.folds(strata, names, title)
-
-        def is_scorable(rows: Any) -> bool:
-            return _varies(kind, labels[rows])
-
-        if not all(is_scorable(rows) for f in folds for rows in (f.fitted, f.test) if len(rows)):
-            raise Unanswerable("a fold or side has too few different values, or no event")
-    cohorts = splitter.cohorts(known)
-    for name in [name for name, rows in cohorts.items() if not is_scorable(rows)]:
-        notes.append(f"'{title}' is not scored on {name}: too few labels.")
-        del cohorts[name]
-    if not cohorts and not len(folds[0].test):
-        raise Unanswerable("nobody with a label is on the test side")
-    if missing:
-        notes.append(f"'{title}' has no label for {missing} of {members.sum()}.")
-    if foreign:
-        notes.append(f"'{title}' leaves out {foreign} whose class only external cohorts have.")
-    question = Question(target.name, kind, outputs, labels, folds, {}, cohorts, group)
-    if kind.has_classes and not kind.has_positive:
-        notes += _untested_classes(question)
-    return question
-
-
-def _untested_classes(question: Question) -> Iterator[str]:
-    tests = {fold.test.tobytes(): fold.test for fold in question.folds if len(fold.test)}
-    places = {"test" if len(tests) == 1 else "some fold's test": [*tests.values()]}
-    for place, parts in (places | {n: [rows] for n, rows in question.cohorts.items()}).items():
-        found = [set(question.labels[rows].tolist()) for rows in parts]
-        if found and (lacking := absent(np.array([*set.intersection(*found)]), question.outputs)):
-            yield f"'{question.title}' is scored without {lacking} in {place}, which has none."
-
-
-def _check_classes(kind: TargetKind, labels: NDArray[Any], classes: int, least: int) -> None:
-    if classes < 2:
-        raise Unanswerable(f"it needs two classes and has {classes}")
-    if kind.has_positive and (positives := int((labels == 1).sum())) < least:
-        raise Unanswerable(f"it has {positives} positive(s), and `min_positives` is {least}")
-
-
-def _strata(
-    kind: TargetKind, labels: NDArray[Any], known: Mask, splitter: Splitter
-) -> tuple[NDArray[np.intp], tuple[str, ...]]:
-    """Survival folds share out the events. Those of a regression are not stratified."""
-    if (split := splitter.task.split).kind == "kfold":
-        censored = known & (labels[:, 1] == 0 if kind.has_times else False)
-        if (holders := splitter.holders(known & ~censored)) < split.folds:
-            what = "an event" if kind.has_times else "a label"
-            raise Unanswerable(
-                f"{holders} {split.group}(s) have {what}, too few for {split.folds} folds"
-            )
-        if splitter.holders(censored) >= split.folds:
-            return np.where(known, censored, UNKNOWN).astype(np.intp), ("event", "censored")
-    return np.where(known, 0, UNKNOWN).astype(np.intp), ("labelled",)
-
-
-def _varies(kind: TargetKind, labels: NDArray[Any]) -> bool:
-    if not kind.has_times:
-        return len(labels) >= _MIN_REGRESSION_FOLD and bool(np.ptp(labels))
-    times, is_event = labels[:, 0], labels[:, 1] == 1
-    return bool(is_event.any() and times[is_event].min() < times.max())
-
-
-def _biomarker_folds(design: Design, genomics: Genomics, splitter: Splitter) -> list[Fold]:
-    split, everyone = splitter.task.split, np.ones(len(design.units), bool)
-    if split.kind == "panel_shift":
-        return biomarkers.panel_shift_folds(design, genomics, split, splitter.seed)
-    if splitter.cohorts(everyone):
-        raise Unanswerable("external cohorts need each `gene` named under `targets`")
-    # No folds could be stratified by hundreds of labels at once.
-    return splitter.folds(np.zeros(len(everyone), np.intp), ("unit",), biomarkers.NAME)
+def units_of(cohort: Cohort) -> list[Unit]:
+    records = grouped(cohort.records, lambda record: record.unit)
+    return [Unit(name, tuple(records[name])) for name in sorted(records)]

@@ -13,10 +13,18 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Protocol
 
-from slidebench.cohort.id_cells import first_spellings, parted, patient_in, placeholders
-from slidebench.cohort.id_names import Named, named, names_patient, names_person
+from slidebench.cohort.id_columns import (
+    Named,
+    first_spellings,
+    named,
+    names_patient,
+    names_person,
+    parted,
+    patient_in,
+    placeholders,
+)
 from slidebench.cohort.labels import Ambiguous
-from slidebench.cohort.table import plain, words
+from slidebench.cohort.table import normalise_name, words
 from slidebench.filenames import without_suffix
 from slidebench.genomics.tcga import patient_barcode
 from slidebench.specs.task import TaskSpec
@@ -72,8 +80,8 @@ class Identified(Protocol):
 def ids_of(rows: Sequence[Mapping[str, str]], slides: str, taken: Collection[str]) -> list[Ids]:
     """The IDs in each row of one file. `taken` are the columns known to hold something else."""
     found: list[Ids] = [{} for _ in rows]
-    others, names = {plain(column) for column in taken}, [row[slides] for row in rows]
-    for column in (column for column in rows[0] if plain(column) not in others):
+    others, names = {normalise_name(column) for column in taken}, [row[slides] for row in rows]
+    for column in (column for column in rows[0] if normalise_name(column) not in others):
         cells = [row[column] for row in rows]
         if column != slides and _holds_ids(column, cells, names):
             own = list(map(patient_in, cells))
@@ -123,7 +131,7 @@ class Signs:
         def rank(column: str) -> tuple[int, int, int, bool]:
             # A row without the column takes the next, but one with an empty ID is left out.
             gaps = sum(ids.get(column) == "" for ids in rows)
-            usual = [*_USUAL_NAMES, plain(column)].index(plain(column))
+            usual = [*_USUAL_NAMES, normalise_name(column)].index(normalise_name(column))
             return gaps, counts[column] - len(cells[column]), usual, column != slides
 
         ranked = sorted(cells, key=rank)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from slidebench.cohort.table import plain
-from slidebench.errors import UserError, some, suggest
+from slidebench.cohort.table import normalise_name
+from slidebench.errors import UserError, abbreviate, suggest
 from slidebench.grouping import grouped
-from slidebench.specs.targets import Target
+from slidebench.specs.task import Target
 from slidebench.targets.kinds import KINDS
 
 _MISSING = frozenset(
@@ -37,7 +37,7 @@ class Ambiguous(UserError):
 
 @lru_cache(maxsize=2**16)
 def is_missing(text: str) -> bool:
-    bare = re.sub(" ?/ ?", "/", plain(text).strip("[]"))
+    bare = re.sub(" ?/ ?", "/", normalise_name(text).strip("[]"))
     # pandas writes NaT, whereas NAT is normal adjacent tissue.
     return text == "NaT" or bare in _MISSING or _NO_VALUE.fullmatch(bare) is not None
 
@@ -51,7 +51,7 @@ def stated(cells: Iterable[str]) -> set[str]:
 def meaning(text: str) -> str:
     """Spreadsheets and data frames write the class 1 as 1.0 or 1,0."""
     whole = _WHOLE_NUMBER.fullmatch(text)
-    return whole[1] if whole else plain(text)
+    return whole[1] if whole else normalise_name(text)
 
 
 def number(text: str) -> float | None:
@@ -152,7 +152,7 @@ def _name(spellings: list[str]) -> str:
 
 
 def _negative_then_positive(target: Target, spellings: dict[str, list[str]]) -> list[list[str]]:
-    found = some(f"'{texts[0]}'" for texts in spellings.values())
+    found = abbreviate(f"'{texts[0]}'" for texts in spellings.values())
     yes, no = _YES | _MUTANT, _NO | _WILD
     if is_plain := set(spellings) <= yes | no:
         sides = [[key for key in spellings if key in side] for side in (no, yes)]

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from slidebench.cohort.table import plain
-from slidebench.errors import UserError, raise_all, some
+from slidebench.cohort.table import normalise_name
+from slidebench.errors import UserError, abbreviate, raise_all
 from slidebench.filenames import without_suffix
 
 
@@ -22,12 +22,12 @@ class Names:
                 # A feature file may keep its slide's extension, as in a.svs.h5.
                 for form in {tail, bare, without_suffix(bare)}:
                     self._exact[form].add(name)
-                    self._any_case[plain(form)].add(name)
+                    self._any_case[normalise_name(form)].add(name)
 
     def find(self, slide_id: str) -> set[str]:
         """More loosely: in any letter case, or by the last part of an ID that is a path."""
         last = slide_id.replace("\\", "/").rpartition("/")[2]
-        found = self.exactly(slide_id) or _first(self._any_case, plain(slide_id))
+        found = self.exactly(slide_id) or _first(self._any_case, normalise_name(slide_id))
         # Only a file that lies in no folder: a/1.svs must not pass for b/1.svs.
         return found or {name for name in self.exactly(last) if "/" not in name}
 
@@ -47,7 +47,7 @@ def match(slide_ids: Sequence[str], names: Sequence[str], where: str) -> dict[st
     taken = set().union(*found.values())
     found = {slide_id: hits or index.find(slide_id) - taken for slide_id, hits in found.items()}
     clashes = [
-        f"The ID '{slide_id}' fits more than one entry in {where}: {some(sorted(hits))}. "
+        f"The ID '{slide_id}' fits more than one entry in {where}: {abbreviate(sorted(hits))}. "
         "Remove one, or write the ID with its folder or extension."
         for slide_id, hits in found.items()
         if len(hits) > 1

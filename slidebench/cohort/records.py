@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
-from slidebench.cohort.doubts import refuse_doubtful_labels
-from slidebench.cohort.id_cells import placeholders
-from slidebench.cohort.id_names import names_patient
+from slidebench.cohort.ambiguous_labels import refuse_doubtful_labels
+from slidebench.cohort.id_columns import names_patient, placeholders
 from slidebench.cohort.identity import (
     NO_SIGN,
     Signs,
@@ -17,26 +16,25 @@ from slidebench.cohort.identity import (
 )
 from slidebench.cohort.labels import is_missing, meaning, number, recoded
 from slidebench.cohort.rows import TRAITS, LabelRow, RowReader
-from slidebench.cohort.table import plain
-from slidebench.errors import UserError, some
+from slidebench.cohort.table import normalise_name
+from slidebench.errors import UserError, abbreviate
 from slidebench.grouping import grouped
-from slidebench.progress import log
-from slidebench.specs.tables import Table
-from slidebench.specs.task import WHOLE_TABLE, TaskSpec
+from slidebench.specs.task import WHOLE_TABLE, Table, TaskSpec
+from slidebench.terminal import log
 
 _OFF_SIDE = "patient is also on a side nearer to test"
 
 
-class Side(IntEnum):
+class Partition(IntEnum):
     TRAIN = 0
     VAL = 1
     TEST = 2
 
 
 SIDES = {
-    **dict.fromkeys(("train", "training", "development"), Side.TRAIN),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), Side.VAL),
-    **dict.fromkeys(("test", "testing"), Side.TEST),
+    **dict.fromkeys(("train", "training", "development"), Partition.TRAIN),
+    **dict.fromkeys(("val", "valid", "validate", "validation"), Partition.VAL),
+    **dict.fromkeys(("test", "testing"), Partition.TEST),
 }
 
 
@@ -47,10 +45,10 @@ class Record:
     unit: str
     site: str | None
     scanner: str | None
-    side: Side | None
+    partition: Partition | None
     cohort: str | None
     """The external cohort that it belongs to. Its side is then the test side."""
-    given_sides: tuple[Side | None, ...]
+    given_partitions: tuple[Partition | None, ...]
     mpp: float | None
     cells: dict[str, str]
     """Those that targets and clinical analyses read."""
@@ -60,9 +58,9 @@ class Record:
     place: str = field(compare=False)
 
     @property
-    def nearness(self) -> tuple[int, str]:
+    def precedence(self) -> tuple[int, str]:
         """To test. A patient stays only where this is highest."""
-        return self.side or Side.TRAIN, self.cohort or ""
+        return self.partition or Partition.TRAIN, self.cohort or ""
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,7 @@ def read_cohort(
     tables = {}
     for name, table in task.tables.items():
         if table.optional and (absent := [f for f in files_of(table) if not path(f).exists()]):
-            lacking = some(Path(file).name for file in absent)
+            lacking = abbreviate(Path(file).name for file in absent)
             cohort.notes.append(f"The cohort {name} is left out: {lacking} is absent.")
         else:
             tables[name] = table
@@ -139,18 +137,18 @@ def files_of(table: Table) -> list[str]:
 
 def keep_scorable(task: TaskSpec, cohort: Cohort, needs_labels: bool) -> None:
     """Leave out what the split has no place for, and units without any label."""
-    if task.has_sides:
-        if cohort.records and all(record.side is None for record in cohort.records):
+    if task.has_partitions:
+        if cohort.records and all(record.partition is None for record in cohort.records):
             raise UserError(
                 f"The split column '{task.split.column}' is empty. Fill it with train, val and "
                 "test, or write `split: {kind: kfold}`."
             )
         cohort.exclude(_off_side(cohort.records))
     if task.split.group == "site":
-        unsited = (r for r in cohort.records if r.site is None and r.side != Side.TEST)
+        unsited = (r for r in cohort.records if r.site is None and r.partition != Partition.TEST)
         cohort.exclude([Exclusion(record.slide, "no site") for record in unsited])
     if not cohort.records and cohort.excluded:
-        reasons = some(dict.fromkeys(each.reason for each in cohort.excluded))
+        reasons = abbreviate(dict.fromkeys(each.reason for each in cohort.excluded))
         raise UserError(f"No slide of '{task.name}' is left ({reasons}).")
     if needs_labels:
         refuse_doubtful_labels(task, cohort.records)
@@ -177,14 +175,14 @@ def _record(
     def cell(column: str | None) -> str | None:
         return None if column is None or is_missing(row.cells[column]) else row.cells[column]
 
-    def side_in(column: str | None) -> Side | None:
-        if (text := cell(column)) and plain(text) not in SIDES:
+    def side_in(column: str | None) -> Partition | None:
+        if (text := cell(column)) and normalise_name(text) not in SIDES:
             raise UserError(f"{row.place}: the split '{text}' must be train, val, test or empty.")
-        return SIDES[plain(text)] if text else None
+        return SIDES[normalise_name(text)] if text else None
 
     def origin(column: str | None) -> str | None:
         # `NA` is a real TCGA site code, so only an empty cell is a missing site.
-        return (column and plain(row.cells[column])) or None
+        return (column and normalise_name(row.cells[column])) or None
 
     columns, is_whole = task.columns, table == WHOLE_TABLE
     if (mpp := cell(columns.mpp)) and (number(mpp) or 0) <= 0:
@@ -197,9 +195,11 @@ def _record(
         unit=row.patient if is_by_patient else row.slide,
         site=origin(columns.site),
         scanner=origin(columns.scanner),
-        side=side_in(task.split.column) if is_whole else SIDES.get(plain(table), Side.TEST),
-        cohort=None if is_whole or plain(table) in SIDES else table,
-        given_sides=tuple(map(side_in, task.split.columns)),
+        partition=side_in(task.split.column)
+        if is_whole
+        else SIDES.get(normalise_name(table), Partition.TEST),
+        cohort=None if is_whole or normalise_name(table) in SIDES else table,
+        given_partitions=tuple(map(side_in, task.split.columns)),
         mpp=number(mpp) if mpp else task.mpp,
         cells={column: row.cells[column] for column in wanted},
         sample=row.sample,
@@ -211,22 +211,24 @@ def _record(
 def _one_of(earlier: Record, later: Record, cohort: Cohort) -> Record:
     if earlier == later:
         return earlier
-    if replace(earlier, side=later.side, cohort=later.cohort) != later or None in (
-        earlier.side,
-        later.side,
+    if replace(earlier, partition=later.partition, cohort=later.cohort) != later or None in (
+        earlier.partition,
+        later.partition,
     ):
         raise UserError(
             f"{earlier.place} and {later.place} give the slide '{later.slide}' different values. "
             "Keep one row a slide."
         )
-    dropped, kept = sorted((earlier, later), key=lambda record: record.nearness)
+    dropped, kept = sorted((earlier, later), key=lambda record: record.precedence)
     cohort.excluded.append(Exclusion(dropped.slide, _OFF_SIDE, dropped.place))
     return kept
 
 
 def _drop_placeholders(rows: list[LabelRow]) -> None:
     if unreal := placeholders(row.patient for row in rows):
-        log.warning("Taken as no patient ID: %s.", some(f"'{text}'" for text in sorted(unreal)))
+        log.warning(
+            "Taken as no patient ID: %s.", abbreviate(f"'{text}'" for text in sorted(unreal))
+        )
     for row in (row for row in rows if row.patient in unreal):
         row.patient = ""
 
@@ -242,23 +244,23 @@ def _settle_patients(task: TaskSpec, rows: list[LabelRow], signs: Signs) -> None
 
 
 def _off_side(records: list[Record]) -> list[Exclusion]:
-    nearest = {r.patient: r for r in sorted(records, key=lambda record: record.nearness)}
+    nearest = {r.patient: r for r in sorted(records, key=lambda record: record.precedence)}
     found = []
     for record in records:
         kept = nearest[record.patient]
-        if record.side is None:
+        if record.partition is None:
             found.append(Exclusion(record.slide, "not in the split"))
-        elif record.nearness != kept.nearness:
-            side = kept.cohort or Side(kept.nearness[0]).name.lower()
+        elif record.precedence != kept.precedence:
+            side = kept.cohort or Partition(kept.precedence[0]).name.lower()
             found.append(Exclusion(record.slide, _OFF_SIDE, f"{record.patient} stays in {side}"))
     return found
 
 
-def nearest_given_sides(records: list[Record], fold: int) -> dict[str, Side]:
+def resolve_given_partitions(records: list[Record], fold: int) -> dict[str, Partition]:
     """Of the sides that a given fold has for a patient, they stay on the one nearest to test."""
-    nearest: dict[str, Side] = {}
+    nearest: dict[str, Partition] = {}
     for record in records:
-        if (side := record.given_sides[fold]) is not None:
+        if (side := record.given_partitions[fold]) is not None:
             nearest[record.patient] = max(side, nearest.get(record.patient, side))
     return nearest
 

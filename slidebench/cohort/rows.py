@@ -4,18 +4,61 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from slidebench.cohort.doubts import may_time_death, refuse_early_deaths, refuse_unknown_others
-from slidebench.cohort.id_cells import patient_in
-from slidebench.cohort.id_names import named, names_patient
+from slidebench.cohort.ambiguous_labels import (
+    may_time_death,
+    refuse_early_deaths,
+    refuse_unknown_others,
+)
+from slidebench.cohort.id_columns import named, names_patient, patient_in
 from slidebench.cohort.identity import Ids, Signs, ids_of
-from slidebench.cohort.joins import Joined
 from slidebench.cohort.labels import is_missing, meaning, recoded
-from slidebench.cohort.table import Row, plain, read_table
-from slidebench.errors import UserError, some, suggest
-from slidebench.genomics.tcga import patient_barcode
-from slidebench.progress import log
-from slidebench.specs.tables import Table
-from slidebench.specs.task import TaskSpec
+from slidebench.cohort.table import Row, normalise_name, read_table
+from slidebench.errors import UserError, abbreviate, suggest
+from slidebench.filenames import without_suffix
+from slidebench.genomics.tcga import patient_barcode, sample_key
+from slidebench.specs.task import Join, Table, TaskSpec
+from slidebench.terminal import log
+
+# @@ A further file whose columns are added to a table's rows.
+
+
+_COMPARABLE: dict[str, Callable[[str], str]] = {
+    "slide": without_suffix,
+    "sample": sample_key,
+    "patient": patient_in,
+}
+
+
+class Joined:
+    def __init__(self, join: Join, path: Path, named_at: Callable[[str], str] | None) -> None:
+        self.join, self._path = join, path
+        ((self._role, key),) = join.keys.items()
+        self._rows: dict[str, Row] = {}
+        self._asked: set[str] = set()
+        rows = read_table(path, [key, *join.columns], (), join.sheet, named_at)
+        for row in (row for row in rows if _COMPARABLE[self._role](row.cells[key])):
+            earlier = self._rows.setdefault(_COMPARABLE[self._role](row.cells[key]), row)
+            if any(meaning(earlier.cells[c]) != meaning(row.cells[c]) for c in join.columns):
+                raise UserError(
+                    f"{path}: lines {earlier.line} and {row.line} give '{row.cells[key]}' "
+                    f"different values. Keep one row a {self._role}."
+                )
+
+    def cells_for(self, ids: Mapping[str, str]) -> dict[str, str]:
+        name = _COMPARABLE[self._role](ids.get(self._role, ids["slide"]))
+        self._asked.add(name)
+        row = self._rows.get(name)
+        return {column: row.cells[column] for column in self.join.columns} if row else {}
+
+    def refuse_poor_match(self) -> None:
+        asked, offered = self._asked - {""}, self._rows.keys()
+        if (matched := len(asked & offered)) * 2 < max(1, min(len(asked), len(offered))):
+            raise UserError(
+                f"Only {matched} of the table's {len(asked)} {self._role} IDs are in {self._path}. "
+                f"It has, for example, '{min(offered - asked, default='')}', and the table "
+                f"'{min(asked - offered, default='')}'."
+            )
+
 
 TRAITS = ("stratum", "cancer", "organ")
 _WIDE = 300
@@ -66,19 +109,21 @@ class RowReader:
         ids = [ids for own in files.values() for file in own for ids in file.ids]
         signs = Signs.of(ids, self._id_column(self.task.columns.slide))
         headers = [file.columns for own in files.values() for file in own]
-        partial = [c for c in signs.strong + signs.weak if any(plain(c) not in h for h in headers)]
+        partial = [
+            c for c in signs.strong + signs.weak if any(normalise_name(c) not in h for h in headers)
+        ]
         signs, chosen = replace(signs, partial=partial), signs.chosen(ids)
         return {name: self._rows(t, files[name], chosen) for name, t in tables.items()}, signs
 
     def _id_column(self, name: str) -> str:
-        return self._id_columns.setdefault(plain(name), name)
+        return self._id_columns.setdefault(normalise_name(name), name)
 
     def _file(self, table: Table, file: str) -> _File:
         task, path = self.task, self.path(file)
-        joined = {plain(column): column for join in table.join for column in join.columns}
+        joined = {normalise_name(column): column for join in table.join for column in join.columns}
         spelt = self._spellings(table)
-        spelt = {name: own and joined.get(plain(own), own) for name, own in spelt.items()}
-        own = [c for c in dict.fromkeys(spelt.values()) if c and plain(c) not in joined]
+        spelt = {name: own and joined.get(normalise_name(own), own) for name, own in spelt.items()}
+        own = [c for c in dict.fromkeys(spelt.values()) if c and normalise_name(c) not in joined]
         if (slides := spelt[task.columns.slide]) not in own:
             raise UserError(
                 f"{path} needs its own '{task.columns.slide}': not in `lacks` or a `join`."
@@ -100,7 +145,7 @@ class RowReader:
         used = [column for column in (*own, *TRAITS[1:]) if column in names]
         used += filter(may_time_death, names)
         rows = [Row(row.line, {column: row.cells[column] for column in used}) for row in rows]
-        return _File(path, spelt, rows, found, set(map(plain, names)))
+        return _File(path, spelt, rows, found, set(map(normalise_name, names)))
 
     def _rows(self, table: Table, files: Sequence[_File], chosen: Sequence[str]) -> list[LabelRow]:
         joins = [Joined(join, self.path(join.file), self.named_at) for join in table.join]
@@ -113,7 +158,11 @@ class RowReader:
             raise UserError(f"{row.place}: {row.misfit}")
         for column, new_values in table.recode.items():
             recode = recoded(new_values)
-            names = [name for name in self._spellings(table) if plain(name) == plain(column)]
+            names = [
+                name
+                for name in self._spellings(table)
+                if normalise_name(name) == normalise_name(column)
+            ]
             if set(names) & set(self.task.label_columns):
                 places = {row.cells[column]: row.place for row in reversed(rows)}
                 refuse_unknown_others(column, places, new_values, "that column's `recode`")
@@ -166,20 +215,22 @@ class RowReader:
         asked += task.label_columns
         used: list[str] = [*filter(None, asked), *table.where, *table.recode]
         changes = table.rename | dict.fromkeys(table.lacks, "")
-        for name in (name for name in changes if plain(name) not in map(plain, used)):
+        for name in (
+            name for name in changes if normalise_name(name) not in map(normalise_name, used)
+        ):
             where = f"{self.named_at(name)}: " if self.named_at else ""
             raise UserError(
                 f"{where}`rename` and `lacks` start from the task's columns, and it uses no "
                 f"'{name}'. {suggest(name, used)}"
             )
-        by_name = {plain(name): new for name, new in changes.items()}
-        return {name: by_name.get(plain(name), name) for name in used}
+        by_name = {normalise_name(name): new for name, new in changes.items()}
+        return {name: by_name.get(normalise_name(name), name) for name in used}
 
     def _where(self, rows: list[LabelRow], column: str, values: Sequence[str]) -> list[LabelRow]:
         present = {meaning(text): text for text in {row.cells[column] for row in rows}}
         kept = {meaning(value) for value in values}
         if absent := [value for value in values if meaning(value) not in present]:
-            listed = some((f"'{value}'" for value in absent), 10)
+            listed = abbreviate((f"'{value}'" for value in absent), 10)
             if kept.isdisjoint(present):
                 where = f"{self.named_at(absent[0])}: " if self.named_at else ""
                 advice = suggest(absent[0], sorted(present.values()))
@@ -193,7 +244,11 @@ class RowReader:
     def _note_patients(self, file: _File, chosen: Sequence[str], slides: str) -> None:
         column = next((c for c in chosen if any(c in ids for ids in file.ids)), slides)
         note = f"The task names no patient column; splits keep each '{column}' whole."
-        if plain(column) != plain(slides) and not self.task.genomics and note not in self.notes:
+        if (
+            normalise_name(column) != normalise_name(slides)
+            and not self.task.genomics
+            and note not in self.notes
+        ):
             self.notes.append(note)
 
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from slidebench.cohort.identity import NO_SIGN
 from slidebench.cohort.records import Cohort, Exclusion, Record
-from slidebench.contracts import UNKNOWN, Profile
 from slidebench.errors import UserError
 from slidebench.genomics.genes import current_symbol
 from slidebench.genomics.panels import panel_genes
 from slidebench.genomics.study import Study, read_study
 from slidebench.genomics.tcga import sample_key
+from slidebench.plugin.interface import UNKNOWN, Profile
 from slidebench.specs.task import TaskSpec
 
 

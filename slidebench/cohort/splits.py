@@ -1,108 +1,396 @@
-"""Folds that keep groups whole. They depend on IDs, labels and the seed, and on nothing else:
-not on the order of rows, nor on a library's random numbers."""
+"""Every train, validation and test split is made here, by `make_design`."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Indices = NDArray[np.intp]
-TUNING_FOLDS = 5
-_LONGEST_RUN = 1000
+from slidebench.cohort import panel_shift
+from slidebench.cohort.design import Design, TargetData, TargetSkipped, title_of, units_of
+from slidebench.cohort.folds import (
+    Fold,
+    Indices,
+    shuffled,
+    site_groups,
+    stratified_folds,
+    tuning_folds,
+)
+from slidebench.cohort.labels import meaning
+from slidebench.cohort.records import Cohort, Partition, resolve_given_partitions
+from slidebench.cohort.samples import Genomics
+from slidebench.cohort.training_variance import with_training_variance
+from slidebench.cohort.values import groups_of, is_known, labels_of
+from slidebench.errors import UserError, abbreviate, suggest
+from slidebench.plugin.interface import UNKNOWN
+from slidebench.specs.task import Target, TaskSpec
+from slidebench.targets.kinds import KINDS, TargetKind
+
+# @@ A target's folds under each kind of split.
 
 
-@dataclass(frozen=True)
-class Fold:
-    train: Indices
-    """Training and validation units."""
-    test: Indices
-    tuning: list[tuple[Indices, Indices]]
-    """(fit, validate), as positions in `train`."""
-    pretrain: Indices
-    """The units that pretraining may see."""
-    refit: bool = True
-    """Whether validation units may be fitted on, once they have chosen the settings."""
-    k: int | None = None
-    given_validation: int = 0
-    """How many of `train` the split itself set aside for validation."""
-    cross_check: Indices = field(default_factory=lambda: np.empty(0, np.intp))
-    """Training units that the next fold tests. Their predictions are never scored."""
-    half_sample: int = 0
-    """From 1, where this trains on half of another fold's patients."""
+Classes = tuple[str, ...]
 
-    @property
-    def validation(self) -> Indices:
-        return self.train[self.tuning[0][1]]
-
-    @property
-    def fitted(self) -> Indices:
-        return self.train if self.refit else self.train[self.tuning[0][0]]
+_NO_SIDE, _EXTERNAL = -1, 3
+_TEST_PARTS = 20
 
 
-def shuffled(names: Sequence[str], seed: int | str) -> Indices:
-    lots = [hashlib.sha256(f"{seed}:{name}".encode()).digest() for name in names]
-    return np.array(sorted(range(len(names)), key=lots.__getitem__), np.intp)
+def absent(labels: Indices, classes: Classes) -> str:
+    present = set(labels.tolist())
+    return abbreviate(f"'{name}'" for index, name in enumerate(classes) if index not in present)
 
 
-def stratified_folds(
-    labels: Indices, groups: Sequence[str], folds: int, seed: int | str
-) -> Indices:
-    """Each unit's fold. Groups go, weightiest first, to the fold with least of their classes."""
-    places = {name: place for place, name in enumerate(dict.fromkeys(groups))}
-    group_of = np.array([places[name] for name in groups], np.intp)
-    counts = np.zeros((len(places), labels.max() + 1))
-    np.add.at(counts, (group_of, labels), 1)
-    shares = counts / np.maximum(counts.sum(axis=0), 1)
-    order = shuffled(list(places), seed)
-    order = order[np.lexsort((shares.argmax(axis=1)[order], -shares.max(axis=1)[order]))]
-    starts_run = np.asarray(np.diff(counts[order], axis=0, prepend=-1).any(axis=1))
-    starts_run[::_LONGEST_RUN] = True
-    loads, sizes = np.zeros((folds, counts.shape[1])), np.zeros(folds)
-    fold_of, each = np.empty(len(places), np.intp), np.arange(folds)
-    # Among like groups a fold's claims to one more only weaken, so one sort deals them all.
-    for run in np.split(order, np.flatnonzero(starts_run)[1:]):
-        added = np.empty((folds, len(run) + 1, counts.shape[1]))
-        added[:, 0], added[:, 1:] = loads, shares[run[0]]
-        later_loads = added.cumsum(axis=1)
-        later_sizes = sizes[:, None] + counts[run[0]].sum() * np.arange(len(run) + 1)
-        crowding = (later_loads * shares[run[0]]).sum(axis=2)
-        claims = np.lexsort((later_sizes.ravel(), crowding.ravel()))[: len(run)]
-        fold_of[run] = claims // (len(run) + 1)
-        taken = np.bincount(fold_of[run], minlength=folds)
-        loads, sizes = later_loads[each, taken], later_sizes[each, taken]
-    return fold_of[group_of]
+class Splitter:
+    def __init__(self, task: TaskSpec, design: Design, seed: int) -> None:
+        self.task, self.design, self.seed = task, design, seed
+        firsts = [unit.records[0] for unit in design.units]
+        self._patients = np.array([record.patient for record in firsts], object)
+        self._cohorts = np.array([record.cohort for record in firsts], object)
+        self._sides = np.array(
+            [_EXTERNAL if r.cohort else r.partition or Partition.TRAIN for r in firsts]
+        )
+        self.is_internal: NDArray[np.bool_] = self._sides != _EXTERNAL
+
+    def folds(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
+        """For a continuous target, `labels` are only strata."""
+        match self.task.split.kind:
+            case "fixed":
+                return [self._fixed(labels, classes, self._sides)]
+            case "given":
+                return [*self._given(labels, classes)]
+            case "few_shot":
+                return self._few_shot(labels, classes, title)
+        repeats = range(self.task.split.repeats)
+        seeds = [f"{self.seed}:repeat {each}" if each else self.seed for each in repeats]
+        return [fold for seed in seeds for fold in self._kfold(labels, classes, seed)]
+
+    def cohorts(self, known: NDArray[np.bool_]) -> dict[str, Indices]:
+        """Whom every fold's model predicts."""
+        members = {name: self._cohorts == name for name in self.task.table if name != "test"}
+        if self.task.split.kind == "kfold":
+            members = {"test": self._sides == Partition.TEST} | members
+        return {name: np.flatnonzero(own & known) for name, own in members.items() if own.any()}
+
+    def holders(self, members: NDArray[np.bool_]) -> int:
+        """How many of the groups that cross-validation keeps whole have such a unit."""
+        return len(set(self._groupings[0][members & (self._sides < Partition.TEST)]))
+
+    @cached_property
+    def _groupings(self) -> list[NDArray[np.object_]]:
+        if self.task.split.group != "site":
+            return [self._patients]
+        records = (
+            r for unit in self.design.units for r in unit.records if r.partition != Partition.TEST
+        )
+        sites = site_groups([(record.patient, str(record.site)) for record in records])
+        return [np.array([sites.get(name) for name in self._patients], object), self._patients]
+
+    def _kfold(self, labels: Indices, classes: Classes, seed: int | str) -> list[Fold]:
+        split, groupings = self.task.split, self._groupings
+        known = np.flatnonzero((labels != UNKNOWN) & (self._sides < Partition.TEST))
+        for index, name in enumerate(classes):
+            if (holders := self.holders(labels == index)) < split.folds:
+                raise TargetSkipped(
+                    f"a class is in {holders} {split.group}(s), too few for {split.folds} folds. "
+                    "Lower `folds`, or empty that class's cells",
+                    f"'{name}'",
+                )
+        fold_of = stratified_folds(labels[known], groupings[0][known].tolist(), split.folds, seed)
+        folds = []
+        for fold in range(split.folds):
+            train, test = known[fold_of != fold], known[fold_of == fold]
+            if lacking := absent(labels[test], classes):
+                why = f"fold {fold + 1} would test none of a class. Lower `folds`"
+                raise TargetSkipped(why, lacking)
+            inner = tuning_folds(labels[train], [g[train].tolist() for g in groupings], seed)
+            folds.append(Fold(train, test, inner, pretrain=train))
+        return folds
+
+    def _fixed(self, labels: Indices, classes: Classes, sides: Indices) -> Fold:
+        known = labels != UNKNOWN
+        train = np.flatnonzero(known & np.isin(sides, [Partition.TRAIN, Partition.VAL]))
+        test = np.flatnonzero(known & (sides == Partition.TEST))
+        fit, validate = (
+            np.flatnonzero(sides[train] == side) for side in (Partition.TRAIN, Partition.VAL)
+        )
+        if lacking := absent(labels[train[fit]], classes):
+            raise TargetSkipped("the train split lacks a class", lacking)
+        if lone := absent(
+            np.flatnonzero(np.bincount(labels[known & self.is_internal]) > 1), classes
+        ):
+            raise TargetSkipped("a class has one member. Empty its cell", lone)
+        least, is_expected = min(2, len(classes)), len(test) or _EXTERNAL not in sides
+        if is_expected and len(set(labels[test].tolist())) < least:
+            raise TargetSkipped("the test split is empty or has one class")
+        offered = np.flatnonzero(sides == Partition.TRAIN)
+        if len(set(labels[train[validate]].tolist())) >= least:
+            return Fold(train, test, [(fit, validate)], offered, given_validation=len(validate))
+        return Fold(train, test, self._inner(labels, train), offered)
+
+    def _given(self, labels: Indices, classes: Classes) -> Iterator[Fold]:
+        for column, sides in zip(self.task.split.columns, self._given_partitions, strict=True):
+            try:
+                yield self._fixed(labels, classes, sides)
+            except TargetSkipped as why:
+                raise TargetSkipped(f"under '{column}', {why.reason}", why.classes) from None
+
+    def _inner(self, labels: Indices, train: Indices) -> list[tuple[Indices, Indices]]:
+        return tuning_folds(labels[train], [self._patients[train].tolist()], self.seed)
+
+    @cached_property
+    def _given_partitions(self) -> list[Indices]:
+        units, found, moved = self.design.units, [], set()
+        records = [record for unit in units for record in unit.records]
+        for fold in range(len(self.task.split.columns)):
+            nearest, sides = resolve_given_partitions(records, fold), np.full(len(units), _NO_SIDE)
+            for row, unit in enumerate(units):
+                for side in {record.given_partitions[fold] for record in unit.records} - {None}:
+                    if side == nearest[unit.patient]:
+                        sides[row] = side
+                    else:
+                        moved.add(unit.patient)
+            found.append(sides)
+        if moved:
+            note = (
+                f"{len(moved)} patient(s) on two sides of a fold stay on the one nearest to test."
+            )
+            self.design.notes.append(note)
+        return found
+
+    def _few_shot(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
+        """k units of each class. Within a draw, a larger k adds to a smaller."""
+        split = self.task.split
+        sides = self._sides if self.task.has_partitions else self._held_out(labels)
+        whole = self._fixed(labels, classes, sides)
+        validation = whole.validation if whole.given_validation else whole.train_val[:0]
+        pool = np.flatnonzero((labels != UNKNOWN) & (sides == Partition.TRAIN))
+        fewest = np.bincount(labels[pool]).min()
+        why = f"its smallest class has {fewest} to train on"
+        if too_large := [k for k in split.k if k > fewest]:
+            if len(too_large) == len(split.k):
+                raise TargetSkipped(f"{why}, and k is {abbreviate(split.k)}")
+            self.design.notes.append(
+                f"'{title}': k = {abbreviate(too_large)} is left out, as {why}."
+            )
+        names = [self.design.units[row].id for row in pool]
+        orders = [pool[shuffled(names, f"{self.seed}:draw {d}")] for d in range(split.draws)]
+        folds = []
+        for k in sorted(set(split.k) - set(too_large)):
+            for order in orders:
+                fit = np.sort(
+                    np.concatenate([order[labels[order] == c][:k] for c in range(len(classes))])
+                )
+                train = np.concatenate([fit, validation])
+                pair = np.arange(len(fit)), np.arange(len(fit), len(train))
+                tuning = [pair] if len(validation) else self._inner(labels, fit)
+                is_refit = not len(validation)
+                folds.append(
+                    Fold(train, whole.test, tuning, whole.pretrain, is_refit, k, len(validation))
+                )
+        return folds
+
+    def _held_out(self, labels: Indices) -> Indices:
+        known, share = np.flatnonzero(labels != UNKNOWN), self.task.split.test
+        share = share if share < 1 else share / len(known)
+        part = stratified_folds(
+            labels[known], self._patients[known].tolist(), _TEST_PARTS, self.seed
+        )
+        # Spread over the parts, since a small class fills only neighbouring ones.
+        is_test = np.floor((part + 1) * share) > np.floor(part * share)
+        sides = np.full(len(labels), _NO_SIDE)
+        sides[known] = np.where(is_test, Partition.TEST, Partition.TRAIN)
+        return sides
 
 
-def tuning_folds(
-    labels: Indices, groupings: Sequence[Sequence[str]], seed: int | str
-) -> list[tuple[Indices, Indices]]:
-    """Inner folds under the first grouping, and with as many folds, as lets every class be
-    fitted and validated. With too few patients for that there are none."""
-    for groups in groupings:
-        for folds in range(TUNING_FOLDS, 1, -1):
-            fold_of = stratified_folds(labels, groups, folds, seed)
-            if len(np.unique(labels * folds + fold_of)) == (labels.max() + 1) * folds:
-                return [
-                    (np.flatnonzero(fold_of != f), np.flatnonzero(fold_of == f))
-                    for f in range(folds)
-                ]
-    return []
+# @@ The groups of a task's `by` column, within which its targets are fitted.
 
 
-def site_groups(patient_sites: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """Each patient's group of sites. A patient seen at two sites ties them together."""
-    joined_to: dict[str, str] = {}
+Mask = NDArray[np.bool_]
 
-    def root(site: str) -> str:
-        while site in joined_to:
-            site = joined_to[site]
-        return site
+MIN_GROUP = 5
+"""Patients. Fewer give no score, and so rare a value may be a stray cell's text."""
 
-    home: dict[str, str] = {}
-    for patient, site in patient_sites:
-        first, second = sorted((root(home.setdefault(patient, site)), root(site)))
-        if first != second:
-            joined_to[second] = first
-    return {patient: root(site) for patient, site in home.items()}
+
+def large_groups(column: str, design: Design) -> dict[str, Mask]:
+    patients = np.array([unit.patient for unit in design.units], object)
+    groups = {
+        name: members
+        for name, members in groups_of(column, design.units).items()
+        if len(set(patients[members])) >= MIN_GROUP
+    }
+    if left := len(patients) - sum(members.sum() for members in groups.values()):
+        design.notes.append(
+            f"{left} of {len(patients)} are in no group: their '{column}' is missing, or under "
+            f"{MIN_GROUP} patients have it."
+        )
+    return groups
+
+
+def groups_for(
+    target: Target, groups: dict[str, Mask] | None, units: int
+) -> Iterator[tuple[str | None, Mask]]:
+    if groups is None:
+        yield None, np.ones(units, bool)
+        return
+    by_meaning = {meaning(name): members for name, members in groups.items()}
+    for name in {meaning(name): name for name in target.within}.values() or groups:
+        yield name, by_meaning.get(meaning(name), np.zeros(units, bool))
+
+
+# @@ Who is tested on what: a cohort's units, and each target's labels and folds.
+
+
+_MIN_REGRESSION_FOLD = 3
+
+
+def make_design(task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int) -> Design:
+    if cohort.records and all(record.cohort for record in cohort.records):
+        raise UserError(
+            f"The task '{task.name}' has only external cohorts ({abbreviate(task.table)}). Name the "
+            "table to train on `train`, or list the files without names to pool them."
+        )
+    design = design_or_reasons(task, cohort, genomics, seed)
+    if not design.targets and not design.skipped:
+        raise UserError(
+            f"No value of '{task.by}' has {MIN_GROUP} patients or more. "
+            "`by` needs a column of groups, such as the cancer type."
+        )
+    if not design.targets:
+        reasons = abbreviate((f"'{name}': {why}" for name, why in design.skipped.items()), 10)
+        raise UserError(f"No target of the task '{task.name}' can be scored. {reasons}.")
+    return design
+
+
+def design_or_reasons(
+    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int
+) -> Design:
+    design = Design(units_of(cohort))
+    splitter = Splitter(task, design, seed)
+    groups = large_groups(task.by, design) if task.by else None
+    for target in task.targets:
+        outputs, labels = labels_of(target, design.units, genomics)
+        for group, members in groups_for(target, groups, len(labels)):
+            try:
+                if groups is not None and not members.any():
+                    why = f"under {MIN_GROUP} patients have this value of '{task.by}'"
+                    raise TargetSkipped(why, suggest(str(group), groups))
+                target_data = _target_data(target, group, outputs, labels, members, splitter)
+                design.targets.append(target_data)
+            except TargetSkipped as reason:
+                design.skipped[title_of(target.name, group)] = reason
+    if genomics and task.asks_all_biomarkers:
+        try:
+            folds = _biomarker_folds(design, genomics, splitter)
+            design.targets.append(
+                panel_shift.biomarker_target(
+                    design, genomics, task.split, folds, task.min_positives
+                )
+            )
+        except TargetSkipped as reason:
+            design.skipped[panel_shift.NAME] = reason
+    design.targets[:] = [with_training_variance(each, design) for each in design.targets]
+    return design
+
+
+def _target_data(
+    target: Target,
+    group: str | None,
+    outputs: tuple[str, ...],
+    labels: NDArray[Any],
+    members: Mask,
+    splitter: Splitter,
+) -> TargetData:
+    title, known = title_of(target.name, group), is_known(labels) & members
+    notes, internal = splitter.design.notes, known & splitter.is_internal
+    if not internal.any():
+        raise TargetSkipped(
+            "only external cohorts have a label" if known.any() else "nobody has a label"
+        )
+    missing, foreign = int(members.sum() - known.sum()), 0
+    kind = KINDS[target.kind]
+    if kind.has_classes:
+        present = np.unique(labels[internal])
+        foreign = int((known & ~np.isin(labels, present)).sum())
+        known &= np.isin(labels, present)
+        outputs = tuple(outputs[index] for index in present)
+        labels = strata = np.where(known, np.searchsorted(present, labels), UNKNOWN)
+        _check_classes(kind, labels[internal], len(outputs), splitter.task.min_positives)
+        folds = splitter.folds(strata, outputs, title)
+
+        def is_scorable(rows: Any) -> bool:
+            return len(np.unique(strata[rows])) > 1
+    else:
+        labels = labels.copy()
+        labels[~known] = np.nan
+        strata, names = _strata(kind, labels, known, splitter)
+        folds = splitter.folds(strata, names, title)
+
+        def is_scorable(rows: Any) -> bool:
+            return _varies(kind, labels[rows])
+
+        if not all(is_scorable(rows) for f in folds for rows in (f.train, f.test) if len(rows)):
+            raise TargetSkipped("a fold or side has too few different values, or no event")
+    cohorts = splitter.cohorts(known)
+    for name in [name for name, rows in cohorts.items() if not is_scorable(rows)]:
+        notes.append(f"'{title}' is not scored on {name}: too few labels.")
+        del cohorts[name]
+    if not cohorts and not len(folds[0].test):
+        raise TargetSkipped("nobody with a label is on the test side")
+    if missing:
+        notes.append(f"'{title}' has no label for {missing} of {members.sum()}.")
+    if foreign:
+        notes.append(f"'{title}' leaves out {foreign} whose class only external cohorts have.")
+    target_data = TargetData(target.name, kind, outputs, labels, folds, {}, cohorts, group)
+    if kind.has_classes and not kind.has_positive:
+        notes += _untested_classes(target_data)
+    return target_data
+
+
+def _untested_classes(target: TargetData) -> Iterator[str]:
+    tests = {fold.test.tobytes(): fold.test for fold in target.folds if len(fold.test)}
+    places = {"test" if len(tests) == 1 else "some fold's test": [*tests.values()]}
+    for place, parts in (places | {n: [rows] for n, rows in target.cohorts.items()}).items():
+        found = [set(target.labels[rows].tolist()) for rows in parts]
+        if found and (lacking := absent(np.array([*set.intersection(*found)]), target.outputs)):
+            yield f"'{target.title}' is scored without {lacking} in {place}, which has none."
+
+
+def _check_classes(kind: TargetKind, labels: NDArray[Any], classes: int, least: int) -> None:
+    if classes < 2:
+        raise TargetSkipped(f"it needs two classes and has {classes}")
+    if kind.has_positive and (positives := int((labels == 1).sum())) < least:
+        raise TargetSkipped(f"it has {positives} positive(s), and `min_positives` is {least}")
+
+
+def _strata(
+    kind: TargetKind, labels: NDArray[Any], known: Mask, splitter: Splitter
+) -> tuple[NDArray[np.intp], tuple[str, ...]]:
+    """Survival folds share out the events. Those of a regression are not stratified."""
+    if (split := splitter.task.split).kind == "kfold":
+        censored = known & (labels[:, 1] == 0 if kind.has_times else False)
+        if (holders := splitter.holders(known & ~censored)) < split.folds:
+            what = "an event" if kind.has_times else "a label"
+            raise TargetSkipped(
+                f"{holders} {split.group}(s) have {what}, too few for {split.folds} folds"
+            )
+        if splitter.holders(censored) >= split.folds:
+            return np.where(known, censored, UNKNOWN).astype(np.intp), ("event", "censored")
+    return np.where(known, 0, UNKNOWN).astype(np.intp), ("labelled",)
+
+
+def _varies(kind: TargetKind, labels: NDArray[Any]) -> bool:
+    if not kind.has_times:
+        return len(labels) >= _MIN_REGRESSION_FOLD and bool(np.ptp(labels))
+    times, is_event = labels[:, 0], labels[:, 1] == 1
+    return bool(is_event.any() and times[is_event].min() < times.max())
+
+
+def _biomarker_folds(design: Design, genomics: Genomics, splitter: Splitter) -> list[Fold]:
+    split, everyone = splitter.task.split, np.ones(len(design.units), bool)
+    if split.kind == "panel_shift":
+        return panel_shift.panel_shift_folds(design, genomics, split, splitter.seed)
+    if splitter.cohorts(everyone):
+        raise TargetSkipped("external cohorts need each `gene` named under `targets`")
+    # No folds could be stratified by hundreds of labels at once.
+    return splitter.folds(np.zeros(len(everyone), np.intp), ("unit",), panel_shift.NAME)

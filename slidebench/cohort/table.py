@@ -10,12 +10,68 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, time
 from itertools import islice
 from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
 
-from slidebench.cohort.workbook import Line, sheets, visible
-from slidebench.errors import UserError, raise_all, some, suggest
-from slidebench.specs.text_file import read_text
+from slidebench.errors import UserError, abbreviate, raise_all, suggest
+from slidebench.files import read_text
+
+# @@ An .xlsx workbook's cells, as the text that Excel shows.
+
+
+Line = tuple[int, list[str]]
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ParseError, ValueError)
+_LITERAL = re.compile(r'"[^"]*"|\\.')
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+
+
+def visible(text: str) -> str:
+    """Without the marks of no width that come with text pasted from a web page or a record."""
+    return _INVISIBLE.sub("", text)
+
+
+def sheets(path: Path, only: str | None, max_bytes: int) -> dict[str, Iterator[Line]]:
+    import openpyxl
+
+    damaged = UserError(f"{path} is damaged, has a password, or is not an .xlsx workbook.")
+
+    def lines(sheet: Any) -> Iterator[Line]:
+        sheet.reset_dimensions()  # Some programs state a smaller range than they fill.
+        try:
+            yield from enumerate(([_shown(cell) for cell in row] for row in sheet.rows), 1)
+        except _DAMAGE as error:
+            raise damaged from error
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > max_bytes:
+                raise UserError(f"{path} unpacks to over {max_bytes // 10**6} MB, the limit.")
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except _DAMAGE as error:
+        raise damaged from error
+    chosen = [s for s in book.worksheets if not only or s.title.strip().lower() == only.lower()]
+    if only and not chosen:
+        raise UserError(f"{path} has no sheet '{only}'. {suggest(only, book.sheetnames)}")
+    return {sheet.title: lines(sheet) for sheet in chosen}
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if type(value) not in (int, float):
+        return "" if value is None else visible(str(value)).strip()
+    style = _LITERAL.sub("", cell.number_format)
+    if "%" in style:
+        return f"{value * 100:.15g}%"
+    if value % 1 == 0:  # An ID such as 007 may be the number 7 in the format 000.
+        return str(int(value)).zfill(len(style) if set(style) == {"0"} else 0)
+    return str(value)
+
 
 MAX_BYTES = 500_000_000
 MAX_ROWS = 2_000_000
@@ -30,7 +86,7 @@ class Row:
     cells: dict[str, str]
 
 
-def plain(text: str) -> str:
+def normalise_name(text: str) -> str:
     """The form in which two spellings of a name compare equal."""
     return " ".join(unicodedata.normalize("NFC", text).split()).casefold()
 
@@ -50,11 +106,11 @@ def read_table(
     """The header is the first row that names `columns`. That also settles the separator.
     With None for `optional`, every other column with a name of its own is read too.
     `also` picks further columns, by their name and the first row."""
-    wanted = {plain(column) for column in columns}
+    wanted = {normalise_name(column) for column in columns}
     candidates = []
     for name, lines in readings(path, sheet).items():
         top = list(islice(lines, HEADER_WITHIN))
-        fits = [(len(wanted & set(map(plain, cells))), len(cells)) for _, cells in top]
+        fits = [(len(wanted & set(map(normalise_name, cells))), len(cells)) for _, cells in top]
         if fits:
             at = max(range(len(top)), key=lambda i: (fits[i][0], 0 if fits[i][0] else fits[i][1]))
             candidates.append((fits[at], name, top[at][1], top[at + 1 :], lines))
@@ -62,12 +118,18 @@ def read_table(
         raise UserError(f"The table {path} is empty.")
     complete = [name for fit, name, *_ in candidates if fit[0] == len(wanted)]
     if is_workbook(path) and len(complete) > 1:
-        raise UserError(f"{path}: the sheets {some(complete)} all fit. Name one with `sheet:`.")
+        raise UserError(
+            f"{path}: the sheets {abbreviate(complete)} all fit. Name one with `sheet:`."
+        )
     _, _, header, first, rest = max(candidates, key=lambda candidate: candidate[0])
-    present = Counter(map(plain, header))
+    present = Counter(map(normalise_name, header))
     if optional is None:
-        optional = [n for n in header if n and present[plain(n)] == 1 and plain(n) not in wanted]
-    found = [*columns, *(column for column in optional if plain(column) in present)]
+        optional = [
+            n
+            for n in header
+            if n and present[normalise_name(n)] == 1 and normalise_name(n) not in wanted
+        ]
+    found = [*columns, *(column for column in optional if normalise_name(column) in present)]
     places = _places(path, header, found, named_at)
     if also:
         # A repeated name is numbered as pandas does it.
@@ -107,7 +169,7 @@ def _places(
     places, problems = {}, []
     for column in columns:
         found = [i for i, name in enumerate(header) if name == column] or [
-            i for i, name in enumerate(header) if plain(name) == plain(column)
+            i for i, name in enumerate(header) if normalise_name(name) == normalise_name(column)
         ]
         if not found:
             where = f"{named_at(column)}: " if named_at else ""
@@ -146,7 +208,7 @@ def _unpacked(path: Path) -> bytes:
                 names = [n for n in archive.namelist() if n.rpartition("/")[2][:1] not in ("", ".")]
                 if len(names) != 1 or is_workbook(Path(names[0])):
                     raise UserError(
-                        f"{path} holds {some(names) or 'nothing'}, not one table of text. "
+                        f"{path} holds {abbreviate(names) or 'nothing'}, not one table of text. "
                         "Unpack it, and name the table in it."
                     )
                 with archive.open(names[0]) as member:

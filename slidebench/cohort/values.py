@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from slidebench.cohort.design import Unit
 from slidebench.cohort.labels import (
     Ambiguous,
     find_classes,
@@ -15,11 +16,10 @@ from slidebench.cohort.labels import (
     recoded,
     stated,
 )
-from slidebench.cohort.questions import Unit
 from slidebench.cohort.samples import Genomics
-from slidebench.contracts import UNKNOWN
-from slidebench.errors import UserError, some
-from slidebench.specs.targets import FollowUp, Target
+from slidebench.errors import UserError, abbreviate
+from slidebench.plugin.interface import UNKNOWN
+from slidebench.specs.task import FollowUp, Target
 from slidebench.targets.kinds import KINDS
 
 Value = TypeVar("Value")
@@ -118,7 +118,7 @@ def _agreed(
         found = {read(record.cells[column]): record for record in unit.records}
         found.pop(None, None)
         if len(found) > 1:
-            cells = some(f"'{r.cells[column]}' in {r.place}" for r in found.values())
+            cells = abbreviate(f"'{r.cells[column]}' in {r.place}" for r in found.values())
             raise UserError(
                 f"The patient '{unit.id}' has different values of '{column}' ({cells}). "
                 "If the value belongs to the slide, set `unit: slide` in the task."

@@ -1,24 +1,24 @@
 """Extraction. Reader processes supply chunks of tiles, this process fills batches with them across
 slides and runs the models, and threads write the slides that are done."""
 
+import gc
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from slidebench.errors import SlideError
-from slidebench.extraction.loaded_models import LoadedModels
+from slidebench.errors import SlideError, UserError
 from slidebench.extraction.precision import load_tile_model
 from slidebench.extraction.readers import MAX_READERS, ReaderPool, reader_pool
 from slidebench.extraction.runners import Features, Timed, runner_for
-from slidebench.extraction.sample import sample_tiles
-from slidebench.extraction.slide_job import SlideJob
+from slidebench.extraction.slide_job import SlideJob, sample_tiles
 from slidebench.extraction.summary import ExtractionSummary
 from slidebench.extraction.supply import Chunk, TileSupply
 from slidebench.extraction.tile_model import TileModel
@@ -27,7 +27,66 @@ from slidebench.features.mode import Mode
 from slidebench.grouping import grouped
 from slidebench.models import device as devices
 from slidebench.parallel import core_count, result_of, thread_pool
-from slidebench.progress import log, progress
+from slidebench.terminal import log, progress
+
+# @@ The tile encoders that one device holds.
+
+
+Load = Callable[[Extracted], TileModel]
+
+# Float32 weights while a model is checked, and room to work in.
+_BYTES_A_PARAMETER = 6
+
+
+class LoadedModels:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._models: dict[tuple[str, str | None], TileModel] = {}
+
+    def __contains__(self, source: Extracted) -> bool:
+        return _key(source) in self._models
+
+    def __getitem__(self, source: Extracted) -> TileModel:
+        return self._models[_key(source)]
+
+    def those_that_fit(
+        self, sources: Sequence[Extracted], load: Load
+    ) -> dict[Extracted, TileModel]:
+        """At least one. Models that `sources` do not need make room for those that they do."""
+        for source in (source for source in sources if source not in self):
+            loaded = self._try(source, load)
+            if not loaded and self.keep_only(sources):
+                loaded = self._try(source, load)
+            if not loaded and not self._models:
+                raise UserError(f"{source.name} does not fit {devices.describe(self.device)}.")
+        return {source: self[source] for source in sources if source in self}
+
+    def keep_only(self, sources: Iterable[Extracted]) -> bool:
+        """Returns whether that freed anything."""
+        others = self._models.keys() - {_key(source) for source in sources}
+        for key in others:
+            del self._models[key]
+        if others and self.device.type != "cpu":
+            gc.collect()  # Traced and compiled modules refer to themselves.
+        return bool(others)
+
+    def _try(self, source: Extracted, load: Load) -> bool:
+        needed = (source.model.spec.parameters or 0) * _BYTES_A_PARAMETER
+        if self._models and needed > devices.free_bytes(self.device):
+            return False
+        try:
+            self._models[_key(source)] = load(source)
+            return True
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        gc.collect()  # Or what was built of it may keep the room that the other models need.
+        return False
+
+
+def _key(source: Extracted) -> tuple[str, str | None]:
+    return source.namespace.folder.name, source.precision
+
 
 _WRITERS = 4
 _MAX_UNWRITTEN_SLIDES = 16
@@ -54,7 +113,7 @@ class Extractor:
         with devices.torch_threads(1), devices.true_float32(), pooling as pool:
             for group in grouped(sources, lambda source: source.tiling).values():
                 # Sources that keep different columns of one model's output share its entries.
-                waiting = list({s.shelf.folder: s for s in reversed(group)}.values())
+                waiting = list({s.namespace.folder: s for s in reversed(group)}.values())
                 while waiting := [s for s in waiting if any(map(s.lacks, slides))]:
                     done = self._pass(waiting, group, slides, pool, summary)
                     waiting = [source for source in waiting if source not in done]

@@ -13,8 +13,8 @@ from slidebench.extraction.slide_job import SlideJob
 from slidebench.features.extracted import Extracted
 from slidebench.models.build import build_empty
 from slidebench.models.device import half_types
+from slidebench.plugin.specs import TileEncoderSpec
 from slidebench.slides.known import each_slide
-from slidebench.specs.plugins import TileEncoderSpec
 
 SAMPLED_SLIDES = 12
 # Networks reach about this share of a large matrix product's rate.
@@ -22,7 +22,7 @@ _EFFICIENCY = 0.5
 
 
 def count_tiles(source: Extracted, slides: Sequence[str]) -> tuple[int, int]:
-    """All their tiles, and those that the cache has under no other rule. Exact for ready-cut tiles
+    """All their tiles, and those that the cache has under no other rule. Exact for pre-tiled images
     and for a few slides. Otherwise scaled up from a sample by file size, which follows the amount
     of tissue."""
 
@@ -35,10 +35,10 @@ def count_tiles(source: Extracted, slides: Sequence[str]) -> tuple[int, int]:
         job.find_reusable({source: source.precision})
         return tiles, len(job.to_read)
 
-    sizes, ready_cut = {}, 0
+    sizes, pretiled = {}, 0
     for slide in slides:
         if (file := source.slides[slide].file) and file.is_tile_folder:
-            ready_cut += len(file.files)
+            pretiled += len(file.files)
         elif file:
             sizes[slide] = sum(part.stat().st_size for part in file.files)
     by_size = sorted(sizes, key=sizes.__getitem__)
@@ -48,7 +48,7 @@ def count_tiles(source: Extracted, slides: Sequence[str]) -> tuple[int, int]:
         counted, _ = each_slide("Sampling slides", sample, count)
     scale = sum(sizes.values()) / max(1, sum(sizes[slide] for slide in sample))
     tiles, new = (round(scale * sum(each[i] for each in counted.values())) for i in (0, 1))
-    return ready_cut + tiles, ready_cut + new
+    return pretiled + tiles, pretiled + new
 
 
 def seconds_a_tile(spec: TileEncoderSpec, device: torch.device, exact: bool) -> float | None:

@@ -6,21 +6,21 @@ from contextlib import suppress
 from functools import partial
 
 from slidebench.cache.keys import files_digest
-from slidebench.cache.notes import Notes
-from slidebench.errors import SlideError, some
+from slidebench.cache.metadata import MetadataStore
+from slidebench.errors import SlideError, abbreviate
 from slidebench.extraction.readers import MAX_READERS, Reader, ReaderPool, reader_pool
 from slidebench.features.extracted import Extracted
 from slidebench.parallel import core_count
-from slidebench.progress import log
 from slidebench.slides.discover import SlideFile
 from slidebench.slides.known import KnownSlide, each_slide
 from slidebench.slides.resolution import is_believable
+from slidebench.terminal import log
 
 
 def read_headers(
     files: Mapping[str, SlideFile],
     stated_mpp: Mapping[str, float | None],
-    notes: Notes,
+    metadata_store: MetadataStore,
     override_mpp: bool = False,
 ) -> tuple[dict[str, KnownSlide], dict[str, SlideError]]:
     def know(name: str) -> KnownSlide:
@@ -29,10 +29,10 @@ def read_headers(
         if not file.is_tile_folder:
             read = partial(readers.call, name, _header_of, file)
             topic = f"headers{file.reader_key}"
-            resolution, known.reading = notes.about_files(topic, file.files, read)
+            resolution, known.reading = metadata_store.about_files(topic, file.files, read)
             if not (override_mpp and known.stated_mpp):
                 known.resolution = tuple(resolution) or None
-        known.digest = notes.known_digest(file.files)
+        known.digest = metadata_store.known_digest(file.files)
         return known
 
     with reader_pool() as readers:
@@ -48,7 +48,7 @@ def read_headers(
         log.warning(
             "These state another resolution than you did, and keep it: %s. If theirs is wrong, add "
             "`override_mpp: true` to the task, or --override-mpp to `extract`.",
-            some(overruled),
+            abbreviate(overruled),
         )
     return known, failed
 
@@ -60,34 +60,38 @@ def _header_of(file: SlideFile) -> tuple[list[float], str]:
         return list(slide.mpp or ()), slide.reading
 
 
-def fingerprint(name: str, slide: KnownSlide, notes: Notes, reader: Reader | ReaderPool) -> None:
+def fingerprint(
+    name: str, slide: KnownSlide, metadata_store: MetadataStore, reader: Reader | ReaderPool
+) -> None:
     """Reads a new or changed slide from end to end, once."""
     if slide.digest is None and slide.file:
         read = partial(reader.call, name, files_digest, slide.file.files)
-        slide.digest = notes.about_files("digests", slide.file.files, read)
+        slide.digest = metadata_store.about_files("digests", slide.file.files, read)
 
 
-def fingerprint_all(slides: Mapping[str, KnownSlide], notes: Notes) -> dict[str, SlideError]:
+def fingerprint_all(
+    slides: Mapping[str, KnownSlide], metadata_store: MetadataStore
+) -> dict[str, SlideError]:
     unread = [name for name, slide in slides.items() if slide.digest is None]
     with reader_pool() as readers:
 
         def read(name: str) -> None:
-            fingerprint(name, slides[name], notes, readers)
+            fingerprint(name, slides[name], metadata_store, readers)
 
         return each_slide("Fingerprinting slides", unread, read, MAX_READERS)[1]
 
 
 def fingerprint_while_cached(
-    slides: Mapping[str, KnownSlide], sources: Sequence[Extracted], notes: Notes
+    slides: Mapping[str, KnownSlide], sources: Sequence[Extracted], metadata_store: MetadataStore
 ) -> dict[str, SlideError]:
     """Slides that have only moved need no model, or need it in the precision of their cached tiles.
     Once a new one is found, the others are left to be fingerprinted while it encodes."""
     unread = [name for name, slide in slides.items() if slide.digest is None]
     failed: dict[str, SlideError] = {}
     count = core_count()
-    while unread and all(source.shelf.folder.is_dir() for source in sources):
+    while unread and all(source.namespace.folder.is_dir() for source in sources):
         names, unread = unread[:count], unread[count:]
-        failed |= fingerprint_all({name: slides[name] for name in names}, notes)
+        failed |= fingerprint_all({name: slides[name] for name in names}, metadata_store)
         pairs = ((source, name) for source in sources for name in names if name not in failed)
         if any(source.lacks(name) and not source.reusable(name) for source, name in pairs):
             break

@@ -14,19 +14,24 @@ import torch
 from torch import Tensor, fx, nn
 
 from slidebench.errors import UserError
-from slidebench.extraction.compiling import compile_blocks, repeated_blocks
 from slidebench.extraction.fusion import fuse, is_convolutional
 from slidebench.extraction.int8 import in_int8, suits_int8
-from slidebench.extraction.resize import resize
-from slidebench.extraction.runners import DeviceRunner, Features
-from slidebench.extraction.sample import SampledTile
-from slidebench.extraction.tile_model import TileModel
+from slidebench.extraction.runners import DeviceRunner, Features, resize
+from slidebench.extraction.slide_job import SampledTile
+from slidebench.extraction.tile_model import TileModel, compile_blocks, repeated_blocks
 from slidebench.features.mode import Cosine, Mode
-from slidebench.models.accuracy import CLOSE, PROMISED, agrees, cosines, drawn_tiles
-from slidebench.models.device import half_types, is_out_of_memory
+from slidebench.models.device import (
+    CLOSE,
+    PROMISED,
+    agrees,
+    cosines,
+    drawn_tiles,
+    half_types,
+    is_out_of_memory,
+)
 from slidebench.models.model import Model
-from slidebench.progress import log
-from slidebench.specs.plugins import TileEncoderSpec
+from slidebench.plugin.specs import TileEncoderSpec
+from slidebench.terminal import log
 
 _DRAWN_TILES = 8
 

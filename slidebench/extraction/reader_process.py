@@ -17,20 +17,20 @@ from numpy.typing import NDArray
 
 from slidebench.errors import SlideError
 from slidebench.parallel import on_stop_checks, stop_if_unwanted
+from slidebench.plugin.specs import Tiling
 from slidebench.slides.blocks import Pixels
 from slidebench.slides.formats import open_slide
 from slidebench.slides.known import KnownSlide
 from slidebench.slides.overview import read_overview
 from slidebench.slides.preview import compact
 from slidebench.slides.tiles import (
-    MAX_READY_CUT_PX,
+    MAX_PRETILED_PX,
     Decoding,
     FolderTiles,
     GridTiles,
     Tiles,
     resize_with_pillow,
 )
-from slidebench.specs.plugins import Tiling
 
 _REPORT_EVERY_S = 0.25
 
@@ -40,7 +40,7 @@ _tiles: Tiles | None = None
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a slide's tiles are. Ready-cut tiles have only an order."""
+    """Where a slide's tiles are. Pre-tiled images have only an order."""
 
     order: NDArray[np.intp]
     """The tiles' indices, in the order that is quickest to read."""
@@ -115,7 +115,7 @@ def open_tiles(
     if _tiles is not None:
         _tiles.close()
     _tiles = None
-    if slide.is_ready_cut:
+    if slide.is_pretiled:
         _tiles = FolderTiles(slide.file.files)
         return Layout(np.arange(_tiles.count))
     path, reader = slide.file.files[0], slide.file.reader
@@ -137,7 +137,7 @@ def read_tile(index: int, decoding: Decoding) -> Pixels | None:
     assert _tiles is not None
     stop_if_unwanted()
     pixels = _tiles.read(index, decoding)
-    if pixels is not None and _tiles.px and len(pixels) > MAX_READY_CUT_PX:
+    if pixels is not None and _tiles.px and len(pixels) > MAX_PRETILED_PX:
         return resize_with_pillow(pixels, _tiles.px, "bicubic")
     return pixels
 

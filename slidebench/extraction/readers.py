@@ -19,9 +19,9 @@ from threading import Lock
 from time import monotonic
 from typing import Any, TypeVar, cast
 
-from slidebench.errors import SlideError, UserError, some
+from slidebench.errors import SlideError, UserError, abbreviate
 from slidebench.parallel import CORES, child_environment, count_in, stop_if_unwanted
-from slidebench.progress import log
+from slidebench.terminal import log
 
 Found = TypeVar("Found")
 
@@ -140,7 +140,7 @@ class Reader:
         if len(self._hung_slides) >= _MAX_HUNG_SLIDES:
             # Waiting out each slide of a cohort would take weeks.
             raise UserError(
-                f"Reads of {some(sorted(self._hung_slides))} have never returned, so their storage "
+                f"Reads of {abbreviate(sorted(self._hung_slides))} have never returned, so their storage "
                 "seems to be down. Run again when it is back; finished work is kept."
             )
         raise SlideError(

@@ -1,8 +1,9 @@
 """One slide on its way through extraction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from math import ceil, log2
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,14 +11,60 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slidebench.errors import SlideError
-from slidebench.extraction.reader_process import Layout, open_tiles
-from slidebench.extraction.readers import Reader
-from slidebench.extraction.reuse import Reuse
+from slidebench.extraction.reader_process import Layout, open_tiles, read_tile
+from slidebench.extraction.readers import Reader, ReaderPool
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
+from slidebench.grouping import grouped
+from slidebench.parallel import core_count, map_ahead, thread_pool
+from slidebench.plugin.specs import Tiling
 from slidebench.slides.known import KnownSlide
 from slidebench.slides.tiles import Decoding
-from slidebench.specs.plugins import Tiling
+
+# @@ Features that the cache already holds for some of a slide's tiles. The grid does not depend on how
+# tissue is found. So after a change of the tissue rule, or with a new mask, most tiles are in an
+# earlier entry of the same slide.
+
+
+@dataclass(frozen=True)
+class Reuse:
+    source: Extracted
+    entry: str
+    rows: NDArray[np.intp]
+    """For each of the slide's tiles, its row in the entry, or -1 if it has to be encoded."""
+
+    @classmethod
+    def find(
+        cls,
+        source: Extracted,
+        slide: str,
+        coords: NDArray[np.int64],
+        precision: str,
+        decoding: Decoding,
+    ) -> Self | None:
+        """One bag never holds two precisions, nor scaled tiles beside others."""
+        for entry, stored in source.reusable(slide).items():
+            same_pixels = (stored["decoding"] == Decoding.SCALED) == (decoding == Decoding.SCALED)
+            if stored["precision"] != precision or not same_pixels:
+                continue
+            if arrays := source.namespace.arrays(entry, "coords"):
+                row_at = {(x, y): row for row, (x, y) in enumerate(arrays["coords"].tolist())}
+                rows = [row_at.get((x, y), -1) for x, y in coords.tolist()]
+                return cls(source, entry, np.array(rows, np.intp))
+        return None
+
+    @property
+    def is_cached(self) -> NDArray[np.bool_]:
+        return self.rows >= 0
+
+    def complete(self, bag: NDArray[np.floating] | None) -> NDArray[np.floating]:
+        """`bag` has a row for each tile, and None means that no tile had to be encoded."""
+        if (arrays := self.source.namespace.arrays(self.entry, "features")) is None:
+            self.source.namespace.path(self.entry).unlink(missing_ok=True)
+            raise SlideError("cached features went missing", "run again to redo them")
+        cached: NDArray[np.floating] = arrays["features"][self.rows]
+        return cached if bag is None else np.where(self.is_cached[:, None], cached, bag)
+
 
 _MAX_LOST_SHARE = 0.25
 
@@ -73,7 +120,7 @@ class SlideJob:
     @property
     def px(self) -> int | None:
         """The size that tiles are brought to before a model's own resizing."""
-        return None if self.slide.is_ready_cut else self.tiling.px
+        return None if self.slide.is_pretiled else self.tiling.px
 
     @property
     def decoding(self) -> Decoding:
@@ -135,3 +182,62 @@ def _rounded(features: NDArray[np.float32], peaks: NDArray[np.float32]) -> NDArr
     fits = (peaks > 0.01) & (peaks < 60_000)
     half = torch.from_numpy(features).half().numpy()  # NumPy's own cast is many times slower.
     return half if fits.all() else np.where(fits[:, None], half, features)
+
+
+# @@ A few tiles from all over a cohort, on which to measure what a faster arithmetic changes.
+
+
+_SLIDES = 8
+_TILES = 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+@dataclass(frozen=True)
+class SampledTile:
+    reference: Tensor
+    decoded: Tensor
+    """As the run decodes it. Both are batches of one tile."""
+    px: int | None
+
+
+def sample_tiles(jobs: Sequence[SlideJob], pool: ReaderPool) -> list[SampledTile]:
+    # Formats and resolutions are decoded in different ways, so each gets its share.
+    kinds = grouped(jobs, _kind_of).values()
+    count = ceil(_SLIDES / len(kinds))
+    chosen = [kind[place] for kind in kinds for place in spread(count, len(kind))]
+
+    def from_slide(job: SlideJob) -> list[SampledTile]:
+        try:
+            return _read(job, pool, ceil(_TILES / len(chosen)))
+        except SlideError as error:
+            # A slide that hangs is not waited for twice. A final error needs its fingerprint.
+            job.error = None if error.is_final else error.bare()
+            return []
+
+    with thread_pool(core_count()) as threads:
+        return [tile for tiles in map_ahead(threads, from_slide, chosen, _SLIDES) for tile in tiles]
+
+
+def _kind_of(job: SlideJob) -> tuple[str, int] | None:
+    if job.slide.is_pretiled or job.slide.file is None:
+        return None
+    return job.slide.file.files[0].suffix.lower(), round(log2(job.slide.mpp))
+
+
+def _read(job: SlideJob, pool: ReaderPool, count: int) -> list[SampledTile]:
+    tiles = []
+    with pool.borrow() as reader:
+        for index in spread(count, len(job.open(reader).order)):
+            reference = reader.call(job.name, read_tile, index, Decoding.REFERENCE)
+            decoded = reader.call(job.name, read_tile, index, job.decoding)
+            if reference is not None and decoded is not None:
+                pair = torch.tensor(reference[None]), torch.tensor(decoded[None])
+                tiles.append(SampledTile(*pair, job.px))
+    return tiles
+
+
+def spread(count: int, total: int) -> list[int]:
+    """At equal steps, all could fall in one column of a rectangle of tissue."""
+    steps = np.arange(min(count, total))
+    places = (steps + (0.5 + steps * _GOLDEN_RATIO) % 1) * total / max(len(steps), 1)
+    return sorted(set(places.astype(int).tolist()))

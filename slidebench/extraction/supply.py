@@ -156,7 +156,7 @@ class TileSupply:
         if share.is_open:
             job.open(reader)
             return
-        fingerprint(job.name, job.slide, self._sources[0].cache.notes, reader)
+        fingerprint(job.name, job.slide, self._sources[0].cache.metadata, reader)
         job.sources = [source for source in self._sources if source.lacks(job.name)]
         job.to_read = job.open(reader).order.tolist() if job.sources else []
         if job.to_read and any(source.reusable(job.name) for source in job.sources):

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cache.keys import key_of
-from slidebench.cache.store import Cache, Shelf
-from slidebench.cohort.questions import Unit
+from slidebench.cache.store import Cache, Namespace
+from slidebench.cohort.design import Unit
 from slidebench.errors import UserError
-from slidebench.features.bags import BagFacts, BagSource, views_of
+from slidebench.features.bags import BagMetadata, BagSource, views_of
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, thread_pool
-from slidebench.progress import log, progress
-from slidebench.registry.code import load_code
-from slidebench.registry.tracking import refuse_untracked
-from slidebench.specs.plugins import SlideEncoderSpec
+from slidebench.plugin.code import load_code
+from slidebench.plugin.specs import SlideEncoderSpec
+from slidebench.plugin.tracking import refuse_untracked
+from slidebench.terminal import log, progress
 
 Vectors = dict[str, NDArray[np.float32]]
 
@@ -32,21 +32,21 @@ class Inputs:
     """An encoder's tile features for a list of units."""
 
     sources: Sequence[BagSource]
-    facts: Sequence[Mapping[str, BagFacts]]
+    metadata: Sequence[Mapping[str, BagMetadata]]
     units: Sequence[Unit]
 
     @cached_property
     def widths(self) -> list[int]:
-        return [facts[self.units[0].slides[0]].width for facts in self.facts]
+        return [metadata[self.units[0].slides[0]].width for metadata in self.metadata]
 
     @cached_property
     def tiles(self) -> list[int]:
-        return [sum(self.facts[0][slide].tiles for slide in unit.slides) for unit in self.units]
+        return [sum(self.metadata[0][slide].tiles for slide in unit.slides) for unit in self.units]
 
     @cached_property
     def keys(self) -> list[str]:
         return [
-            key_of([[facts[slide].key for facts in self.facts] for slide in unit.slides])
+            key_of([[metadata[slide].key for metadata in self.metadata] for slide in unit.slides])
             for unit in self.units
         ]
 
@@ -65,7 +65,7 @@ def embed_units(
     """All in one precision: one in which the cache has them all, or else the device's."""
     state, wanted = model.key(inputs.widths), set(inputs.keys)
     for precision in _precisions(exact):
-        vectors = _read_packs(_shelf(cache, model, state_in(precision, state)), wanted)
+        vectors = _read_packs(_namespace(cache, model, state_in(precision, state)), wanted)
         if len(vectors) == len(wanted):
             break
     else:
@@ -90,9 +90,9 @@ def embed_rows(
     """Fills the cache for these units. The precision follows from all of `inputs`."""
     precision, embed = _embedder(model, inputs, device_name, exact)
     # The key is taken now, since a download may bring other weights than the cache remembered.
-    shelf = _shelf(cache, model, state_in(precision, model.key(inputs.widths)))
+    namespace = _namespace(cache, model, state_in(precision, model.key(inputs.widths)))
     units = {inputs.keys[row]: inputs.units[row] for row in rows}
-    vectors = _read_packs(shelf, set(units))
+    vectors = _read_packs(namespace, set(units))
     todo = {key: unit for key, unit in units.items() if key not in vectors}
     pack: Vectors = {}
     saved_at = monotonic()
@@ -106,10 +106,10 @@ def embed_rows(
                 pack[key] = vectors[key] = vector
                 advance(1)
                 if monotonic() - saved_at > _SAVE_EVERY_S:
-                    _write_pack(shelf, pack)
+                    _write_pack(namespace, pack)
                     pack, saved_at = {}, monotonic()
     finally:
-        _write_pack(shelf, pack)
+        _write_pack(namespace, pack)
     return precision, vectors
 
 
@@ -154,29 +154,29 @@ def unembedded(
     """The rows of the units that the cache has in no precision. With `in_one`, those that may have
     to be embedded before it has them all in one."""
     state, wanted = model.key(inputs.widths), set(inputs.keys)
-    shelves = [_shelf(cache, model, state_in(name, state)) for name in _precisions(exact)]
-    kept = [set(_read_packs(shelf, wanted)) for shelf in shelves]
+    namespaces = [_namespace(cache, model, state_in(name, state)) for name in _precisions(exact)]
+    kept = [set(_read_packs(namespace, wanted)) for namespace in namespaces]
     done = set.intersection(*kept) if in_one and wanted not in kept else set.union(*kept)
     return [row for row, key in enumerate(inputs.keys) if key not in done]
 
 
-def _shelf(cache: Cache, model: Model[SlideEncoderSpec], state: str) -> Shelf:
-    return cache.shelf("embeddings", state, model.spec.name)
+def _namespace(cache: Cache, model: Model[SlideEncoderSpec], state: str) -> Namespace:
+    return cache.namespace("embeddings", state, model.spec.name)
 
 
-def _write_pack(shelf: Shelf, pack: Vectors) -> None:
+def _write_pack(namespace: Namespace, pack: Vectors) -> None:
     """Many units to a file: a file each would cost more to open than a mean does to compute."""
     if pack:
         arrays = {"keys": np.array(list(pack), "S"), "embeddings": np.stack(list(pack.values()))}
-        shelf.put(key_of(list(pack)), arrays, {"units": len(pack)})
+        namespace.put(key_of(list(pack)), arrays, {"units": len(pack)})
 
 
-def _read_packs(shelf: Shelf, wanted: set[str]) -> Vectors:
+def _read_packs(namespace: Namespace, wanted: set[str]) -> Vectors:
     vectors = {}
-    for entry in shelf.entries():
-        index = shelf.arrays(entry, "keys")
+    for entry in namespace.entries():
+        index = namespace.arrays(entry, "keys")
         keys = index["keys"].astype(str).tolist() if index else []
-        if not wanted.isdisjoint(keys) and (pack := shelf.arrays(entry, "embeddings")):
+        if not wanted.isdisjoint(keys) and (pack := namespace.arrays(entry, "embeddings")):
             rows = zip(keys, pack["embeddings"], strict=True)
             vectors.update({key: row for key, row in rows if key in wanted})
     return vectors

@@ -7,19 +7,19 @@ import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.features.extracted import Extracted
-from slidebench.features.foreign_files import KEY_ATTRIBUTE, TISSUE_RULE_ATTRIBUTE
+from slidebench.features.formats import KEY_ATTRIBUTE, TISSUE_RULE_ATTRIBUTE
 from slidebench.files import new_hdf5, open_hdf5, write_bytes
 from slidebench.slides.preview import draw_grid
 
 
 def export_slide(source: Extracted, slide: str, path: Path) -> None:
-    facts = source.facts(slide)
-    if path.exists() and _key_in(path) == facts.key:
+    metadata = source.metadata(slide)
+    if path.exists() and _key_in(path) == metadata.key:
         return
     bag, stored = source.load(slide), source.stored(slide) or {}
     shared = {"name": slide, "savetodir": path.parent.name}
     with new_hdf5(path) as file:
-        file.attrs.update({KEY_ATTRIBUTE: facts.key, "lost_tiles": facts.lost_tiles})
+        file.attrs.update({KEY_ATTRIBUTE: metadata.key, "lost_tiles": metadata.lost_tiles})
         file.attrs.update({name: stored[name] for name in ("precision", "decoding")})
         file["features"] = bag.features.astype(np.float32, copy=False)
         file["features"].attrs.update(shared | {"encoder": source.name})
@@ -37,7 +37,7 @@ def export_thumbnail(source: Extracted, slide: str, path: Path) -> None:
 def thumbnail(source: Extracted, slide: str, draw: Callable[..., bytes]) -> bytes | None:
     """The cached overview as a JPEG, with the tiles that `draw` has put on it."""
     entry, geometry = source.entry(slide), source.geometry(slide)
-    if stored := source.shelf.arrays(entry, "overview", *(["coords"] if geometry else [])):
+    if stored := source.namespace.arrays(entry, "overview", *(["coords"] if geometry else [])):
         return draw(stored["overview"].tobytes(), stored.get("coords", ()), geometry)
     return None
 

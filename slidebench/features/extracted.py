@@ -11,14 +11,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from slidebench.cache.keys import key_of
-from slidebench.cache.store import Cache, Shelf
+from slidebench.cache.store import Cache, Namespace
 from slidebench.errors import SlideError, UserError
-from slidebench.features.bags import BagFacts, StoredBag
+from slidebench.features.bags import BagMetadata, StoredBag
 from slidebench.features.mode import Mode
 from slidebench.models.model import Model
-from slidebench.registry.tracking import refuse_untracked
+from slidebench.plugin.specs import TileEncoderSpec
+from slidebench.plugin.tracking import refuse_untracked
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide
-from slidebench.specs.plugins import TileEncoderSpec
 
 ENTRY_FORMAT = 3
 """Since the second, entries are named by their precision too, so that runs never replace each
@@ -55,20 +55,24 @@ class Extracted:
         """By the stem of their names."""
 
     @cached_property
-    def shelf(self) -> Shelf:
+    def namespace(self) -> Namespace:
         label = self.model.spec.name + ("" if self.mode == Mode.DEFAULT else f" ({self.mode})")
         # The first two modes have been keyed by a flag since the first release.
         mode = {Mode.EXACT: True, Mode.DEFAULT: False}.get(self.mode, self.mode)
-        return self.cache.shelf("features", key_of(self.model.key(), mode), label)
+        return self.cache.namespace("features", key_of(self.model.key(), mode), label)
 
     def rekey(self) -> None:
         """A download may bring other weights than the cache remembered."""
-        if self.model.checkpoint and self.__dict__.pop("shelf", None) != self.shelf:
+        if self.model.checkpoint and self.__dict__.pop("namespace", None) != self.namespace:
             self._found.clear()
 
     def key(self, slide: str) -> str:
         """Stands for the slide's features, so that nothing computed from others is reused."""
-        parts = [self.shelf.folder.name, self._stem(self.slides[slide]), self.model.spec.columns]
+        parts = [
+            self.namespace.folder.name,
+            self._stem(self.slides[slide]),
+            self.model.spec.columns,
+        ]
         arithmetic = self.arithmetic(slide)
         return key_of(*parts, arithmetic) if arithmetic else key_of(*parts)
 
@@ -107,7 +111,7 @@ class Extracted:
         """Entries that hold another choice of tiles from the same grid, by name."""
         known = self.slides[slide]
         found: dict[str, Metadata] = {}
-        for rule in () if known.is_ready_cut else (TISSUE_RULE, FIRST_TISSUE_RULE):
+        for rule in () if known.is_pretiled else (TISSUE_RULE, FIRST_TISSUE_RULE):
             if (other := replace(known, tissue_rule=rule, mask=None)) != known:
                 found |= self._entries(other)
         return {name: e for name, e in found.items() if "shape" in e and not self.is_lossy(e)}
@@ -128,48 +132,50 @@ class Extracted:
         made = {stored.get("precision"), stored.get("decoding")}
         return self.mode != Mode.FAST and bool(made & _LOSSY)
 
-    def put(self, slide: str, arrays: Mapping[str, NDArray[Any]], facts: Mapping[str, Any]) -> None:
+    def put(
+        self, slide: str, arrays: Mapping[str, NDArray[Any]], metadata: Mapping[str, Any]
+    ) -> None:
         stem, entries = self._stem(self.slides[slide]), self._entries(self.slides[slide])
-        entry = f"{stem}-{facts['precision']}"
+        entry = f"{stem}-{metadata['precision']}"
         lossy = [name for name, found in entries.items() if self.is_lossy(found)]
-        about = {"format": ENTRY_FORMAT, "shape": arrays["features"].shape, **facts}
+        about = {"format": ENTRY_FORMAT, "shape": arrays["features"].shape, **metadata}
         refuse_untracked(self.model.spec)
-        self.shelf.put(entry, arrays, about)
+        self.namespace.put(entry, arrays, about)
         for name in set(lossy) - {entry}:
-            self.shelf.path(name).unlink(missing_ok=True)
+            self.namespace.path(name).unlink(missing_ok=True)
         self._found.pop(stem, None)
         if self.on_stored:
             self.on_stored(slide)
 
     def put_empty(self, slide: str, why: SlideError, arrays: Mapping[str, NDArray[Any]]) -> None:
         about = {"reason": why.reason, "detail": why.detail}
-        self.shelf.put(self._stem(self.slides[slide]), arrays, about)
+        self.namespace.put(self._stem(self.slides[slide]), arrays, about)
 
-    def facts(self, slide: str) -> BagFacts:
+    def metadata(self, slide: str) -> BagMetadata:
         if slide in self.failures or (stored := self.stored(slide)) is None:
             raise self.failures.get(slide) or self._why_absent(slide)
         if "reason" in stored:
             raise SlideError(stored["reason"], stored["detail"])
         tiles, width = stored["shape"]
         kept = len(range(width)[self._columns])
-        return BagFacts(self.key(slide), tiles, kept, "geometry" in stored, stored["lost_tiles"])
+        return BagMetadata(self.key(slide), tiles, kept, "geometry" in stored, stored["lost_tiles"])
 
     def note_rate(self, tiles: int, rate: float, device: str | None) -> None:
         """Keeps the longest measurement, for results that come from the cache."""
         if tiles > (self.rate() or {"tiles": 0})["tiles"]:
             noted = {"tiles": tiles, "rate": rate, "device": device}
-            self.cache.notes.put("rates", self.shelf.folder.name, noted)
+            self.cache.metadata.put("rates", self.namespace.folder.name, noted)
 
     def rate(self) -> dict[str, Any] | None:
-        noted: dict[str, Any] | None = self.cache.notes.get("rates", self.shelf.folder.name)
+        noted: dict[str, Any] | None = self.cache.metadata.get("rates", self.namespace.folder.name)
         return noted
 
     def geometry(self, slide: str) -> dict[str, Any]:
         return dict((self.stored(slide) or {}).get("geometry", {}))
 
     def load(self, slide: str) -> StoredBag:
-        if (arrays := self.shelf.arrays(self.entry(slide))) is None:
-            self.shelf.path(self.entry(slide)).unlink(missing_ok=True)
+        if (arrays := self.namespace.arrays(self.entry(slide))) is None:
+            self.namespace.path(self.entry(slide)).unlink(missing_ok=True)
             raise UserError(
                 f"The cached features of '{slide}' went missing. Run again to redo them."
             )
@@ -189,7 +195,7 @@ class Extracted:
         return SlideError("neither slide nor features are here")
 
     def _stem(self, known: KnownSlide) -> str:
-        if known.is_ready_cut:
+        if known.is_pretiled:
             return key_of(known.digest)
         parts = [known.digest, known.mpp, self.tiling.px, self.tiling.mpp, known.tissue_rule]
         # What the first release did not have stays out where it is unused, so that its keys hold.
@@ -219,12 +225,12 @@ class Extracted:
 
     def _read_metadata(self, entry: str) -> Any:
         # Most of the names that are tried do not exist, and a Path takes longer than the look.
-        if not os.access(f"{self.shelf.folder}/{entry}.h5", os.F_OK):
+        if not os.access(f"{self.namespace.folder}/{entry}.h5", os.F_OK):
             return None
-        topic, read = f"facts-{self.shelf.folder.name}", partial(self.shelf.facts, entry)
+        topic, read = f"facts-{self.namespace.folder.name}", partial(self.namespace.metadata, entry)
         # Remembered, because opening a cohort's files takes minutes.
         with suppress(OSError):
-            return self.cache.notes.about_files(topic, [self.shelf.path(entry)], read)
+            return self.cache.metadata.about_files(topic, [self.namespace.path(entry)], read)
         return None
 
     @property

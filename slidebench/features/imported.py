@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from slidebench.cache.keys import digest_of, key_of
-from slidebench.cache.notes import Notes
-from slidebench.errors import UserError, some
-from slidebench.features.bags import BagFacts, StoredBag
-from slidebench.features.foreign_files import checked, is_from_extract, read_bag, tile_microns
-from slidebench.features.plausibility import BagValues, summarise
+from slidebench.cache.metadata import MetadataStore
+from slidebench.errors import UserError, abbreviate
+from slidebench.features.bags import BagMetadata, BagValues, StoredBag, summarise
+from slidebench.features.formats import checked, is_from_extract, read_bag, tile_microns
 from slidebench.filenames import FEATURE_SUFFIXES, walk
-from slidebench.models.unpacking import check_archive
+from slidebench.files import check_archive
 
 _TOPIC = "bag-facts"
 """Earlier releases noted less, as `bags`. Their files are read once more."""
@@ -38,23 +37,23 @@ class Imported(ABC):
         """None where positions are level-0 pixels."""
         return None
 
-    def facts(self, slide: str) -> BagFacts:
-        return _facts_of(self.load(slide))
+    def metadata(self, slide: str) -> BagMetadata:
+        return _metadata_of(self.load(slide))
 
 
-def _facts_of(bag: StoredBag) -> BagFacts:
+def _metadata_of(bag: StoredBag) -> BagMetadata:
     coords = None if bag.coords is None else digest_of(bag.coords.tobytes())
     layout = [bag.features.shape, bag.features.dtype.str, coords, bag.tile_size]
     tiles, width = bag.features.shape
     key = key_of(digest_of(np.ascontiguousarray(bag.features).data), layout)
     has_coords, values = bag.tile_size is not None, summarise(bag.features)
-    return BagFacts(key, tiles, width, has_coords, values=values, tissue_rule=bag.tissue_rule)
+    return BagMetadata(key, tiles, width, has_coords, values=values, tissue_rule=bag.tissue_rule)
 
 
 class FeatureFolder(Imported):
-    def __init__(self, name: str, path: Path, notes: Notes) -> None:
+    def __init__(self, name: str, path: Path, metadata_store: MetadataStore) -> None:
         super().__init__(name, path)
-        self._notes = notes
+        self._metadata_store = metadata_store
         files = {
             folder / name
             for folder, names in walk(path)
@@ -75,20 +74,24 @@ class FeatureFolder(Imported):
     def tile_microns(self, slide: str) -> float | None:
         return tile_microns(self.path / self.entry_of[slide])
 
-    def facts(self, slide: str) -> BagFacts:
+    def metadata(self, slide: str) -> BagMetadata:
         file = self.path / self.entry_of[slide]
-        noted = self._notes.about_files(_TOPIC, [file], lambda: asdict(_facts_of(read_bag(file))))
-        return BagFacts(**noted | {"values": BagValues(**noted["values"])})
+        noted = self._metadata_store.about_files(
+            _TOPIC, [file], lambda: asdict(_metadata_of(read_bag(file)))
+        )
+        return BagMetadata(**noted | {"values": BagValues(**noted["values"])})
 
-    def refuse_two_tissue_rules(self, facts: Mapping[str, BagFacts]) -> None:
+    def refuse_two_tissue_rules(self, metadata: Mapping[str, BagMetadata]) -> None:
         """`extract` leaves both in a folder if it is given only some of the slides again."""
-        if not any(known.tissue_rule for known in facts.values()):
+        if not any(known.tissue_rule for known in metadata.values()):
             return
-        unstated = (s for s, known in facts.items() if known.has_coords and not known.tissue_rule)
+        unstated = (
+            s for s, known in metadata.items() if known.has_coords and not known.tissue_rule
+        )
         if earlier := [s for s in unstated if is_from_extract(self.path / self.entry_of[s])]:
             raise UserError(
                 f"In {self.path}, {len(earlier):,} slide(s) were extracted under an earlier tissue "
-                f"rule than the others ({some(earlier, 3)}), and a model could learn the "
+                f"rule than the others ({abbreviate(earlier, 3)}), and a model could learn the "
                 "difference. Extract them again, which encodes only the tiles that they lack, and "
                 "delete the files of any that `extract` now refuses."
             )
@@ -102,7 +105,7 @@ class FeatureArchive(Imported):
             with np.load(path, allow_pickle=False) as archive:
                 if not {"slide_id", "embedding"} <= set(archive):
                     raise UserError(
-                        f"{path} needs `slide_id` and `embedding`, not {some(archive)}."
+                        f"{path} needs `slide_id` and `embedding`, not {abbreviate(archive)}."
                     )
                 ids, self._embeddings = archive["slide_id"], archive["embedding"]
         except MemoryError as error:
@@ -125,16 +128,16 @@ class FeatureArchive(Imported):
             )
         self.entries = [entry.strip() for entry in ids.astype(str).tolist()]
         if repeated := [entry for entry, count in Counter(self.entries).items() if count > 1]:
-            raise UserError(f"{path} lists some slides more than once: {some(repeated)}.")
+            raise UserError(f"{path} lists some slides more than once: {abbreviate(repeated)}.")
         self._row = {entry: row for row, entry in enumerate(self.entries)}
 
     def load(self, slide: str) -> StoredBag:
         return StoredBag(checked(self._embeddings[self._row[self.entry_of[slide]]]))
 
 
-def open_features(name: str, path: Path, notes: Notes) -> Imported:
+def open_features(name: str, path: Path, metadata_store: MetadataStore) -> Imported:
     if path.is_dir():
-        return FeatureFolder(name, path, notes)
+        return FeatureFolder(name, path, metadata_store)
     if path.is_file() and path.suffix.lower() == ".npz":
         return FeatureArchive(name, path)
     state = "is not a folder or an .npz file" if path.exists() else "does not exist"

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from slidebench.contracts import Bag
 from slidebench.errors import UserError
 from slidebench.features.bags import BagSource, StoredBag, views_of
-from slidebench.models.accuracy import cosines
-from slidebench.models.device import pick_device
+from slidebench.models.device import cosines, pick_device
 from slidebench.models.model import Model
 from slidebench.parallel import map_ahead, thread_pool
-from slidebench.progress import log
-from slidebench.specs.plugins import SlideEncoderSpec
+from slidebench.plugin.interface import Bag
+from slidebench.plugin.specs import SlideEncoderSpec
+from slidebench.terminal import log
 
 _CHECKED_UNITS = 4
 _CHECKED_TILES = 2000

@@ -9,18 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.contracts import UNKNOWN, AlterationKind, Biomarker
-from slidebench.errors import UserError, some
-from slidebench.genomics.copy_number import read_copy_number
-from slidebench.genomics.coverage import Assay, Coverage
-from slidebench.genomics.findings import Findings
-from slidebench.genomics.fusions import read_fusions
+from slidebench.errors import UserError, abbreviate
+from slidebench.genomics.alterations import Findings, read_copy_number, read_fusions, read_mutations
 from slidebench.genomics.genes import current_symbol
-from slidebench.genomics.layout import Content, Layout, find_studies
-from slidebench.genomics.mutations import read_mutations
-from slidebench.genomics.panels import Panels
-from slidebench.genomics.samples import Sample, read_samples
+from slidebench.genomics.layout import Content, Layout, Sample, find_studies, read_samples
+from slidebench.genomics.panels import Assay, Coverage, Panels
 from slidebench.genomics.text import Table
+from slidebench.plugin.interface import UNKNOWN, AlterationKind, Biomarker
 
 _KINDS: dict[Content, tuple[AlterationKind, ...]] = {
     Content.MUTATIONS: ("mutation",),
@@ -145,7 +140,7 @@ def _refuse_shared_samples(parts: Sequence[_Part]) -> None:
     for part in parts:
         if shared := [sample.key for sample in part.samples if sample.key in first_in]:
             other = first_in[shared[0]]
-            names = some((key for key in shared if first_in[key] == other), 3)
+            names = abbreviate((key for key in shared if first_in[key] == other), 3)
             raise UserError(
                 f"{other} and {part.folder} share the samples {names}. Keep one of the two studies."
             )
@@ -169,8 +164,8 @@ def _rows_mentioned(found: Findings, path: Path, rows: Mapping[str, int]) -> set
     mentioned = {row for row in found.mentioned.values() if row is not None}
     if found.mentioned and not mentioned:
         raise UserError(
-            f"{path} has none of the study's samples: it has {some(found.mentioned, 3)}, "
-            f"and the study has {some(rows, 3)}."
+            f"{path} has none of the study's samples: it has {abbreviate(found.mentioned, 3)}, "
+            f"and the study has {abbreviate(rows, 3)}."
         )
     return mentioned
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from slidebench.errors import UserError, some
+from slidebench.errors import UserError, abbreviate
 
 # Spreadsheets quote some cells when they save, and pad short lines with tabs.
 _PADDING = ' \t\n"'
@@ -41,7 +41,7 @@ class Table:
     def require(self, *alternatives: str) -> None:
         if all(self.position(column) is None for column in alternatives):
             found = (
-                f"Its columns are {some(self.header, 8)}."
+                f"Its columns are {abbreviate(self.header, 8)}."
                 if len(self.header) > 1 and "\0" not in self.header[1]
                 else "Save it as tab-separated UTF-8 text."
             )

@@ -12,10 +12,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from slidebench.cache.keys import digest_of, key_of
 from slidebench.errors import UserError
 from slidebench.models.checkpoint import load_checkpoint
-from slidebench.registry.code import load_code
-from slidebench.registry.local import refuse_namesakes
-from slidebench.registry.tracking import refuse_untracked
-from slidebench.specs.plugins import ModelSpec, Weights
+from slidebench.plugin.code import load_code
+from slidebench.plugin.local import refuse_namesakes
+from slidebench.plugin.specs import ModelSpec, Weights
+from slidebench.plugin.tracking import refuse_untracked
 
 _BUILDING = RLock()
 

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from slidebench.errors import UserError, some
-from slidebench.models.unpacking import check_archive
-from slidebench.specs.plugins import Weights
+from slidebench.errors import UserError, abbreviate
+from slidebench.files import check_archive
+from slidebench.plugin.specs import Weights
 
 # Training snapshots keep their best scores as NumPy scalars, under either major version's name.
 _MAKE_SCALAR = np.float64(0).__reduce__()[0]
@@ -97,4 +97,4 @@ def _faults(
             if key not in wanted and not any(fnmatchcase(key, glob) for glob in ignore)
         ],
     }
-    return [f"{fault} keys: {some(names)}" for fault, names in keys.items() if names]
+    return [f"{fault} keys: {abbreviate(names)}" for fault, names in keys.items() if names]

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
-from slidebench.contracts import Bag
-from slidebench.models.accuracy import PROMISED, drawn_tiles
-from slidebench.models.device import half_types, true_float32
-from slidebench.specs.plugins import SlideEncoderSpec, TileEncoderSpec
+from slidebench.models.device import PROMISED, drawn_tiles, half_types, true_float32
+from slidebench.plugin.interface import Bag
+from slidebench.plugin.specs import SlideEncoderSpec, TileEncoderSpec
 
 LARGE_BAG = 10_000
 _TILES = 6

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slidebench.errors import UserError
-from slidebench.specs.plugins import Weights
+from slidebench.plugin.specs import Weights
 
 _TIMEOUT_S = 20
 _OTHER_NAME = {"model.safetensors": "pytorch_model.bin", "pytorch_model.bin": "model.safetensors"}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from slidebench.cache.keys import key_of, spec_key
 from slidebench.models.weights import Checkpoint
-from slidebench.specs.plugins import ModelSpec
+from slidebench.plugin.specs import ModelSpec
 
 if TYPE_CHECKING:
     from torch import nn

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from slidebench.cache.store import Cache
-from slidebench.errors import UserError, some
+from slidebench.errors import UserError, abbreviate
 from slidebench.filenames import without_suffix
 from slidebench.files import write_json
 
@@ -91,7 +91,7 @@ def refuse_overlap(
     if shared:
         raise UserError(
             f"{path} was trained on {len(shared)} of the patients that '{task}' holds out, going "
-            f"by their {sign} ({some(sorted(shared), 3)}). Pretrain on other patients, or leave "
+            f"by their {sign} ({abbreviate(sorted(shared), 3)}). Pretrain on other patients, or leave "
             "--weights out so that the run pretrains inside each split."
         )
 

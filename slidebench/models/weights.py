@@ -10,7 +10,7 @@ from slidebench.cache.store import Cache
 from slidebench.errors import UserError
 from slidebench.models import hub
 from slidebench.models.provenance import history_of
-from slidebench.specs.plugins import ModelSpec, Weights
+from slidebench.plugin.specs import ModelSpec, Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +47,11 @@ class Checkpoint:
         """The file's digest. It is remembered, so cached features serve where the file is not."""
         origin = [self.weights.repo or self.weights.url, self.weights.file, self.weights.revision]
         if (path := self.local()) is None:
-            remembered: str | None = self.cache.notes.get("weights", origin)
+            remembered: str | None = self.cache.metadata.get("weights", origin)
             return remembered
-        digest = self.cache.notes.digest([path])
+        digest = self.cache.metadata.digest([path])
         if self.given is None:
-            self.cache.notes.put("weights", origin, digest)
+            self.cache.metadata.put("weights", origin, digest)
         return digest
 
     def check(self) -> int:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slidebench.files import as_written
-from slidebench.report.predictions import read_arrays
-from slidebench.report.record import (
+from slidebench.report.score_tables import score_tables
+from slidebench.results.predictions import read_arrays
+from slidebench.results.record import (
     EXCLUDED_FILE,
     PREDICTION_ARRAYS_FILE,
     PREDICTIONS_FILE,
     ResultRecord,
 )
-from slidebench.report.score_tables import score_tables
 from slidebench.targets.kinds import KINDS
 
 if TYPE_CHECKING:

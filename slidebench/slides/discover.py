@@ -165,12 +165,12 @@ def _are_tiles(folder: Path, files: list[Path]) -> bool:
 def _is_small_untiled(path: Path) -> bool:
     import tifffile
 
-    from slidebench.slides.tiles import MAX_READY_CUT_PX
+    from slidebench.slides.tiles import MAX_PRETILED_PX
 
     try:
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
-            return not page.is_tiled and max(page.shape) <= MAX_READY_CUT_PX
+            return not page.is_tiled and max(page.shape) <= MAX_PRETILED_PX
     except (OSError, ValueError, IndexError):
         return False
 

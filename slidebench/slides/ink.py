@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from slidebench.slides.blocks import WHITE
 from slidebench.slides.morphology import Mask, closed, dilated, opened, pieces_with, resized, shrunk
-from slidebench.slides.picture import Picture, grain
+from slidebench.slides.overview import Picture, grain
 
 Plane = NDArray[np.float32]
 

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from slidebench.errors import SlideError
 from slidebench.parallel import core_count, map_ahead, stop_if_unwanted, thread_pool
-from slidebench.progress import progress
+from slidebench.plugin.specs import Tiling
 from slidebench.slides.discover import SlideFile
-from slidebench.slides.masks.mask import Mask
+from slidebench.slides.masks import Mask
 from slidebench.slides.resolution import Resolution, refuse_coarse, settle
-from slidebench.specs.plugins import Tiling
+from slidebench.terminal import progress
 
 Found = TypeVar("Found")
 
@@ -26,7 +26,7 @@ _RUNS_A_WORKER = 200
 class KnownSlide:
     file: SlideFile | None
     """None where only the cache remembers the slide."""
-    is_ready_cut: bool
+    is_pretiled: bool
     stated_mpp: float | None = None
     resolution: Resolution | None = None
     digest: str | None = None
@@ -39,14 +39,14 @@ class KnownSlide:
 
     @property
     def can_be_tiled(self) -> bool:
-        return bool(self.file) and (self.is_ready_cut or self.tissue_rule == TISSUE_RULE)
+        return bool(self.file) and (self.is_pretiled or self.tissue_rule == TISSUE_RULE)
 
     @property
     def mpp(self) -> float:
         return settle(self.resolution, self.stated_mpp)
 
     def check(self, tiling: Tiling) -> None:
-        if not self.is_ready_cut:
+        if not self.is_pretiled:
             refuse_coarse(self.mpp, tiling)
 
 

@@ -1,9 +1,11 @@
 """A small picture of a slide, read piece by piece so that no level is held whole."""
 
 import math
+from collections.abc import Iterable
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from slidebench.errors import SlideError
 from slidebench.parallel import stop_if_unwanted
@@ -72,3 +74,21 @@ def _halves(level: int, x: int, y: int, w: int, h: int) -> list[tuple[int, int, 
     if h > w:
         return [(level, x, y + h // 2, w, h - h // 2), (level, x, y, w, h // 2)]
     return [(level, x + w // 2, y, w - w // 2, h), (level, x, y, w // 2, h)]
+
+
+# @@ An overview, with what the tissue and ink rules measure at each of its pixels.
+
+
+class Picture:
+    def __init__(self, channels: Iterable[ArrayLike]) -> None:
+        self.channels = [np.asarray(channel, np.uint8) for channel in channels]
+        self.red, self.green, self.blue = self.channels
+        self.darkest = np.minimum(np.minimum(self.red, self.green), self.blue)
+        self.brightest = np.maximum(np.maximum(self.red, self.green), self.blue)
+        self.chroma = self.brightest - self.darkest
+        self.green_grain = grain(self.green)
+
+
+def grain(channel: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A median follows edges and slopes, so what it misses is fine texture alone."""
+    return np.asarray(cv2.absdiff(channel, cv2.medianBlur(channel, 3)), np.uint8)

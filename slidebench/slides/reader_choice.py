@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from slidebench.errors import UserError
 from slidebench.filenames import IMAGE_SUFFIXES, OPENSLIDE_SUFFIXES, SLIDE_SUFFIXES, TIFF_SUFFIXES
-from slidebench.registry.code import load_code, source_of
-from slidebench.specs.plugins import SlideReaderSpec
+from slidebench.plugin.code import load_code, source_of
+from slidebench.plugin.specs import SlideReaderSpec
 
 if TYPE_CHECKING:
-    from slidebench.registry.catalog import Registry
+    from slidebench.plugin.registry import Registry
 
 
 @cache
@@ -85,7 +85,7 @@ class SlideReader:
             return cls(spec)
         # Readers' processes import this module, and start sooner without these.
         from slidebench.cache.keys import spec_key
-        from slidebench.registry.local import LOCAL_PLUGINS
+        from slidebench.plugin.local import LOCAL_PLUGINS
 
         is_local = spec.build.partition(":")[0] in LOCAL_PLUGINS
         return cls(spec, spec_key(spec), source_of(spec.build) if is_local else None)
@@ -93,7 +93,7 @@ class SlideReader:
     def code(self) -> Callable[..., Any]:
         module = self.spec.build.partition(":")[0]
         if self.plugin_file and module not in sys.modules:
-            from slidebench.registry.catalog import Registry
+            from slidebench.plugin.registry import Registry
 
             Registry().add_file(self.plugin_file)
             if module not in sys.modules:  # Its name stands for its content.

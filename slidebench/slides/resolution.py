@@ -5,7 +5,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from slidebench.errors import SlideError
-from slidebench.specs.plugins import Tiling
+from slidebench.plugin.specs import Tiling
 
 MAX_ENLARGEMENT = 1.25
 _MAX_ASPECT = 1.05

@@ -1,4 +1,4 @@
-"""A slide's tiles: cut from its tissue in microns, or found ready-cut in a folder."""
+"""A slide's tiles: cut from its tissue in microns, or found pre-tiled in a folder."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from slidebench.errors import SlideError
+from slidebench.plugin.specs import MPP_AT_1X, Tiling
 from slidebench.slides.blocks import Pixels, UnreadableRegion
 from slidebench.slides.formats import open_slide
 from slidebench.slides.formats.image import read_image
+from slidebench.slides.masks import Mask
 from slidebench.slides.masks.coverage import read_mask
-from slidebench.slides.masks.mask import Mask
 from slidebench.slides.overview import Box, read_overview
 from slidebench.slides.preview import compact
 from slidebench.slides.reader_choice import SlideReader
 from slidebench.slides.slide import Slide
 from slidebench.slides.tissue import find_tissue
-from slidebench.specs.plugins import MPP_AT_1X, Tiling
 
 MIN_TISSUE = 0.25
-MAX_READY_CUT_PX = 2048
+MAX_PRETILED_PX = 2048
 _MAX_READ_PX = 8192
 _STRIPE_TILES = 24
 
@@ -57,13 +57,13 @@ class FolderTiles(Tiles):
 
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
         try:
-            return read_image(self.files[index], MAX_READY_CUT_PX)
+            return read_image(self.files[index], MAX_PRETILED_PX)
         except UnreadableRegion:
             return None
         except Image.DecompressionBombError as error:
             raise SlideError(
-                "too large for a ready-cut tile",
-                f"{self.files[index]} is over {MAX_READY_CUT_PX} pixels a side. "
+                "too large for a pre-tiled image",
+                f"{self.files[index]} is over {MAX_PRETILED_PX} pixels a side. "
                 "To have it tiled, list it as a slide of its own",
             ) from error
 

@@ -25,8 +25,7 @@ from slidebench.slides.morphology import (
     square,
     straight,
 )
-from slidebench.slides.overview import OVERVIEW_MPP
-from slidebench.slides.picture import Picture
+from slidebench.slides.overview import OVERVIEW_MPP, Picture
 
 # These are in grey levels, once the glass is white.
 _MIN_CHROMA = 10

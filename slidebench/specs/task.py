@@ -1,12 +1,180 @@
 """A task: the question that encoders are asked. docs/tasks.md describes each key."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from slidebench.plugin.interface import AlterationKind
 from slidebench.specs.base import AnyCase, Spec, Text, Texts, short_for
-from slidebench.specs.tables import Reading, Table
-from slidebench.specs.targets import Clinical, Target
+
+# @@ How a task's label files are read. docs/tasks.md describes each key.
+
+
+_PLACEHOLDER = re.compile(r"\{(\d)(?::0(\d))?\}")
+
+ValueMap = dict[str, str]
+"""New values by old. The key `*` stands for every other value that is not missing."""
+
+
+class Pattern(Spec):
+    match: Text
+    write: Text = "{1}"
+    """`{1}` is the first group of `match`, and `{1:03}` pads it with zeros."""
+
+    def apply(self, text: str) -> str | None:
+        if not (found := re.match(self.match, text)):
+            return None
+        return _PLACEHOLDER.sub(
+            lambda place: (found[int(place[1])] or "").zfill(int(place[2] or 0)), self.write
+        )
+
+    @model_validator(mode="after")
+    def _groups_exist(self) -> Self:
+        try:
+            groups = re.compile(self.match).groups
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error.msg})") from error
+        if any(int(number) > groups for number, _ in _PLACEHOLDER.findall(self.write)):
+            raise ValueError("put the part of the ID to keep in (parentheses)")
+        return self
+
+
+class Patterns(Spec):
+    """IDs that follow from the slide column's text."""
+
+    slide: Annotated[Pattern, short_for("match")] | None = None
+    patient: Annotated[Pattern, short_for("match")] | None = None
+    sample: Annotated[Pattern, short_for("match")] | None = None
+
+
+class Join(Spec):
+    """A further file, with a row for each slide, sample or patient. One of these keys names
+    its column of IDs."""
+
+    file: Text
+    sheet: Text | None = None
+    slide: Text | None = None
+    sample: Text | None = None
+    patient: Text | None = None
+    columns: Texts = Field(min_length=1)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        return self.model_dump(include={"slide", "sample", "patient"}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _has_one_key(self) -> Self:
+        if len(self.keys) != 1:
+            raise ValueError("name its column of IDs with one of `slide`, `sample` and `patient`")
+        return self
+
+
+def _one_or_more(items: Any) -> Any:
+    return [items] if isinstance(items, dict) else items
+
+
+class Reading(Spec):
+    """Set on the task these hold for every table. A table's own take their place."""
+
+    sheet: Text | None = None
+    rename: dict[Text, Text] = Field(default_factory=dict)
+    """The file's name for a column, by the task's."""
+    recode: dict[Text, ValueMap] = Field(default_factory=dict)
+    where: dict[Text, Texts] = Field(default_factory=dict)
+    patterns: Patterns = Patterns()
+    join: Annotated[tuple[Join, ...], BeforeValidator(_one_or_more)] = ()
+
+
+class Table(Reading):
+    file: Texts = Field(min_length=1)
+    lacks: Texts = ()
+    """The task's columns that this table does not have."""
+    optional: bool = False
+    """An external cohort that is left out, with a note, where its files are absent."""
+    source: Texts = ()
+
+
+# @@ What a task predicts, and what is then asked of the predictions.
+
+
+class FollowUp(Spec):
+    time: Text | None = None
+    event: Text | None = None
+    """The column that says the event was seen."""
+    censored: Text | None = None
+    """Or the column that says it was not."""
+    censored_time: Text | None = None
+    """The time of the censored, where `time` has only that of events, as in GDC's exports."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.time, self.event, self.censored, self.censored_time) if name]
+
+    @model_validator(mode="after")
+    def _has_status(self) -> Self:
+        if bool(self.time) != bool(self.event) + bool(self.censored):
+            raise ValueError("follow-up needs `time`, and either `event` or `censored`")
+        if self.censored_time and not self.time:
+            raise ValueError("`censored_time` belongs to a `time`")
+        return self
+
+
+class Target(FollowUp):
+    name: Text
+    kind: Annotated[Literal["binary", "multiclass", "regression", "survival"], AnyCase]
+    column: Text | None = None
+    gene: Text | None = None
+    alterations: tuple[Annotated[AlterationKind, AnyCase], ...] = ()
+    positive: Text | None = None
+    map: ValueMap = Field(default_factory=dict)
+    threshold: float | None = None
+    within: Texts = ()
+    """The values of the task's `by` column to fit it in. By default, all."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.column] if self.column else super().columns
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        name = fields.get("column") or fields.get("gene") or fields.get("time") or "?"
+        is_derived = fields.get("gene") or "threshold" in fields
+        return {"name": name} | ({"kind": "binary"} if is_derived else {}) | fields
+
+    @model_validator(mode="after")
+    def _keys_fit_kind(self) -> Self:
+        if sum(map(bool, (self.column, self.gene, self.time))) != 1:
+            raise ValueError("a target needs one of `column`, `gene` and `time`")
+        for key in ("positive", "threshold", "gene"):
+            if getattr(self, key) is not None and self.kind != "binary":
+                raise ValueError(f"`{key}` belongs to `kind: binary`")
+        if (self.kind == "survival") != bool(self.time and self.threshold is None):
+            raise ValueError(
+                "`time` needs `kind: survival` or a `threshold`, and survival a `time`"
+            )
+        if self.positive is not None and (self.gene or self.threshold is not None):
+            raise ValueError("`positive` does not go with `gene` or `threshold`")
+        if self.alterations and not self.gene:
+            raise ValueError("`alterations` belongs to a `gene`")
+        if self.gene and (self.map or self.threshold is not None):
+            raise ValueError("a `gene` takes no `map` or `threshold`")
+        return self
+
+
+class Clinical(Spec):
+    npv: float | None = Field(None, gt=0, lt=1)
+    survival: FollowUp = FollowUp()
+    markers: Texts = ()
+    covariates: Texts = ()
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.survival.columns, *self.markers, *self.covariates]
+
 
 FEATURES_NAME = r"^\w[\w.-]*$"
 WHOLE_TABLE = ""
@@ -164,7 +332,7 @@ class TaskSpec(Reading):
         }
 
     @property
-    def has_sides(self) -> bool:
+    def has_partitions(self) -> bool:
         return bool(self.split.column) or WHOLE_TABLE not in self.table
 
     @property
@@ -192,7 +360,7 @@ class TaskSpec(Reading):
             raise ValueError("`masks` needs `slides`, since precomputed features are already tiled")
         if split.group == "site" and not self.columns.site:
             raise ValueError("`group: site` needs `site` under `columns`")
-        if split.kind == "fixed" and not self.has_sides:
+        if split.kind == "fixed" and not self.has_partitions:
             raise ValueError("`kind: fixed` needs the `column` that holds train, val and test")
         if WHOLE_TABLE not in self.table and (split.column or split.columns or split.new):
             raise ValueError("the names under `table` give the split, so `split` cannot as well")
@@ -215,7 +383,7 @@ class TaskSpec(Reading):
         is_few_shot = self.split.kind == "few_shot"
         if is_few_shot and any(t.kind in ("regression", "survival") for t in self.targets):
             raise ValueError("`kind: few_shot` draws from classes, so its targets must have them")
-        is_averaged = self.split.kind == "kfold" and self.has_sides
+        is_averaged = self.split.kind == "kfold" and self.has_partitions
         if self.asks_all_biomarkers and (self.by or is_few_shot or is_averaged):
             raise ValueError("with this design, name each `gene` of `genomics` under `targets`")
         return self

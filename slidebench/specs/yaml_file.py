@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from slidebench.errors import UserError, raise_all, suggest
-from slidebench.specs.text_file import read_text
+from slidebench.files import read_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 16

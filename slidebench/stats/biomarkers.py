@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.contracts import UNKNOWN
+from slidebench.plugin.interface import UNKNOWN
 from slidebench.targets.metrics import AUROC, BALANCED_ACCURACY, WITHIN_STRATUM, Metric
 
 Calls = NDArray[np.integer[Any]]

@@ -1,10 +1,12 @@
 """Paired tests on one target, for all pairs of encoders at once."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from slidebench.grouping import grouped
 from slidebench.stats.intervals import fold_factor
 from slidebench.stats.metrics import Floats
 
@@ -26,11 +28,11 @@ class Estimates:
 
     values: Floats
     errors: Floats
-    freedom: Floats
+    dof: Floats
 
     @property
     def interval(self) -> tuple[Floats, Floats]:
-        margin = stdtrit(self.freedom, 1 - LEVEL / 2) * self.errors
+        margin = stdtrit(self.dof, 1 - LEVEL / 2) * self.errors
         return self.values - margin, self.values + margin
 
     @property
@@ -38,7 +40,7 @@ class Estimates:
         """Two-sided, against 0."""
         with np.errstate(divide="ignore", invalid="ignore"):
             t = np.where(self.values == 0, 0, np.abs(self.values) / self.errors)
-        return np.asarray(2 * stdtr(self.freedom, -t))
+        return np.asarray(2 * stdtr(self.dof, -t))
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Evidence:
     """Replicates from other resamples are independent, which only widens a difference's error."""
 
     @property
-    def has_training_luck(self) -> bool:
+    def has_training_variance(self) -> bool:
         if self.half_samples is not None:
             return bool(np.isfinite(self.half_samples).all())
         return self.test_to_train is not None or self.draw_overlap is not None
@@ -79,7 +81,7 @@ class Evidence:
         name = f"{'paired' if self.is_paired else 'unpaired'} bootstrap over patients"
         if self.test_to_train:
             return f"{name}, corrected for cross-validation"
-        if not self.has_training_luck:
+        if not self.has_training_variance:
             return f"{name}, with the training set as given"
         return f"{name} and {'half-samples' if self.folds is None else 'draws'}"
 
@@ -151,7 +153,7 @@ class Evidence:
             return found
         is_uncertain = True if self.margins is None else self.margins > 1e-9
         margins = self.least_margin * np.abs(contrasts * is_uncertain).max(axis=1)
-        least = margins / stdtrit(found.freedom, 1 - LEVEL / 2)
+        least = margins / stdtrit(found.dof, 1 - LEVEL / 2)
         return replace(found, errors=np.maximum(found.errors, least))
 
     def _never_certain(self, found: Estimates, contrasts: Floats) -> Estimates:
@@ -163,7 +165,7 @@ class Evidence:
         is_chance = found.values != 0
         if self.test_to_train and self.folds is not None:
             is_chance |= contrasts**2 @ np.ptp(self.folds, axis=1) == 0
-        unpaired = np.sqrt(contrasts**2 @ self.margins**2) / stdtrit(found.freedom, 1 - LEVEL / 2)
+        unpaired = np.sqrt(contrasts**2 @ self.margins**2) / stdtrit(found.dof, 1 - LEVEL / 2)
         return replace(found, errors=np.where(is_exact & is_chance, unpaired, found.errors))
 
 
@@ -175,12 +177,12 @@ def sum_of_squares(rows: Floats) -> Floats:
     return np.asarray(np.einsum("ij,ij->i", rows, rows))
 
 
-def independent_sum(errors: Floats, freedoms: Floats) -> tuple[Floats, Floats]:
+def independent_sum(errors: Floats, dofs: Floats) -> tuple[Floats, Floats]:
     """The error of a sum of independent terms (the first axis), with Satterthwaite's freedom."""
     variance = (errors**2).sum(axis=0)
     with np.errstate(invalid="ignore", divide="ignore"):
-        freedom = 1 / ((errors**2 / variance) ** 2 / freedoms).sum(axis=0)
-    return np.sqrt(variance), np.where(variance > 0, freedom, freedoms.min(axis=0))
+        dof = 1 / ((errors**2 / variance) ** 2 / dofs).sum(axis=0)
+    return np.sqrt(variance), np.where(variance > 0, dof, dofs.min(axis=0))
 
 
 def pair_contrasts(count: int) -> Floats:
@@ -201,10 +203,67 @@ def one_sided_verdicts(differences: Floats, test_to_train: float | None) -> Floa
     is_scored = np.isfinite(differences)
     count = np.maximum(is_scored.sum(axis=0), 1)
     mean = np.nansum(differences, axis=0) / count
-    freedom = np.maximum(count - 1, 1)
-    spread = np.nansum((differences - mean) ** 2, axis=0) / freedom
+    dof = np.maximum(count - 1, 1)
+    spread = np.nansum((differences - mean) ** 2, axis=0) / dof
     counts = range(1, len(differences) + 1)
     factors = np.array([fold_factor(each, test_to_train) for each in counts])
     error = np.sqrt(spread * factors[count - 1])
-    critical = stdtrit(counts, 1 - LEVEL)[freedom - 1]
+    critical = stdtrit(counts, 1 - LEVEL)[dof - 1]
     return np.asarray(np.sign(mean) * ((np.abs(mean) > critical * error) & (count > 1)))
+
+
+# @@ The mean over many targets and tasks, with an error that respects the patients they share.
+
+
+POOLED_TEST = "t-test of the mean, pooling each target's paired error"
+# Where there is nothing to learn, the corrected variance is up to 15% too small. The long tails
+# of t over a few folds make up for that on one target, but not on the mean of many.
+_FOLD_MARGIN = 1.1
+
+
+@dataclass(frozen=True)
+class Term:
+    evidence: Evidence
+    weight: float
+    resamples: str
+    """Terms with the same resamples show in their replicates how they covary."""
+    cohort: Hashable
+    """Terms of different cohorts share no patient."""
+
+
+def pooled_estimate(terms: Sequence[Term], contrasts: Floats) -> Estimates:
+    """One term gives that term's own test."""
+    if len(terms) == 1:
+        return terms[0].evidence.estimate(terms[0].weight * contrasts)
+    errors, dofs = [], []
+    for cohort in grouped(terms, lambda term: term.cohort).values():
+        blocks = grouped(cohort, lambda term: term.resamples).values()
+        found = np.array([_with_shared_resamples(block, contrasts) for block in blocks])
+        # How these covary is not known, so assume the worst: that they move as one.
+        errors.append(found[:, 0].sum(axis=0))
+        dofs.append(found[:, 1].min(axis=0))
+    means = np.sum([term.weight * term.evidence.values for term in terms], axis=0)
+    return Estimates(contrasts @ means, *independent_sum(np.array(errors), np.array(dofs)))
+
+
+def _with_shared_resamples(terms: Sequence[Term], contrasts: Floats) -> tuple[Floats, Floats]:
+    """Each term has the error of its own test, and the replicates give only the correlations."""
+    own = [term.evidence.estimate(contrasts) for term in terms]
+    scales = [t.weight * (_FOLD_MARGIN if t.evidence.test == FOLD_TEST else 1) for t in terms]
+    errors = np.array([scale * each.errors for scale, each in zip(scales, own, strict=True)])
+    dofs = np.array([each.dof for each in own])
+    if len(terms) == 1:
+        return errors[0], dofs[0]
+    tables = [term.evidence.replicates for term in terms]
+    count = min((table.shape[1] for table in tables if table is not None), default=0)
+    total, unexplained = np.zeros((len(contrasts), count)), np.zeros(len(contrasts))
+    for term, table, error in zip(terms, tables, errors, strict=True):
+        moves = 0 * total if table is None else term.evidence.deviations(contrasts)[:, :count]
+        spread = np.sqrt(sum_of_squares(moves))
+        does_move = spread > 1e-9 * error
+        total += moves * (does_move * error / np.where(does_move, spread, 1))[:, None]
+        unexplained += error * ~does_move
+    error = np.sqrt(sum_of_squares(total)) + unexplained
+    with np.errstate(invalid="ignore", divide="ignore"):
+        worth = np.fmax((errors.sum(axis=0) / error) ** 2, 1)  # In independent terms.
+    return error, np.minimum(independent_sum(errors, dofs)[1], worth * dofs.min(axis=0))

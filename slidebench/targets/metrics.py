@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from slidebench.plugin.specs import Code
 from slidebench.specs.base import Spec, Text
-from slidebench.specs.plugins import Code
 
 
 def _none_if_infinite(end: Any) -> Any:
@@ -89,12 +89,10 @@ AUROC = _built_in("metrics:auroc", "AUROC", fits=_CLASSES, weighs_classes_alike=
 BALANCED_ACCURACY = _built_in(
     "metrics:balanced_accuracy", "Balanced accuracy", fits=_CLASSES, weighs_classes_alike=True
 )
-WEIGHTED_KAPPA = _built_in(
-    "outcomes:weighted_kappa", "Weighted kappa", fits=_CLASSES, range=(-1, 1)
-)
-PEARSON = _built_in("outcomes:pearson", "Pearson r", fits=_VALUES, range=(-1, 1))
+WEIGHTED_KAPPA = _built_in("metrics:weighted_kappa", "Weighted kappa", fits=_CLASSES, range=(-1, 1))
+PEARSON = _built_in("metrics:pearson", "Pearson r", fits=_VALUES, range=(-1, 1))
 MSE = _built_in(
-    "outcomes:mse",
+    "metrics:mse",
     "MSE",
     fits=_VALUES,
     range=(0, None),
@@ -103,14 +101,14 @@ MSE = _built_in(
     has_tail_margin=True,
 )
 R2 = _built_in(
-    "outcomes:r2", "R²", fits=_VALUES, range=(None, 1), lost_dof=(2, 8), divides_by_variance=True
+    "metrics:r2", "R²", fits=_VALUES, range=(None, 1), lost_dof=(2, 8), divides_by_variance=True
 )
-C_INDEX = _built_in("outcomes:c_index", "C-index", fits=("survival",), weighs_classes_alike=True)
+C_INDEX = _built_in("metrics:c_index", "C-index", fits=("survival",), weighs_classes_alike=True)
 # A task's `stratum` column and its `npv` add these two, and nothing is ranked by them.
 WITHIN_STRATUM = AUROC.model_copy(
     update={"name": "auroc_within_stratum", "label": "AUROC within strata", "fits": ()}
 )
-PPV_AT_NPV = _built_in("outcomes:ppv_at_npv", "PPV at NPV", fits=())
+PPV_AT_NPV = _built_in("metrics:ppv_at_npv", "PPV at NPV", fits=())
 
 RANKABLE = (AUROC, BALANCED_ACCURACY, WEIGHTED_KAPPA, PEARSON, MSE, R2, C_INDEX)
 BUILT_IN = {metric.name: metric for metric in (*RANKABLE, WITHIN_STRATUM, PPV_AT_NPV)}

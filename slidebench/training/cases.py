@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slidebench.contracts import Bag
 from slidebench.features.bags import BagSource, views_of
 from slidebench.features.slide_model import as_bag
+from slidebench.plugin.interface import Bag
 
 Case = list[Bag]
 """A bag for each input. For a spatial encoder, such a run of bags for each slide in turn."""

@@ -16,11 +16,11 @@ from torch.optim import AdamW
 from slidebench.errors import UserError
 from slidebench.files import write_bytes
 from slidebench.models.checkpoint import read_tensors
-from slidebench.progress import log, progress
-from slidebench.training import ranks
+from slidebench.terminal import log, progress
+from slidebench.training import distributed
 from slidebench.training.cases import Cases
+from slidebench.training.context import TrainContext
 from slidebench.training.schedule import Schedule
-from slidebench.training.setting import Setting
 
 Rows = NDArray[np.intp]
 
@@ -35,7 +35,7 @@ class Trainer:
     cases: Cases
     rows: Rows
     schedule: Schedule
-    setting: Setting
+    setting: TrainContext
     is_additive: bool = False
     """Whether the loss is a mean over cases, so that a batch can go through in pieces."""
 
@@ -52,7 +52,7 @@ class Trainer:
         with progress(label, epochs) as advance:
             advance(state["done"])
             while state["done"] < epochs and state["done"] - state["kept"] < (patience or 1):
-                with self.setting.seeded(state["done"], ranks.rank()):
+                with self.setting.seeded(state["done"], distributed.rank()):
                     self._epoch(optimiser, state["done"], epochs)
                 state["done"] += 1
                 self._judge(state, validate if patience else None)
@@ -70,7 +70,7 @@ class Trainer:
         stream = self.setting.stream(self.cases, batches, self.schedule.max_tiles)
         with torch.no_grad(), self.setting.autocast():
             loss = torch.stack([self.objective(*batch).float() for batch in stream]).mean()
-        ranks.average([loss])
+        distributed.average([loss])
         return float(loss)
 
     def _optimiser(self) -> AdamW:
@@ -99,18 +99,18 @@ class Trainer:
                 total += loss.detach()
                 del cases  # Or two batches would be in memory while the next is read.
             self._step(optimiser, epoch * len(batches) + step, epochs * len(batches))
-        ranks.average([total])
+        distributed.average([total])
         if not total.isfinite():
             raise UserError("The training loss is not finite. Lower `learning_rate` with --set.")
 
     def _step(self, optimiser: AdamW, step: int, steps: int) -> None:
         for group in optimiser.param_groups:
             group["lr"] = self.schedule.rate((step + 0.5) / steps)
-            if ranks.count() > 1:
+            if distributed.count() > 1:
                 for parameter in group["params"]:
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
-                    ranks.average([parameter.grad])
+                    distributed.average([parameter.grad])
         optimiser.step()
         optimiser.zero_grad()
         if callable(after_step := getattr(self.objective, "after_step", None)):
@@ -120,8 +120,8 @@ class Trainer:
         random = np.random.default_rng([self.setting.seed, epoch])
         order = random.permutation(self.rows)
         if (weights := getattr(self.objective, "sampling_weights", None)) is not None:
-            chances = np.array(torch.as_tensor(weights).tolist())[self.rows]
-            order = random.choice(self.rows, len(self.rows), p=chances / chances.sum())
+            probabilities = np.array(torch.as_tensor(weights).tolist())[self.rows]
+            order = random.choice(self.rows, len(self.rows), p=probabilities / probabilities.sum())
         return np.array_split(order, self._batch_count(len(order)))
 
     def _batch_count(self, units: int, at_least: int | None = None) -> int:
@@ -129,11 +129,13 @@ class Trainer:
         wanted = max(
             math.ceil(units / self.schedule.batch_size), at_least or self.schedule.min_batches
         )
-        return max(1, min(wanted, units // (ranks.count() * (1 if self.is_additive else 2))))
+        return max(1, min(wanted, units // (distributed.count() * (1 if self.is_additive else 2))))
 
     @staticmethod
     def _share(batch: Rows) -> Rows:
-        return batch[ranks.rank() : len(batch) - len(batch) % ranks.count() : ranks.count()]
+        return batch[
+            distributed.rank() : len(batch) - len(batch) % distributed.count() : distributed.count()
+        ]
 
     def _judge(self, state: dict[str, Any], validate: Callable[[], float] | None) -> None:
         if validate is None:
@@ -147,7 +149,7 @@ class Trainer:
             state.update(kept=state["done"], score=score, best=best)
 
     def _save(self, optimiser: AdamW, state: dict[str, Any]) -> None:
-        if self.setting.snapshot and ranks.rank() == 0:
+        if self.setting.snapshot and distributed.rank() == 0:
             content = io.BytesIO()
             moments = {"state": optimiser.state_dict()["state"]}
             torch.save([self.objective.state_dict(), moments, state], content)

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from slidebench.contracts import PretrainingData
 from slidebench.errors import UserError
 from slidebench.models.build import construct
-from slidebench.registry.code import load_code
-from slidebench.specs.plugins import SlideEncoderSpec
-from slidebench.training import ranks
+from slidebench.plugin.code import load_code
+from slidebench.plugin.interface import PretrainingData
+from slidebench.plugin.specs import SlideEncoderSpec
+from slidebench.training import distributed
 from slidebench.training.cases import Cases
+from slidebench.training.context import TrainContext
 from slidebench.training.loop import Trainer
 from slidebench.training.schedule import Schedule
-from slidebench.training.setting import Setting
 
 _HELD_OUT_SHARE = 0.1
 _MIN_UNITS = 4
@@ -32,7 +32,9 @@ def check_pretraining(spec: SlideEncoderSpec, data: PretrainingData) -> None:
 
 
 class Pretrainer:
-    def __init__(self, spec: SlideEncoderSpec, data: PretrainingData, setting: Setting) -> None:
+    def __init__(
+        self, spec: SlideEncoderSpec, data: PretrainingData, setting: TrainContext
+    ) -> None:
         assert spec.pretrain is not None
         self.spec, self.setting = spec, setting
         self.schedule, options = Schedule.take_from(spec.pretrain.options)
@@ -43,14 +45,14 @@ class Pretrainer:
         self.fingerprint: str | None = getattr(self.objective, "fingerprint", None)
         self.notes: list[str] = list(getattr(self.objective, "notes", ()))
         tiles = np.minimum(data.tiles, self.schedule.max_tiles or np.inf).mean()
-        most = ranks.count() * max(2, int(_MAX_BATCH_VALUES / (tiles * sum(data.widths))))
+        most = distributed.count() * max(2, int(_MAX_BATCH_VALUES / (tiles * sum(data.widths))))
         if most < min(self.schedule.batch_size, len(data.tiles) / self.schedule.min_batches):
             self.schedule = self.schedule.model_copy(update={"batch_size": most})
             self.notes.append(f"Pretraining batches were cut to {most} units to fit memory.")
 
     def run(self, cases: Cases, patients: Sequence[str], snapshot: Path) -> tuple[nn.Module, int]:
         """The trained encoder and its epochs. Early stopping holds out a tenth of the patients."""
-        least = _MIN_UNITS * ranks.count()
+        least = _MIN_UNITS * distributed.count()
         if len(cases) < least:
             raise UserError(
                 f"{self.spec.name} needs {least} units to pretrain on, not {len(cases)}."

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from slidebench.errors import UserError, some
+from slidebench.errors import UserError, abbreviate
 from slidebench.models import hub
-from slidebench.progress import log
-from slidebench.specs.plugins import Weights
+from slidebench.plugin.specs import Weights
+from slidebench.terminal import log
 
 _CONFIG, _WEIGHTS, _SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
@@ -84,7 +84,7 @@ def load(folder: Path, auto_class: str, dtype: Any) -> tuple[Any, Any]:
         raise UserError(f"Cannot load the model in {folder}: {_first_line(error)}") from error
     # ESM-2 is published without a pooler, and no vector here passes through one.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
-        raise UserError(f"The weights in {folder} lack {some(missing)}.")
+        raise UserError(f"The weights in {folder} lack {abbreviate(missing)}.")
     return tokenizer, model.eval()
 
 
@@ -100,7 +100,7 @@ def _on_this_machine(model: str, option: str) -> Path | None:
 
 def _complete(folder: Path, option: str) -> Path:
     if absent := [path.name for path in model_files(folder) if not path.is_file()]:
-        raise UserError(f"{option}: the folder {folder} lacks {some(absent)}.")
+        raise UserError(f"{option}: the folder {folder} lacks {abbreviate(absent)}.")
     return folder
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cache.keys import digest_of, key_of
-from slidebench.cache.store import Cache, Shelf
-from slidebench.progress import progress
+from slidebench.cache.store import Cache, Namespace
+from slidebench.terminal import progress
 from slidebench_plugins.knowledge.pretrained import model_files, model_folder, width_of
 
 _POOLING_VERSION = 1
@@ -23,29 +23,29 @@ def vectors_of(
 ) -> NDArray[np.float32]:
     folder = model_folder(model, "protein_model" if is_protein else "text_model")
     with Cache() as cache:
-        identity = key_of(cache.notes.digest(model_files(folder)), is_protein, _POOLING_VERSION)
-        shelf = cache.shelf("knowledge", identity, model)
+        identity = key_of(cache.metadata.digest(model_files(folder)), is_protein, _POOLING_VERSION)
+        namespace = cache.namespace("knowledge", identity, model)
     keys = [digest_of(item.encode()).encode() for item in items]
-    known = _saved(shelf, set(keys))
+    known = _saved(namespace, set(keys))
     if new := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
-        known |= _compute(new, folder, is_protein, device, shelf)
+        known |= _compute(new, folder, is_protein, device, namespace)
     rows = np.array([known[key] for key in keys], dtype=np.float32)
     return rows.reshape(len(keys), width_of(folder))
 
 
-def _saved(shelf: Shelf, wanted: set[bytes]) -> Vectors:
+def _saved(namespace: Namespace, wanted: set[bytes]) -> Vectors:
     found: Vectors = {}
-    for entry in shelf.entries():
-        keys = (shelf.arrays(entry, "keys") or {}).get("keys", ())
-        if not wanted.isdisjoint(keys) and (arrays := shelf.arrays(entry, "vectors")):
+    for entry in namespace.entries():
+        keys = (namespace.arrays(entry, "keys") or {}).get("keys", ())
+        if not wanted.isdisjoint(keys) and (arrays := namespace.arrays(entry, "vectors")):
             found.update(zip(keys, arrays["vectors"], strict=True))
     return found
 
 
 def _compute(
-    items: dict[bytes, str], folder: Path, is_protein: bool, device: str, shelf: Shelf
+    items: dict[bytes, str], folder: Path, is_protein: bool, device: str, namespace: Namespace
 ) -> Vectors:
-    from slidebench_plugins.knowledge.encoder import Encoder
+    from slidebench_plugins.knowledge.local_models import Encoder
 
     keys, saved_at = list(items), time.monotonic()
     done: Vectors = {}
@@ -57,15 +57,15 @@ def _compute(
                 unsaved.update(zip((keys[place] for place in places), vectors, strict=True))
                 advance(len(places))
                 if time.monotonic() - saved_at > _SAVE_EVERY_S:
-                    _save(shelf, unsaved)
+                    _save(namespace, unsaved)
                     done |= unsaved
                     unsaved, saved_at = {}, time.monotonic()
     finally:
-        _save(shelf, unsaved)
+        _save(namespace, unsaved)
     return done | unsaved
 
 
-def _save(shelf: Shelf, vectors: Vectors) -> None:
+def _save(namespace: Namespace, vectors: Vectors) -> None:
     if vectors:
         arrays = {"keys": np.array(list(vectors)), "vectors": np.stack(list(vectors.values()))}
-        shelf.put(digest_of(b"".join(vectors)), arrays, {})
+        namespace.put(digest_of(b"".join(vectors)), arrays, {})

@@ -1,12 +1,16 @@
-"""The prompts for an LLM, and the texts that stand in when there is none."""
+"""The prompts for an LLM, the texts that stand in for one, and the reading of its replies."""
 
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidebench.contracts import Biomarker
-from slidebench_plugins.knowledge.entries import Entry
+from slidebench.plugin.interface import Biomarker
+from slidebench_plugins.knowledge.settings import Settings
+from slidebench_plugins.knowledge.uniprot import Entry
+
+# @@ The prompts for an LLM, and the texts that stand in when there is none.
+
 
 TEXT_TOKENS = 256
 _ROOM = TEXT_TOKENS - 16  # A margin for the estimate below.
@@ -102,3 +106,35 @@ def _gene_lines(tumour: Tumour, entries: Mapping[str, Entry], room: int) -> list
             lines.append(short)
             room -= tokens_in(short)
     return sorted(lines)
+
+
+# @@ What of an LLM's reply is its answer.
+
+
+_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+# Many chat templates open the reasoning themselves, so a reply may hold only its end.
+_REASONING_END = re.compile(
+    rf"[<◁\[]/{_TAG}[>▷\]]|<\|close\|>think<\|sep\|>|<channel\|>"
+    r"|<\|channel\|>final<\|message\|>|assistantfinal",
+    re.IGNORECASE,
+)
+_REASONING_START = re.compile(rf"[<◁\[]{_TAG}[>▷\]]|<\|channel\|?>", re.IGNORECASE)
+_ANSWER_TAG = re.compile(r"</?(?:answer|response)>")
+_SENTENCE_END = re.compile(r"[.!?][\W_]*$")
+
+
+def without_reasoning(reply: str) -> str:
+    """The answer on one line. It is empty if the reasoning never ends."""
+    answer = _REASONING_END.split(reply)[-1]
+    return "" if _REASONING_START.search(answer) else " ".join(_ANSWER_TAG.sub("", answer).split())
+
+
+def salvage(text: str, settings: Settings) -> str:
+    """The answer in a text that was stored with no check that the reply had ended. It is empty if
+    the reply may have been cut off.
+
+    A local model was stopped after 200 tokens, so even a text that ends with a sentence may be
+    the start of its reasoning. Its answers cost only time, whereas an endpoint's were paid for."""
+    answer = without_reasoning(text)
+    is_local = settings.llm and not settings.llm_url
+    return answer if _SENTENCE_END.search(answer) and not is_local else ""

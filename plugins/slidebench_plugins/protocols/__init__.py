@@ -1,7 +1,7 @@
 """Protocols. This module never loads their numerical code."""
 
 from slidebench import ProtocolSpec
-from slidebench.contracts import LabelKind
+from slidebench.plugin.interface import LabelKind
 
 _EVERY_KIND: tuple[LabelKind, ...] = ("classes", "biomarkers", "regression", "survival")
 
@@ -9,7 +9,7 @@ SPECS = [
     ProtocolSpec(
         name="linear",
         description="Logistic, ridge or Cox regression on frozen embeddings, tuned in training",
-        build="slidebench_plugins.protocols.probe:fit_probe",
+        build="slidebench_plugins.protocols.linear:fit_probe",
         check="slidebench_plugins.protocols.options:Linear.checked",
         options={"c": None, "balanced": True},
         fits=_EVERY_KIND,

@@ -1,25 +1,113 @@
-"""The linear probe, for one target or for many biomarkers at once."""
+"""The protocol `linear`: the linear model that suits each kind of target."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slidebench import Predictor, TrainingData
-from slidebench.contracts import UNKNOWN
-from slidebench_plugins.protocols.axes import Floats, PrincipalAxes, Scaling, times
-from slidebench_plugins.protocols.logistic import Solver
-from slidebench_plugins.protocols.logloss import Labels, log_probabilities
-from slidebench_plugins.protocols.penalised import fitted_rows
-from slidebench_plugins.protocols.strength import (
-    Validation,
-    best_by_auroc,
-    best_by_loss,
-    class_counts,
-    has_both_classes,
+from slidebench.plugin.interface import UNKNOWN
+from slidebench.stats.metrics import row_aurocs
+from slidebench_plugins.protocols.logistic import (
+    Labels,
+    Solver,
+    encode,
+    log_loss,
+    log_probabilities,
+    row_weights,
 )
+from slidebench_plugins.protocols.penalised import (
+    Floats,
+    PrincipalAxes,
+    Scaling,
+    Spectrum,
+    fitted_rows,
+    times,
+    untuned_penalty,
+)
+
+# @@ Choosing the probe's regularisation strength on validation rows.
+
+
+STRENGTHS = np.logspace(-5, 3, 17).tolist()
+BIOMARKER_PATH = np.logspace(-1, 5, 7)
+"""C times the number of rows, since the loss is a sum over them."""
+
+_TOLERANCE = 0.3
+CLEAR_LOSS_RISE = 1.1
+# For one biomarker; a mean of many is less noisy. Noise must not end a path that starts flat.
+_CLEAR_AUROC_DROP = 0.1
+
+
+@dataclass(frozen=True)
+class Validation:
+    """One inner fold's held-out rows. A tuner has each fold's problems in turn."""
+
+    logits: Callable[[Floats], Floats]
+    truth: Labels
+    """[problems, rows]"""
+
+
+def best_by_loss(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
+    """The strength with the lowest validation log loss, and where to start the final fit."""
+
+    def loss(logits: Floats, truth: Labels) -> Floats:
+        weights = row_weights(truth[:, None], tuner.classes, tuner.balanced)
+        return log_loss(logits, encode(truth[:, None], tuner.classes), weights)[0].ravel()
+
+    def limit(least: float, _: int) -> float:
+        return least * CLEAR_LOSS_RISE
+
+    return _best(tuner, validations, STRENGTHS, loss, limit)
+
+
+def best_by_auroc(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
+    """Log loss would not do: a few missed positives dominate it, so it favours too strong a
+    penalty."""
+
+    def limit(least: float, biomarkers: int) -> float:
+        return float(least + _CLEAR_AUROC_DROP / np.sqrt(biomarkers))
+
+    def cost(logits: Floats, truth: Labels) -> Floats:
+        scorable = has_both_classes(truth)
+        return -row_aurocs(truth[scorable], logits[scorable, 0])
+
+    strengths = (BIOMARKER_PATH / tuner.labels.shape[1]).tolist()
+    return _best(tuner, validations, strengths, cost, limit)
+
+
+def _best(
+    tuner: Solver,
+    validations: Sequence[Validation],
+    strengths: Sequence[float],
+    costs: Callable[[Floats, Labels], Floats],
+    limit: Callable[[float, int], float],
+) -> tuple[float, Floats]:
+    """Weakens the penalty until the mean cost passes the `limit` for its lowest so far."""
+    least = np.inf
+    for strength, points in zip(strengths, tuner.path(strengths, _TOLERANCE), strict=True):
+        by_fold = points.reshape(len(validations), -1, *points.shape[1:])
+        pairs = zip(validations, by_fold, strict=True)
+        found = np.concatenate([costs(fold.logits(own), fold.truth) for fold, own in pairs])
+        if (cost := float(found.mean())) < least:
+            least, best = cost, (strength, by_fold.mean(axis=0))
+        elif cost > limit(least, len(found)):
+            break
+    return best
+
+
+def class_counts(labels: Labels) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    return np.count_nonzero(labels == 1, axis=1), np.count_nonzero(labels == 0, axis=1)
+
+
+def has_both_classes(labels: Labels) -> NDArray[np.bool_]:
+    return np.asarray(np.minimum(*class_counts(labels)) > 0)
+
+
+# @@ The linear probe, for one target or for many biomarkers at once.
+
 
 Indices = NDArray[np.intp]
 
@@ -27,7 +115,7 @@ _UNTUNED = 1.0
 _TARGET_TOLERANCE, _BIOMARKER_TOLERANCE = 3e-4, 1e-2
 
 
-def fit(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
+def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
     """`c` fixes the inverse regularisation strength; `balanced` weighs every class alike."""
     rows = fitted_rows(data)
     scaling = Scaling.of(data.embeddings[rows], np.float32)
@@ -100,3 +188,40 @@ def _fit_group(
         strength, start = (best_by_loss if is_target else best_by_auroc)(tuner, validations)
     tolerance = _TARGET_TOLERANCE if is_target else _BIOMARKER_TOLERANCE
     return axes.unrotate(solver.fit(start, strength, tolerance))
+
+
+# @@ Ridge regression on standardised embeddings.
+
+
+PATH = np.logspace(4, -5, 37)
+"""Multiples of the untuned penalty. Of equally good ones, the first and strongest wins."""
+
+
+def fit_ridge(data: TrainingData, c: float | None) -> Predictor:
+    """At the penalty 1 / `c`, or else at the one with the least squared validation error."""
+    penalty = None if c is None else 1 / c
+    if penalty is None and data.tuning:
+        path = untuned_penalty(data) * PATH
+        errors = np.zeros(len(path))
+        for rows, held_out in data.tuning:
+            predicted = _models(data, rows, path)(data.embeddings[held_out])
+            errors += np.square(predicted - data.labels[held_out, None]).sum(axis=0)
+        penalty = path[errors.argmin()]
+    return _models(data, fitted_rows(data), np.array([penalty or untuned_penalty(data)]))
+
+
+def _models(data: TrainingData, rows: NDArray[np.intp], penalties: Floats) -> Predictor:
+    spectrum, values = Spectrum(data.embeddings[rows]), data.labels[rows]
+    shares = spectrum.along_axes(values - values.mean())
+    coefficients = shares[:, None] / (spectrum.squares[:, None] + penalties)
+    return spectrum.predictor(coefficients, values.mean())
+
+
+def fit_probe(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
+    if data.kind == "regression":
+        return fit_ridge(data, c)
+    if data.kind == "survival":
+        from slidebench_plugins.protocols import cox  # Its solver is slow to import.
+
+        return cox.fit_cox(data, c)
+    return fit_logistic(data, c, balanced)

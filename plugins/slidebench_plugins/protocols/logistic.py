@@ -13,9 +13,83 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench_plugins.protocols import logloss
-from slidebench_plugins.protocols.axes import Floats, PrincipalAxes
-from slidebench_plugins.protocols.logloss import Labels, dot
+from slidebench.plugin.interface import UNKNOWN
+from slidebench_plugins.protocols.penalised import Floats, PrincipalAxes
+
+# @@ The weighted log loss of logits [problems, logits, rows], and its derivatives. Two classes have
+# one logit, as in scikit-learn, and more have one each. A weak penalty on many columns leaves rows
+# a millionth short of certainty, which float32 cannot tell from it. So a lone logit is turned to
+# face the wrong class, and several are worked on in float64.
+
+
+Labels = NDArray[np.integer[Any]]
+
+
+def row_weights(labels: Labels, classes: int, balanced: bool) -> Floats:
+    """Along the last axis: none for an unknown label, and on average one for the others."""
+    if not balanced:
+        return np.asarray(labels != UNKNOWN, np.float32)
+    members = [labels == index for index in range(classes)]
+    counts = np.array([np.count_nonzero(rows, axis=-1, keepdims=True) for rows in members])
+    shares = counts.sum(axis=0) / np.maximum(counts * np.count_nonzero(counts, axis=0), 1)
+    weights = np.zeros(labels.shape, np.float32)
+    for rows, share in zip(members, shares.astype(np.float32), strict=True):
+        weights += rows * share
+    return weights
+
+
+def encode(labels: Labels, classes: int) -> Floats:
+    """From [problems, 1, rows]: the sign that turns a lone logit, or else one-hot rows."""
+    if classes == 2:
+        return np.where(labels == 1, np.float32(-1), np.float32(1))
+    return np.asarray(labels == np.arange(classes)[:, None], np.float32)
+
+
+def log_probabilities(logits: Floats) -> Floats:
+    """[problems, classes, rows]"""
+    logits = logits.astype(float)
+    if logits.shape[1] == 1:
+        logits = np.concatenate([np.zeros_like(logits), logits], axis=1)
+    logits -= logits.max(axis=1, keepdims=True)
+    return np.asarray(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+
+
+def log_loss(logits: Floats, truth: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """Each problem's loss, and the chances of the classes or, for two, of the wrong one."""
+    if logits.shape[1] > 1:
+        logs = log_probabilities(logits)
+        return -dot(weights * truth, logs), np.exp(logs)
+    # Several times as fast as logaddexp, which has no vector instructions.
+    wrong, losses = logits * truth, np.abs(logits)
+    np.log1p(np.exp(np.negative(losses, out=losses), out=losses), out=losses)
+    losses += np.maximum(wrong, 0)
+    wrong -= losses
+    return dot(weights, losses), np.exp(wrong, out=wrong)
+
+
+def derivatives(probabilities: Floats, truth: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """The first and second derivatives by each logit."""
+    weighted, curvatures = weights * probabilities, 1 - probabilities
+    curvatures *= weighted
+    if probabilities.shape[1] > 1:
+        return weighted - weights * truth, curvatures
+    weighted *= truth
+    return weighted, curvatures
+
+
+def curve(moved: Floats, scale: Floats, softmax: Floats | None = None) -> Floats:
+    """The Hessian times a change in the logits. `scale` is a lone logit's second derivative, or
+    else the weighted `softmax`."""
+    if softmax is not None:
+        moved = moved - (softmax * moved).sum(axis=1, keepdims=True)
+    return moved * scale
+
+
+def dot(first: Floats, second: Floats) -> Floats:
+    """One for each problem, shaped to scale its arrays."""
+    flat = len(first), 1, 1, -1
+    return np.asarray(np.vecdot(first.reshape(flat), second.reshape(flat)), np.float32)
+
 
 _MAX_NEWTON_STEPS = 100
 _MAX_CG_STEPS = 200
@@ -45,8 +119,8 @@ class Solver:
         size = max(1, _BLOCK_VALUES // (self.labels.shape[1] * start.shape[1]))
         for block in (slice(first, first + size) for first in range(0, len(start), size)):
             labels = self.labels[block, None]
-            truth = logloss.encode(labels, self.classes)
-            weights = logloss.row_weights(labels, self.classes, self.balanced)
+            truth = encode(labels, self.classes)
+            weights = row_weights(labels, self.classes, self.balanced)
             _newton(self.axes, truth, weights, penalty, solution[block], tolerance)
         return solution
 
@@ -73,16 +147,20 @@ def _newton(
     """Improves `solution` in place."""
 
     def evaluate(point: Floats, *rows: Floats) -> tuple[Floats, Floats]:
-        loss, chances = logloss.log_loss(*rows)
-        return loss + dot(penalty * point, point) / 2, chances
+        loss, probabilities = log_loss(*rows)
+        return loss + dot(penalty * point, point) / 2, probabilities
 
     active = np.arange(len(solution))
     logits = axes.to_rows(solution) if solution.any() else np.zeros_like(truth)
-    loss, chances = evaluate(solution, logits, truth, weights)
+    loss, probabilities = evaluate(solution, logits, truth, weights)
     for _ in range(_MAX_NEWTON_STEPS):
-        errors, curvatures = logloss.derivatives(chances, truth, weights)
+        errors, curvatures = derivatives(probabilities, truth, weights)
         gradient = axes.to_axes_exactly(errors) + penalty * solution[active]
-        terms = [curvatures] if chances.shape[1] == 1 else [weights * chances, chances]
+        terms = (
+            [curvatures]
+            if probabilities.shape[1] == 1
+            else [weights * probabilities, probabilities]
+        )
         totals = curvatures.sum(axis=2, keepdims=True, dtype=np.float32) + 1e-20
         step, moved = _newton_step(
             axes, terms, totals * axes.variances + penalty, penalty, gradient
@@ -97,7 +175,7 @@ def _newton(
         )
         logits += moved
         enough = loss * (1 + _ROUNDING) - 1e-4 * decrease
-        loss, chances = evaluate(solution[active], logits, truth, weights)
+        loss, probabilities = evaluate(solution[active], logits, truth, weights)
         for halvings in range(1, _MAX_HALVINGS):
             if not len(over := np.flatnonzero(loss > enough)):
                 break
@@ -105,7 +183,7 @@ def _newton(
             solution[active[over]] -= length * step[over]
             logits[over] -= length * moved[over]
             enough[over] += 1e-4 * length * decrease[over]
-            loss[over], chances[over] = evaluate(
+            loss[over], probabilities[over] = evaluate(
                 solution[active[over]], logits[over], truth[over], weights[over]
             )
 
@@ -139,7 +217,7 @@ def _newton_step(
             if not len(active):
                 break
         change = axes.to_rows(direction)
-        product = axes.to_axes(logloss.curve(change, *terms)) + penalty * direction
+        product = axes.to_axes(curve(change, *terms)) + penalty * direction
         curvature = dot(direction, product)
         length = size / np.where(curvature > 0, curvature, np.inf)
         change *= length

@@ -1,14 +1,95 @@
 """What the penalised models share."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.linalg import multi_dot
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from slidebench import Predictor, TrainingData
-from slidebench.stats.metrics import Floats
-from slidebench_plugins.protocols.axes import Scaling, gram_eigenpairs
+
+# @@ Standardised embeddings in their principal axes, and products with them. A rotation leaves an L2
+# penalty as it is. In these axes a problem has at most as many columns as rows, and its Hessian is
+# close to diagonal.
+
+
+Floats = NDArray[np.floating[Any]]
+
+_CACHED_VALUES = 100_000
+
+
+@dataclass(frozen=True)
+class Scaling:
+    mean: Floats
+    spread: Floats
+
+    @classmethod
+    def of(cls, embeddings: Floats, dtype: DTypeLike) -> Self:
+        mean, squares = embeddings.mean(axis=0, dtype=float), np.zeros(embeddings.shape[1])
+        for rows in np.array_split(embeddings, 1 + embeddings.size // _CACHED_VALUES):
+            deviations = rows - mean
+            squares += np.einsum("ij,ij->j", deviations, deviations)
+        spread = np.sqrt(squares / len(embeddings))
+        spread[spread <= 1e-12 * np.abs(mean)] = np.inf  # A constant column says nothing.
+        return cls(mean.astype(dtype), spread.astype(dtype))
+
+    def __call__(self, embeddings: Floats) -> Floats:
+        scaled: Floats = np.subtract(embeddings, self.mean, dtype=self.mean.dtype)
+        scaled /= self.spread
+        return scaled
+
+
+class PrincipalAxes:
+    """Points in this space are [problems, logits, axes + 1], with the intercept last. Values for
+    the rows are [problems, logits, rows]."""
+
+    def __init__(self, scaled: Floats) -> None:
+        rotated, self._rotate_back = _rotate(scaled)
+        self._exact = np.column_stack([rotated, np.ones(len(rotated), rotated.dtype)])
+        self.scores = self._exact.astype(np.float32, copy=False)
+        self.variances = np.einsum("ij,ij->j", self.scores, self.scores) / len(scaled)
+
+    def to_rows(self, points: Floats) -> Floats:
+        return times(points, self.scores.T)
+
+    def to_axes(self, values: Floats) -> Floats:
+        return times(values.astype(np.float32, copy=False), self.scores)
+
+    def to_axes_exactly(self, values: Floats) -> Floats:
+        """In float64 where rows are fewer than columns. Like rows with unlike labels then give
+        errors that must cancel on axes which only a weak penalty holds."""
+        return times(values.astype(self._exact.dtype, copy=False), self._exact).astype(np.float32)
+
+    def unrotate(self, points: Floats) -> tuple[Floats, Floats]:
+        """The coefficients and intercepts for the scaled embeddings."""
+        return self._rotate_back(points[..., :-1]).astype(np.float32, copy=False), points[..., -1]
+
+
+def times(stack: Floats, matrix: Floats) -> Floats:
+    """One matrix product for the whole stack, where `@` would make one for each problem."""
+    problems, logits, width = stack.shape
+    flat = stack.reshape(problems * logits, width) @ matrix
+    return flat.reshape(problems, logits, matrix.shape[1])
+
+
+def gram_eigenpairs(rows: Floats, floor: float | None = None) -> tuple[Floats, Floats]:
+    """Of the smaller Gram matrix, less those under `floor` times the largest."""
+    squares, vectors = np.linalg.eigh(rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows)
+    kept = slice(None) if floor is None else squares > floor * max(squares[-1], 1)
+    return squares[kept], vectors[:, kept]
+
+
+def _rotate(scaled: Floats) -> tuple[Floats, Callable[[Floats], Floats]]:
+    """The rows' scores and the way back to the columns, from the smaller Gram matrix."""
+    if len(scaled) >= scaled.shape[1]:
+        axes = gram_eigenpairs(scaled)[1]
+        return scaled @ axes, lambda points: times(points, axes.T)
+    exact = scaled.astype(float)  # Dividing by short lengths magnifies rounding.
+    squares, directions = gram_eigenpairs(exact, 1e-12)
+    lengths = np.sqrt(squares)
+    return directions * lengths, lambda points: times(times(points / lengths, directions.T), exact)
 
 
 def untuned_penalty(data: TrainingData) -> float:

@@ -1,7 +1,312 @@
-"""Slide encoders. This module and the spec modules that it imports never load torch."""
+"""The specs of the built-in slide encoders. Listing them imports none of their code."""
 
-from slidebench import SlideEncoderSpec
-from slidebench_plugins.slide_encoders import published, trained
+from typing import Any
+
+from slidebench import Pretraining, SlideEncoderSpec, Tiling, Weights
+from slidebench_plugins.knowledge import PROTEIN_OPTIONS, TEXT_OPTIONS
+
+# @@ The specs of the published slide encoders. docs/slide-encoders.md gives their sources.
+
+
+_PACKAGE = "slidebench_plugins.slide_encoders"
+_NON_COMMERCIAL = "CC-BY-NC-ND-4.0"
+
+ELF = SlideEncoderSpec(
+    name="elf",
+    description="One attention pooler over the features of five tile encoders",
+    build=f"{_PACKAGE}.elf:Elf",
+    version="1",
+    inputs=("virchow2", "conch-v1.5", "h-optimus-0", "gigapath", "uni"),
+    tiling=Tiling(px=256, mpp=1.0),
+    stand_in="elf-scratch:resnet18-112+resnet50-112",
+    weights=Weights(
+        repo="luoxd96/ELF",
+        file="elf_slide_encoder.pth",
+        unwrap=("state_dict", "module.", "momentum_enc."),
+        ignore=("encoder.*", "embed.*", "proj.*"),
+    ),
+    parameters=151_304,
+    licence="GPL-3.0, non-commercial",
+    trained_on=(
+        "ACROBAT",
+        "BCNB",
+        "COBRA",
+        "DHMC",
+        "GTEx",
+        "IMP-CRS",
+        "IPD-Brain",
+        "NMI-Bladder",
+        "PAIP",
+        "PANDA",
+        "TCGA-CESC",
+        "TCGA-ESCA",
+        "TCGA-THCA",
+        "TCGA-UCEC",
+    ),
+    checked="oracle",
+)
+
+ELF_ZSCORED = ELF.model_copy(
+    update={
+        "name": "elf-zscored",
+        "description": "ELF with each member's vector z-scored, as its authors mostly evaluate it",
+        "build": f"{_PACKAGE}.elf:ZScoredElf",
+        "stand_in": None,
+    }
+)
+
+TITAN = SlideEncoderSpec(
+    name="titan",
+    description="A transformer over the tile grid, aligned with pathology reports",
+    build=f"{_PACKAGE}.titan:Titan",
+    version="1",
+    inputs=("conch-v1.5",),
+    input_width=768,
+    max_inputs=1,
+    needs_coords=True,
+    weights=Weights(
+        repo="MahmoodLab/TITAN",
+        file="model.safetensors",
+        revision="dac6773d9961cfc75503440676ff157a2c6e8d2e",
+        gated=True,
+        unwrap=("vision_encoder.",),
+        ignore=("proj", "attn_pool.*", "head.*", "mask*", "text_encoder.*", "logit_*"),
+    ),
+    parameters=45_486_336,
+    licence=_NON_COMMERCIAL,
+    trained_on=("MGB", "GTEx"),
+    checked="oracle",
+)
+
+CHIEF = SlideEncoderSpec(
+    name="chief",
+    description="Attention pooling, trained with slide labels from 19 organs",
+    build=f"{_PACKAGE}.abmil:Chief",
+    version="1",
+    inputs=("ctranspath",),
+    input_width=768,
+    max_inputs=1,
+    weights=Weights(
+        file="CHIEF_pretraining.pth",
+        url="https://drive.google.com/drive/folders/1uRv9A1HuTW5m_pJoyMzdN31bE1i-tDaV",
+        sha256="6a46d200b32a65e5ce4774611b889b5f1bbf7a39f9111321a2a1b5dbdb9996b8",
+        ignore=("organ_embedding", "*classifiers.*", "att_head.*", "text_to_vision.*"),
+    ),
+    parameters=656_641,
+    licence="GPL-3.0 or AGPL-3.0, non-commercial",
+    checked="oracle",
+)
+
+GIGAPATH = SlideEncoderSpec(
+    name="gigapath",
+    description="Prov-GigaPath's LongNet, a transformer with dilated attention",
+    build=f"{_PACKAGE}.gigapath:GigaPath",
+    options={"readout": "mean_final"},
+    version="1",
+    inputs=("gigapath",),
+    input_width=1536,
+    max_inputs=1,
+    needs_coords=True,
+    weights=Weights(
+        repo="prov-gigapath/prov-gigapath",
+        file="slide_encoder.pth",
+        gated=True,
+        unwrap=("model",),
+        # The position table is recomputed; the rest would serve only pretraining or a task.
+        ignore=("pos_embed", "mask_token", "decoder*", "head.*", "classifier.*"),
+    ),
+    parameters=86_330_880,
+    licence="Apache-2.0, research only",
+    trained_on=("Providence",),
+    checked="oracle",
+)
+
+PRISM = SlideEncoderSpec(
+    name="prism",
+    description="A Perceiver, trained with clinical reports",
+    build=f"{_PACKAGE}.prism:Prism",
+    version="1",
+    inputs=("virchow",),
+    input_width=2560,
+    max_inputs=1,
+    weights=Weights(
+        repo="paige-ai/Prism",
+        file="model.safetensors",
+        gated=True,
+        unwrap=("image_resampler.",),
+        ignore=("img_norm.*", "text_*"),
+    ),
+    parameters=99_034_880,
+    licence=_NON_COMMERCIAL,
+    trained_on=("MSKCC",),
+    checked="oracle",
+)
+
+FEATHER = SlideEncoderSpec(
+    name="feather",
+    description="Attention pooling, trained on 108 diagnoses",
+    build=f"{_PACKAGE}.abmil:Feather",
+    version="1",
+    inputs=("conch-v1.5",),
+    input_width=768,
+    max_inputs=1,
+    weights=Weights(
+        repo="MahmoodLab/abmil.base.conch_v15.pc108-24k",
+        file="model.safetensors",
+        gated=True,
+        unwrap=("model.",),
+        ignore=("classifier.*",),
+    ),
+    parameters=788_097,
+    licence=_NON_COMMERCIAL,
+    trained_on=("MGB",),
+    checked="oracle",
+)
+
+PUBLISHED = [ELF, ELF_ZSCORED, TITAN, CHIEF, GIGAPATH, PRISM, FEATHER]
+
+
+# @@ The specs of the slide encoders that start from random weights. See docs/trained-encoders.md.
+
+
+def _from_scratch(protocol: str = "finetune", **fields: Any) -> SlideEncoderSpec:
+    return SlideEncoderSpec(
+        from_scratch=True,
+        version="1",
+        licence="Apache-2.0",
+        trained_on=(),
+        checked="definition",
+        protocol=protocol,
+        **fields,
+    )
+
+
+def _agata(name: str, description: str, **fields: Any) -> SlideEncoderSpec:
+    return _from_scratch(
+        name=name,
+        description=description,
+        build=f"{_PACKAGE}.agata:Agata",
+        options={"key_width": 320, "value_width": 640, "queries": 16, "width": 256, "dropout": 0.1},
+        inputs=("virchow2-cls",),
+        stand_in=f"{name}:resnet18",
+        **fields,
+    )
+
+
+def _marble(
+    name: str, description: str, objective: str, downloads: bool = True, **options: Any
+) -> SlideEncoderSpec:
+    schedule = {
+        "epochs": 50,
+        "max_steps": None,
+        "batch_size": 64,
+        "min_batches": 1,
+        "learning_rate": 1e-4,
+        "weight_decay": 0.05,
+        "warmup": 0.0,
+        "patience": 5,
+        "max_tiles": 8192,
+    }
+    pretrain = Pretraining(
+        build=f"{_PACKAGE}.marble:{objective}",
+        options={**schedule, "temperature": 0.07, **options},
+        version="1",
+        needs_genomics=True,
+        places=("functions", "sequences", "descriptions", "llm_url", "share_patients"),
+        download="slidebench_plugins.knowledge.embed:download" if downloads else None,
+    )
+    return _agata(name, description, pretrain=pretrain)
+
+
+ABMIL = _from_scratch(
+    name="abmil",
+    description="Gated attention pooling, trained on the task",
+    build=f"{_PACKAGE}.abmil:Abmil",
+    options={"width": 512, "gate_width": 256, "dropout": 0.0},
+)
+
+AGATA = _agata("agata", "MARBLE's image side without pretraining: its supervised baseline")
+
+TITAN_LIKE = _from_scratch(
+    name="titan-like",
+    description="TITAN's architecture, trained on the task",
+    build=f"{_PACKAGE}.titan:TitanLike",
+    needs_coords=True,
+)
+
+ELF_SCRATCH = _from_scratch(
+    name="elf-scratch",
+    description="ELF, pretrained on the task's own slides with any tile encoders",
+    build=f"{_PACKAGE}.elf:Elf",
+    protocol="linear",
+    parameters=151_304,
+    pretrain=Pretraining(
+        build=f"{_PACKAGE}.elf_pretraining:ElfPretraining",
+        version="1",
+        options={
+            "epochs": 300,
+            "scale_epochs": True,
+            "max_steps": None,
+            "batch_size": 768,
+            "min_batches": 8,
+            "learning_rate": 1e-4,
+            "weight_decay": 0.05,
+            "warmup": 10 / 300,
+            "patience": None,
+            # The most that two views of 4,096 tiles can cover, at the least overlap.
+            "max_tiles": 6554,
+            "view_tiles": 4096,
+            "temperature": 0.2,
+            "momentum": 0.999,
+        },
+    ),
+)
+
+MARBLES = [
+    _marble(
+        "marble",
+        "Agata, aligned with biomarkers' descriptions and mutant proteins",
+        "Marble",
+        text_weight=0.5,
+        heads=8,
+        **(TEXT_OPTIONS | PROTEIN_OPTIONS),
+    ),
+    _marble(
+        "marble-llm",
+        "Agata, aligned with biomarkers' descriptions",
+        "Marble",
+        text_weight=1.0,
+        heads=8,
+        **TEXT_OPTIONS,
+    ),
+    _marble(
+        "marble-plm",
+        "Agata, aligned with mutant proteins",
+        "Marble",
+        text_weight=0.0,
+        heads=8,
+        **PROTEIN_OPTIONS,
+    ),
+    _marble(
+        "marble-multihot",
+        "Agata, aligned with a vector of which biomarkers are present",
+        "MarbleMultiHot",
+        downloads=False,
+        biomarker_width=384,
+    ),
+    _marble(
+        "marble-summary",
+        "Agata, aligned with one summary of a patient's biomarkers",
+        "MarbleSummary",
+        **TEXT_OPTIONS,
+    ),
+]
+
+TRAINED = [ABMIL, AGATA, TITAN_LIKE, ELF_SCRATCH, *MARBLES]
+
+
+# @@ Slide encoders. This module and the spec modules that it imports never load torch.
+
 
 SPECS = [
     SlideEncoderSpec(
@@ -18,4 +323,4 @@ SPECS = [
     )
     for name, word in (("mean", "mean"), ("max", "maximum"))
 ]
-SPECS += published.SPECS + trained.SPECS
+SPECS += PUBLISHED + TRAINED

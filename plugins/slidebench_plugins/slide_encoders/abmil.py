@@ -1,4 +1,4 @@
-"""Gated attention pooling (Ilse et al., 2018), to be trained from random weights."""
+"""Gated attention pooling (Ilse et al., 2018): ABMIL, and the published CHIEF and Feather."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from slidebench import Bag
-from slidebench_plugins.slide_encoders.layers import GatedAttention
-from slidebench_plugins.slide_encoders.options import require_counts, require_fractions
-from slidebench_plugins.slide_encoders.packed import pack, runs, softmax_by_bag, sum_by_bag
+from slidebench_plugins.slide_encoders.layers import (
+    GatedAttention,
+    in_chunks,
+    only,
+    pack,
+    require_counts,
+    require_fractions,
+    runs,
+    softmax_by_bag,
+    sum_by_bag,
+)
+
+# @@ Gated attention pooling (Ilse et al., 2018), to be trained from random weights.
 
 
 class Abmil(nn.Module):
@@ -39,3 +49,44 @@ class Abmil(nn.Module):
     def _weigh(self, tiles: Tensor, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
         embedded = self.embed(tiles)
         return softmax_by_bag(self.gate(embedded)[:, None], lengths), embedded
+
+
+# @@ CHIEF (Wang et al., 2024): gated attention that weighs the tile features as they came.
+
+
+class Chief(nn.Module):
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        # The identity holds the place of a dropout layer, which the checkpoint's keys count.
+        self.attention_net = nn.Sequential(
+            nn.Linear(widths[0], 512), nn.ReLU(), nn.Identity(), GatedAttention(512, 256)
+        )
+
+    def forward(self, bags: Sequence[Bag]) -> Tensor:
+        return self.attention(bags)[0] @ only(bags).features
+
+    def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
+        """For each input, one weight a tile. They sum to 1."""
+        return [in_chunks(self.attention_net, only(bags).features).softmax(0)]
+
+
+# @@ Feather (Shao et al., 2025): gated attention that weighs projected tile features.
+
+
+class Feather(nn.Module):
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.patch_embed = nn.Sequential(nn.Linear(widths[0], 512), nn.ReLU())
+        self.global_attn = GatedAttention(512, 384)
+
+    def forward(self, bags: Sequence[Bag]) -> Tensor:
+        weights, projected = self._weigh(only(bags).features)
+        return weights @ projected
+
+    def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
+        """For each input, one weight a tile. They sum to 1."""
+        return [self._weigh(only(bags).features)[0]]
+
+    def _weigh(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        projected = in_chunks(self.patch_embed, features)
+        return in_chunks(self.global_attn, projected).softmax(0), projected

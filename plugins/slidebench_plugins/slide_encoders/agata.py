@@ -7,8 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Bag
-from slidebench_plugins.slide_encoders.options import require_counts, require_fractions
-from slidebench_plugins.slide_encoders.packed import pack, runs, softmax_by_bag, sum_by_bag
+from slidebench_plugins.slide_encoders.layers import (
+    pack,
+    require_counts,
+    require_fractions,
+    runs,
+    softmax_by_bag,
+    sum_by_bag,
+)
 
 CLASS_TOKEN_WIDTH = {2560: 1280}
 """Virchow's class token comes first, beside its mean token. The paper uses the former."""

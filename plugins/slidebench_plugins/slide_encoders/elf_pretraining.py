@@ -3,24 +3,141 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from slidebench import Bag, PretrainingData
-from slidebench.contracts import UNKNOWN
+from slidebench.plugin.interface import UNKNOWN
 from slidebench.training.schedule import Schedule
-from slidebench_plugins.slide_encoders.contrast import info_nce
 from slidebench_plugins.slide_encoders.elf import WIDTH, Elf
-from slidebench_plugins.slide_encoders.elf_pooling import pool_views
-from slidebench_plugins.slide_encoders.elf_views import draw_views
-from slidebench_plugins.slide_encoders.options import (
+from slidebench_plugins.slide_encoders.layers import (
+    info_nce,
+    join,
     require_counts,
     require_fractions,
     require_positive,
+    softmax_by_bag,
+    sum_by_bag,
 )
+
+# @@ ELF's augmentation: two overlapping sets of tiles, seen through two tile encoders.
+
+
+OVERLAP = (0.4, 0.9)
+
+
+class Views(NamedTuple):
+    """Two views of a bag. A tile that they share is listed, and later scored, once."""
+
+    features: Tensor
+    tiles: Tensor
+    """The first view's own tiles, then the shared ones, then the second view's own."""
+    own: int
+    """How many tiles each view has to itself."""
+
+
+def draw_views(bags: Sequence[Bag], view_tiles: int) -> list[Views]:
+    """Views of two distinct inputs, or of the only one."""
+    overlap = float(torch.empty(()).uniform_(*OVERLAP))
+    first, *second = (bags[index].features for index in torch.randperm(len(bags))[:2].tolist())
+    views = _draw(first, view_tiles, overlap)
+    return [views] + [
+        # Inputs cut to different grids have no tiles in common to keep.
+        views._replace(features=other)
+        if other.shape[0] == first.shape[0]
+        else _draw(other, view_tiles, overlap)
+        for other in second
+    ]
+
+
+def _draw(features: Tensor, view_tiles: int, overlap: float) -> Views:
+    available = features.shape[0]
+    shared = int(view_tiles * overlap)
+    if available < shared:
+        shared = available // 3
+    own = min(view_tiles - shared, (available - shared) // 2)
+    if own == 0:
+        shared = max(shared, 1)
+    return Views(features, torch.randperm(available)[: shared + 2 * own], own)
+
+
+def membership(views: Sequence[Views]) -> Tensor:
+    """[all their tiles, 2]: whether each is in the first view, and in the second."""
+    runs = [(view.own, view.tiles.shape[0] - 2 * view.own, view.own) for view in views]
+    pattern = torch.tensor([[True, False], [True, True], [False, True]]).repeat(len(views), 1)
+    return pattern.repeat_interleave(torch.tensor(runs).flatten(), 0)
+
+
+# @@ Pools a batch of views with ELF's base and momentum encoders, in bounded memory.
+
+
+CPU_CHUNK_TILES = 4096
+GPU_CHUNK_TILES = 65536
+KEPT_CHUNKS = 8
+"""A batch of more tiles than fill these recomputes its activations in the backward pass."""
+
+
+def pool_views(base: Elf, momentum: Elf, views: Sequence[Views]) -> tuple[Tensor, Tensor]:
+    """Each encoder's [bags, 2 views, 768]. Only the base encoder's has gradients."""
+    limit = CPU_CHUNK_TILES if views[0].features.is_cpu else GPU_CHUNK_TILES
+    recompute = sum(view.tiles.shape[0] for view in views) > KEPT_CHUNKS * limit
+    order, queries, keys = [], [], []
+    for indices in _chunks(views, limit):
+        arguments = base, momentum, [views[index] for index in indices]
+        query, key = (
+            checkpoint(_pool_chunk, *arguments, use_reentrant=False, preserve_rng_state=False)
+            if recompute
+            else _pool_chunk(*arguments)
+        )
+        order += indices
+        queries.append(query)
+        keys.append(key)
+    restore = torch.tensor(order).argsort().to(queries[0].device)
+    return torch.cat(queries)[restore], torch.cat(keys)[restore]
+
+
+def _chunks(views: Sequence[Views], limit: int) -> Iterator[list[int]]:
+    """Indices of bags of one width, with at most `limit` tiles unless one bag has more."""
+    for width in sorted({view.features.shape[1] for view in views}):
+        chunk: list[int] = []
+        tiles = 0
+        for index, view in enumerate(views):
+            if view.features.shape[1] != width:
+                continue
+            if chunk and tiles + view.tiles.shape[0] > limit:
+                yield chunk
+                chunk, tiles = [], 0
+            chunk.append(index)
+            tiles += view.tiles.shape[0]
+        yield chunk
+
+
+def _pool_chunk(base: Elf, momentum: Elf, views: Sequence[Views]) -> tuple[Tensor, Tensor]:
+    device = views[0].features.device
+    lengths = [view.tiles.shape[0] for view in views]
+    chosen = torch.cat([view.tiles for view in views]).to(device).split(lengths)
+    features = [
+        view.features.index_select(0, tiles) for view, tiles in zip(views, chosen, strict=True)
+    ]
+    # Standardising has no parameters, so both encoders share it.
+    tiles = base.standardise(join(features).float())
+    outside = ~membership(views).to(device)
+
+    def pool(encoder: Elf) -> Tensor:
+        logits = encoder.score(tiles)[:, None].masked_fill(outside, -torch.inf)
+        pooled = sum_by_bag(softmax_by_bag(logits, lengths), tiles, lengths)
+        return pooled * encoder.norm.weight + encoder.norm.bias
+
+    # The momentum encoder goes last, so that a recomputation stops before it.
+    query = pool(base)
+    with torch.no_grad():
+        return query, pool(momentum)
+
 
 PAPER_SLIDES = 53_699
 PAPER_EPOCHS = 300

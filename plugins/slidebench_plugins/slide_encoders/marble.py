@@ -15,13 +15,129 @@ from slidebench import Bag, PretrainingData, Profile, UserError
 from slidebench.cache.keys import digest_of
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.slide_encoders.agata import Agata, ProjectionHead
-from slidebench_plugins.slide_encoders.contrast import info_nce
-from slidebench_plugins.slide_encoders.marble_biomarkers import BiomarkerSets, MultiHot, Summaries
-from slidebench_plugins.slide_encoders.options import (
+from slidebench_plugins.slide_encoders.layers import (
+    info_nce,
     require_counts,
     require_fractions,
     require_positive,
 )
+
+# @@ MARBLE's genomic sides. Each maps a batch's row numbers to [batch, `width`].
+
+
+class SingleQueryAttention(nn.Module):
+    """Heads as wide as the tokens, without biases (the paper's equation 7)."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        bound = width**-0.5
+        self.query = nn.Parameter(torch.randn(width))
+        self.to_queries, self.to_keys, self.to_values = (
+            nn.Parameter(torch.empty(heads, width, width).uniform_(-bound, bound)) for _ in range(3)
+        )
+        self.to_output = nn.Linear(heads * width, width, bias=False)
+
+    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        """`counts` [sets, tokens] says how often each of `tokens` [tokens, width] is in a set."""
+        # With one query, the key map can act on it and the value map on the pooled token, so no
+        # token is ever projected.
+        probes = (self.query[None, None] @ self.to_queries) @ self.to_keys.mT
+        logits = (probes[:, 0] @ tokens.T).float() * tokens.shape[1] ** -0.5
+        pooled = (logits[:, None] + counts.log()).softmax(2) @ tokens
+        attended: Tensor = self.to_output((pooled @ self.to_values).transpose(0, 1).flatten(1))
+        return attended
+
+
+class BiomarkerSets(nn.Module):
+    """Attention over a patient's biomarker vectors, a null token and a metadata token."""
+
+    vectors: Tensor
+    metadata: Tensor
+
+    def __init__(
+        self,
+        vectors: Tensor,
+        members: Sequence[Sequence[int]],
+        profiles: Sequence[Profile],
+        heads: int,
+    ) -> None:
+        super().__init__()
+        self.members = members
+        self.width = width = vectors.shape[1]
+        panels = _one_hot([profile.panel for profile in profiles])
+        sample_types = _one_hot([profile.sample_type for profile in profiles])
+        self.register_buffer("vectors", vectors, persistent=False)
+        self.register_buffer("metadata", torch.cat([panels, sample_types], 1), persistent=False)
+        self.mlp = _mlp(width, width)
+        self.null_token = nn.Parameter(0.02 * torch.randn(1, width))
+        self.embed_metadata = nn.Linear(self.metadata.shape[1], width)
+        self.attention = SingleQueryAttention(width, heads)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        sets, items = _pairs(self.members, rows)
+        distinct, columns = items.unique(return_inverse=True)
+        counts = torch.zeros(len(rows), len(distinct))
+        counts.index_put_((sets, columns), torch.ones(()), accumulate=True)
+        counts = torch.cat([counts, torch.ones(len(rows), 1), torch.eye(len(rows))], 1)
+        tokens = [
+            self.mlp(self.vectors[distinct.to(rows.device)]),
+            self.null_token,
+            self.embed_metadata(self.metadata[rows]),
+        ]
+        pooled: Tensor = self.attention(torch.cat(tokens), counts.to(rows.device))
+        return pooled
+
+
+class MultiHot(nn.Module):
+    """Which biomarkers a patient has, and nothing about what they are."""
+
+    def __init__(self, profiles: Sequence[Profile], width: int) -> None:
+        super().__init__()
+        seen = sorted({biomarker for profile in profiles for biomarker in profile.biomarkers})
+        column = {biomarker: index for index, biomarker in enumerate(seen)}
+        self.members = [[column[found] for found in profile.biomarkers] for profile in profiles]
+        self.width, self.biomarkers = width, len(seen)
+        self.mlp = _mlp(len(seen), width)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        present = torch.zeros(len(rows), self.biomarkers)
+        present[_pairs(self.members, rows)] = 1
+        embedded: Tensor = self.mlp(present.to(rows.device))
+        return embedded
+
+
+class Summaries(nn.Module):
+    """One fixed vector a patient, which leaves nothing to aggregate. Zeros where there is none."""
+
+    vectors: Tensor
+
+    def __init__(self, vectors: Tensor, members: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.width = vectors.shape[1]
+        by_patient = [vectors[list(items)].sum(0) / max(1, len(items)) for items in members]
+        self.register_buffer("vectors", torch.stack(by_patient), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.vectors[rows]
+
+
+def _mlp(input_width: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(input_width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
+
+
+def _pairs(members: Sequence[Sequence[int]], rows: Tensor) -> tuple[Tensor, Tensor]:
+    """For every item of every row: the row's place in the batch, and the item. On the CPU."""
+    chosen = [members[row] for row in rows.tolist()]
+    places = torch.repeat_interleave(torch.tensor([len(items) for items in chosen]))
+    return places, torch.tensor([item for items in chosen for item in items], dtype=torch.int64)
+
+
+def _one_hot(values: Sequence[str | None]) -> Tensor:
+    """A missing value is a category of its own."""
+    names = [value or "" for value in values]
+    categories = sorted(set(names))
+    return torch.eye(len(categories))[[categories.index(name) for name in names]]
+
 
 MIN_TEMPERATURE = 0.01
 

@@ -1,10 +1,408 @@
-"""Tile encoders. This module and the spec modules that it imports never load torch."""
+"""The specs of the built-in tile encoders. docs/tile-encoders.md gives their sources."""
 
-from slidebench import TileEncoderFamily, TileEncoderSpec
-from slidebench_plugins.tile_encoders import by_id, natural_images, pathology
+from functools import partial
+from typing import Any
+
+from slidebench import TileEncoderFamily, TileEncoderSpec, Tiling, Weights
+
+# @@ References to the two builders that make most tile encoders plain data.
+
+
+TIMM = "slidebench_plugins.tile_encoders.timm_model:TimmEncoder"
+TRANSFORMERS = "slidebench_plugins.tile_encoders.transformers_model:TransformersEncoder"
+
+
+# @@ Open baselines that were trained on photographs.
+
+
+NATURAL_IMAGES = [
+    TileEncoderSpec(
+        name="resnet18",
+        description="ResNet-18",
+        build=TIMM,
+        options={"architecture": "resnet18"},
+        version="1",
+        weights=Weights(
+            repo="timm/resnet18.a1_in1k",
+            file="model.safetensors",
+            revision="491b427b45c94c7fb0e78b5474cc919aff584bbf",
+            sha256="80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+            ignore=("fc.*",),
+        ),
+        width=512,
+        parameters=11_176_512,
+        licence="Apache-2.0",
+        trained_on=("ImageNet",),
+        checked="real weights",
+    ),
+    TileEncoderSpec(
+        name="resnet50",
+        description="ResNet-50 cut after its third stage, as in CLAM",
+        build=TIMM,
+        options={"architecture": "resnet50", "stage": 3},
+        version="1",
+        weights=Weights(
+            repo="timm/resnet50.tv_in1k",
+            file="model.safetensors",
+            revision="78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+            sha256="5d061a3c593d795bfe682d9b152bafbcf550579873492def3515b46db1189888",
+            ignore=("layer4.*", "fc.*"),
+        ),
+        width=1024,
+        parameters=8_543_296,
+        licence="BSD-3-Clause",
+        trained_on=("ImageNet",),
+        checked="real weights",
+    ),
+    TileEncoderSpec(
+        name="dinov2-small",
+        description="DINOv2 ViT-S/14",
+        build=TRANSFORMERS,
+        options={
+            "config": {
+                "model_type": "dinov2",
+                "hidden_size": 384,
+                "num_attention_heads": 6,
+                "image_size": 518,
+                "patch_size": 14,
+            }
+        },
+        version="1",
+        weights=Weights(
+            repo="facebook/dinov2-small",
+            file="model.safetensors",
+            revision="ed25f3a31f01632728cabb09d1542f84ab7b0056",
+            sha256="ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+        ),
+        interpolation="bicubic",
+        width=384,
+        parameters=22_056_576,
+        licence="Apache-2.0",
+        trained_on=("LVD-142M",),
+        checked="real weights",
+    ),
+]
+
+# A quarter of the arithmetic, so that the simulated cohorts are quick to try without a GPU.
+NATURAL_IMAGES += [
+    spec.model_copy(
+        update={
+            "name": f"{spec.name}-112",
+            "description": f"{spec.name} on tiles shrunk to 112 pixels, for quick trials",
+            "input_px": 112,
+        }
+    )
+    for spec in NATURAL_IMAGES
+    if spec.name.startswith("resnet")
+]
+
+
+# @@ Published pathology models. docs/tile-encoders.md gives the sources and the choices made.
+
+
+_timm = partial(TileEncoderSpec, build=TIMM, version="1", checked="architecture")
+_transformers = partial(TileEncoderSpec, build=TRANSFORMERS, version="1", checked="architecture")
+
+_BIN = "pytorch_model.bin"
+_SAFETENSORS = "model.safetensors"
+_NC_ND = "CC-BY-NC-ND-4.0"
+_TILES_224 = Tiling(px=224)
+
+# Without `act_layer` the same weights load, and the gate runs GELU.
+_SWIGLU: dict[str, Any] = {"mlp_layer": "SwiGLUPacked", "act_layer": "SiLU"}
+_VIRCHOW: dict[str, Any] = {
+    "architecture": "vit_huge_patch14_224",
+    "mlp_ratio": 5.3375,
+    "init_values": 1e-5,
+    "pooling": "cls+mean",
+    **_SWIGLU,
+}
+_VIT_LARGE: dict[str, Any] = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+}
+
+_HALF_GREY: dict[str, Any] = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
+_BIOPTIMUS_COLOURS: dict[str, Any] = {
+    "mean": (0.707223, 0.578729, 0.703617),
+    "std": (0.211883, 0.230117, 0.177517),
+}
+
+
+def _h_optimus(generation: int, licence: str) -> TileEncoderSpec:
+    return _timm(
+        name=f"h-optimus-{generation}",
+        description=f"H-optimus-{generation}, ViT-g/14",
+        options={"architecture": "vit_giant_patch14_reg4_dinov2", "img_size": 224},
+        weights=Weights(repo=f"bioptimus/H-optimus-{generation}", file=_BIN, gated=True),
+        tiling=_TILES_224,
+        **_BIOPTIMUS_COLOURS,
+        width=1536,
+        parameters=1_134_774_272,
+        licence=licence,
+    )
+
+
+def _kaiko(size: str, architecture: str, width: int, parameters: int) -> TileEncoderSpec:
+    return _timm(
+        name=f"kaiko-{size}16",
+        description=f"Kaiko ViT-{size.upper()}/16",
+        options={"architecture": architecture},
+        weights=Weights(
+            repo=f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", file=_SAFETENSORS
+        ),
+        **_HALF_GREY,
+        width=width,
+        parameters=parameters,
+        licence="Kaiko non-commercial",
+        trained_on=("TCGA",),
+    )
+
+
+def _lunit(patch: int, parameters: int) -> TileEncoderSpec:
+    architecture = f"vit_small_patch{patch}_224"
+    return _timm(
+        name=f"lunit-s{patch}",
+        description=f"Lunit DINO ViT-S/{patch}",
+        options={"architecture": architecture},
+        weights=Weights(repo=f"1aurent/{architecture}.lunit_dino", file=_SAFETENSORS),
+        tiling=_TILES_224,
+        interpolation="bicubic",
+        mean=(0.70322989, 0.53606487, 0.66096631),
+        std=(0.21716536, 0.26081574, 0.20723464),
+        width=384,
+        parameters=parameters,
+        licence="Lunit non-commercial",
+        trained_on=("TCGA",),
+    )
+
+
+CONCH = TileEncoderSpec(
+    name="conch-v1.5",
+    description="CONCH v1.5, ViT-L/16 with an attention pooler",
+    build="slidebench_plugins.tile_encoders.conch_model:Conch",
+    version="1",
+    weights=Weights(repo="MahmoodLab/TITAN", file="conch_v1_5_pytorch_model.bin", gated=True),
+    tiling=Tiling(px=512),
+    input_px=448,
+    width=768,
+    parameters=306_109_184,
+    licence=_NC_ND,
+    checked="oracle",
+)
+
+_VIRCHOW2 = _timm(
+    name="virchow2",
+    description="Virchow2, ViT-H/14: class token and mean patch token",
+    options={**_VIRCHOW, "reg_tokens": 4},
+    weights=Weights(repo="paige-ai/Virchow2", file=_BIN, gated=True),
+    tiling=_TILES_224,
+    interpolation="bicubic",
+    width=2560,
+    parameters=631_239_424,
+    licence=_NC_ND,
+    trained_on=("MSKCC",),
+)
+
+PATHOLOGY = [
+    _timm(
+        name="uni",
+        description="UNI, ViT-L/16",
+        options={"architecture": "vit_large_patch16_224", "init_values": 1e-5},
+        weights=Weights(repo="MahmoodLab/UNI", file=_BIN, gated=True),
+        width=1024,
+        parameters=303_350_784,
+        licence=_NC_ND,
+        trained_on=("MGB", "GTEx"),
+    ),
+    _timm(
+        name="uni2-h",
+        description="UNI2-h, ViT-H/14",
+        options={
+            "architecture": "vit_giant_patch14_224",
+            "embed_dim": 1536,
+            "depth": 24,
+            "num_heads": 24,
+            "mlp_ratio": 5.33334,
+            "reg_tokens": 8,
+            "no_embed_class": True,
+            "init_values": 1e-5,
+            **_SWIGLU,
+        },
+        weights=Weights(repo="MahmoodLab/UNI2-h", file=_BIN, gated=True),
+        half="bfloat16",
+        width=1536,
+        parameters=681_394_176,
+        licence=_NC_ND,
+        trained_on=("MGB",),
+    ),
+    CONCH,
+    _timm(
+        name="gigapath",
+        description="Prov-GigaPath's tile encoder, ViT-g/16",
+        options={"architecture": "vit_giant_patch14_dinov2", "img_size": 224, "patch_size": 16},
+        weights=Weights(repo="prov-gigapath/prov-gigapath", file=_BIN, gated=True),
+        resize_px=256,
+        interpolation="bicubic",
+        width=1536,
+        parameters=1_134_953_984,
+        licence="Apache-2.0, research only",
+        trained_on=("Providence",),
+    ),
+    _h_optimus(0, "Apache-2.0"),
+    _h_optimus(1, _NC_ND),
+    _timm(
+        name="h0-mini",
+        description="H0-mini, a ViT-B/14 distilled from H-optimus-0",
+        options={
+            "architecture": "vit_base_patch14_reg4_dinov2",
+            "img_size": 224,
+            "mlp_ratio": 5.33334,
+            **_SWIGLU,
+        },
+        weights=Weights(repo="bioptimus/H0-mini", file=_BIN, gated=True),
+        tiling=_TILES_224,
+        interpolation="bicubic",
+        **_BIOPTIMUS_COLOURS,
+        width=768,
+        parameters=85_739_520,
+        licence=_NC_ND,
+    ),
+    _timm(
+        name="virchow",
+        description="Virchow, ViT-H/14: class token and mean patch token",
+        options=_VIRCHOW,
+        weights=Weights(repo="paige-ai/Virchow", file=_BIN, gated=True),
+        tiling=_TILES_224,
+        interpolation="bicubic",
+        width=2560,
+        parameters=631_229_184,
+        licence="Apache-2.0",
+        trained_on=("MSKCC",),
+    ),
+    _VIRCHOW2,
+    _VIRCHOW2.model_copy(
+        update={
+            "name": "virchow2-cls",
+            "description": "Virchow2's class token alone",
+            "width": 1280,
+            "columns": (0, 1280),
+        }
+    ),
+    _transformers(
+        name="phikon",
+        description="Phikon, ViT-B/16",
+        options={"config": {"model_type": "vit", "layer_norm_eps": 1e-6}},
+        weights=Weights(repo="owkin/phikon", file=_SAFETENSORS, ignore=("pooler.*",)),
+        tiling=_TILES_224,
+        width=768,
+        parameters=85_798_656,
+        licence="Owkin non-commercial",
+        trained_on=("TCGA",),
+    ),
+    _transformers(
+        name="phikon-v2",
+        description="Phikon-v2, ViT-L/16",
+        options={
+            "config": {"model_type": "dinov2", **_VIT_LARGE, "image_size": 224, "patch_size": 16}
+        },
+        weights=Weights(repo="owkin/phikon-v2", file=_SAFETENSORS),
+        tiling=_TILES_224,
+        width=1024,
+        parameters=303_351_808,
+        licence="Owkin non-commercial",
+        trained_on=("TCGA", "CPTAC", "GTEx", "TCIA"),
+    ),
+    _transformers(
+        name="midnight",
+        description="Midnight-12k, ViT-g/14: class token and mean patch token",
+        options={
+            "config": {
+                "model_type": "dinov2",
+                "hidden_size": 1536,
+                "num_hidden_layers": 40,
+                "num_attention_heads": 24,
+                "image_size": 518,
+                "patch_size": 14,
+                "use_swiglu_ffn": True,
+            },
+            "pooling": "cls+mean",
+        },
+        weights=Weights(repo="kaiko-ai/midnight", file=_SAFETENSORS),
+        tiling=_TILES_224,
+        **_HALF_GREY,
+        width=3072,
+        parameters=1_136_480_768,
+        licence="MIT",
+        trained_on=("TCGA",),
+    ),
+    _kaiko("s", "vit_small_patch16_224", width=384, parameters=21_665_664),
+    _kaiko("b", "vit_base_patch16_224", width=768, parameters=85_798_656),
+    _lunit(8, parameters=21_670_272),
+    _lunit(16, parameters=21_665_664),
+    _transformers(
+        name="hibou-l",
+        description="Hibou-L, ViT-L/14",
+        options={
+            "config": {
+                "model_type": "dinov2_with_registers",
+                **_VIT_LARGE,
+                "image_size": 224,
+                "patch_size": 14,
+                "num_register_tokens": 4,
+                "use_swiglu_ffn": True,
+            }
+        },
+        weights=Weights(repo="histai/hibou-L", file=_SAFETENSORS, gated=True),
+        tiling=_TILES_224,
+        interpolation="bicubic",
+        mean=(0.7068, 0.5755, 0.722),
+        std=(0.195, 0.2316, 0.1816),
+        width=1024,
+        parameters=303_659_264,
+        licence="Apache-2.0",
+    ),
+    TileEncoderSpec(
+        name="ctranspath",
+        description="CTransPath, Swin-T, with the weights that CHIEF uses",
+        build="slidebench_plugins.tile_encoders.ctranspath_model:CTransPath",
+        version="1",
+        weights=Weights(
+            repo="MahmoodLab/hest-bench",
+            repo_type="dataset",
+            file="fm_v1/ctranspath/CHIEF_CTransPath.pth",
+            url="https://drive.google.com/drive/folders/1uRv9A1HuTW5m_pJoyMzdN31bE1i-tDaV",
+            sha256="1646f23001214f74cf432ef0e80b808ee6605143802ae6ed53a87564ddc4924a",
+            unwrap=("model",),
+            ignore=("*.attn_mask", "*.relative_position_index"),
+        ),
+        tiling=Tiling(mpp=1.0),
+        width=768,
+        parameters=27_520_038,
+        licence="GPL-3.0 or AGPL-3.0, non-commercial",
+        trained_on=("TCGA", "PAIP"),
+        checked="oracle",
+    ),
+]
+
+
+# @@ A tile encoder from a Hugging Face id alone. Nothing here loads torch.
+
+
+FAMILY = TileEncoderFamily(
+    name="OWNER/NAME",
+    description="A timm or transformers image model on the Hugging Face hub",
+    pattern=r"\w[\w.-]*/\w[\w.-]*",
+    resolve="slidebench_plugins.tile_encoders.by_id:resolve",
+)
+
+
+# @@ Tile encoders. This module and the spec modules that it imports never load torch.
+
 
 SPECS: list[TileEncoderSpec | TileEncoderFamily] = [
-    *pathology.SPECS,
-    *natural_images.SPECS,
-    by_id.FAMILY,
+    *PATHOLOGY,
+    *NATURAL_IMAGES,
+    FAMILY,
 ]

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from slidebench.errors import UserError, some
+from slidebench.errors import UserError, abbreviate
 from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Row, Suite, Task
 from slidebench.report.board.suites import build_suite
 from slidebench.report.board.tasks import Scored, build_task
-from slidebench.report.record import Cost, ResultRecord, metrics_in
+from slidebench.results.record import Cost, ResultRecord, metrics_in
 
 _Built = tuple[Task, list[Scored]]
 
@@ -120,8 +120,8 @@ def _rankings(built: Sequence[_Built], tags: list[str], about: dict[str, Any]) -
     ranked = (each for _, scored in built for each in scored if each.column.ranked)
     lots = grouped(ranked, lambda s: (s.column.metric, s.biomarker_group or "", s.column.k or 0))
     for (metric, group, k), scored in sorted(lots.items(), key=lambda item: item[0]):
-        question = ", ".join([metric, *[group] * bool(group), *[f"k={k}"] * bool(k)])
-        title = f"{_tagged(about['name'], tags)}: {question}"
+        target = ", ".join([metric, *[group] * bool(group), *[f"k={k}"] * bool(k)])
+        title = f"{_tagged(about['name'], tags)}: {target}"
         yield build_suite(
             scored, title=title, metric=metric, group=group or None, k=k or None, **about
         )
@@ -135,16 +135,16 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
             yield (
                 f"'{name}' has results under {len(own)} designs, which differ in seed, labels, "
                 f"splits or patients and are never pooled or ranked together: "
-                f"{some(task.title for task in own)}. On a small cohort, or with a rare class, "
+                f"{abbreviate(task.title for task in own)}. On a small cohort, or with a rare class, "
                 "results must also come from one release and one SLIDEBENCH_KEY."
             )
     for synthetic in (False, True):
         if len(seeds := sorted({t.seed for t in tasks if t.synthetic == synthetic})) > 1:
-            yield f"Each seed ({some(seeds)}) has its own rankings."
+            yield f"Each seed ({abbreviate(seeds)}) has its own rankings."
     results = [result for task in tasks for result in task.results]
     if old := dict.fromkeys(r.record.task for r in results if r.record.schema_version < 3):
         yield (
-            f"Some results of {some(old)} are from an earlier release, and their tests are less "
+            f"Some results of {abbreviate(old)} are from an earlier release, and their tests are less "
             "well calibrated. Run them again."
         )
     for row, own_results in grouped(results, lambda result: result.row).items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from slidebench.report.board.model import Board, Column, Row, Suite, Task
-from slidebench.report.record import Cost
+from slidebench.results.record import Cost
 
 Line = dict[str, Any]
 

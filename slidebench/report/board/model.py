@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.grouping import grouped
-from slidebench.report.record import Cost, ResultRecord, SiteEffect
+from slidebench.results.record import Cost, ResultRecord, SiteEffect
 from slidebench.targets.metrics import MetricDefinition
 
 Exposure = Literal["seen", "unknown", "clean"]

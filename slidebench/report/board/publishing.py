@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from slidebench.errors import UserError, some
+from slidebench.errors import UserError, abbreviate
 from slidebench.files import ensure_folder, write_bytes, write_csv, write_json
 from slidebench.report.board.flat import LISTS, as_json
 from slidebench.report.board.model import Board
@@ -45,7 +45,7 @@ def publish(board: Board, out: Path) -> None:
         if foreign := [name for name in names - earlier if _differs(out / name, draft / name)]:
             raise UserError(
                 f"{out} has files that `leaderboard` did not write and would replace: "
-                f"{some(sorted(foreign))}. Move them, or choose another --out."
+                f"{abbreviate(sorted(foreign))}. Move them, or choose another --out."
             )
         write_json(out / OWN_FILES, sorted(names | earlier), indent=1)
         for name in names:
@@ -60,7 +60,7 @@ def check_published(board: Board, out: Path) -> None:
         stale = [name for name in _TABLES if _lines(out / name) != _lines(draft / name)]
     if stale:
         raise UserError(
-            f"In {out}, these do not match the records: {some(stale, len(stale))}. "
+            f"In {out}, these do not match the records: {abbreviate(stale, len(stale))}. "
             "Run the same command without --check to write them again."
         )
 

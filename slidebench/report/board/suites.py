@@ -7,16 +7,67 @@ from typing import Any
 
 import numpy as np
 
-from slidebench.errors import some
+from slidebench.errors import abbreviate
 from slidebench.grouping import grouped
-from slidebench.report.board.cohorts import cohorts_of, friedman_test, wilcoxon_tests
-from slidebench.report.board.comparing import letters_of, steady, t_family
-from slidebench.report.board.contamination import worst
-from slidebench.report.board.model import Standing, Suite
+from slidebench.report.board.comparing import (
+    family,
+    letters_of,
+    overlap,
+    round_significant,
+    t_family,
+    worst,
+)
+from slidebench.report.board.model import Comparison, Friedman, Standing, Suite
 from slidebench.report.board.tasks import Scored
-from slidebench.stats import ranks
-from slidebench.stats.paired import pair_contrasts
-from slidebench.stats.pooled import POOLED_TEST, Term, pooled_estimate
+from slidebench.stats import rank_tests
+from slidebench.stats.metrics import Floats
+from slidebench.stats.paired import POOLED_TEST, Term, pair_contrasts, pooled_estimate
+
+# @@ Which of a suite's columns may share patients, and the rank tests across those that do not.
+
+
+_FEWEST_FOR_FRIEDMAN = 3
+
+
+def cohorts_of(scored: Sequence[Scored]) -> list[int]:
+    """A number for each column. The same patients or an overlapping source join two columns."""
+    sources: dict[str, set[str]] = {}
+    for each in scored:
+        sources.setdefault(each.population, set()).update(each.sources)
+    cohorts: list[tuple[set[str], set[str]]] = []
+    for key, names in sources.items():
+        keys = {key}
+        for other in [c for c in cohorts if any(overlap(a, b) for a in names for b in c[1])]:
+            cohorts.remove(other)
+            keys, names = keys | other[0], names | other[1]
+        cohorts.append((keys, names))
+    number = {key: index for index, (keys, _) in enumerate(cohorts) for key in keys}
+    return [number[each.population] for each in scored]
+
+
+def wilcoxon_tests(
+    rows: list[str], scores: Floats, by_cohort: Floats, tasks: int, paper_statistics: bool
+) -> Iterator[Comparison]:
+    is_shared = scores.shape[1] > by_cohort.shape[1]
+    tables = {"cohorts" if is_shared or scores.shape[1] > tasks else "tasks": by_cohort}
+    if is_shared and paper_statistics:
+        tables["targets, as if independent"] = scores
+    for across, table in tables.items():
+        if table.shape[1] >= rank_tests.FEWEST_FOR_WILCOXON:
+            differences = pair_contrasts(len(rows)) @ table
+            shifts, *interval = rank_tests.hodges_lehmann(differences)
+            test = f"Wilcoxon signed-rank across {across}"
+            yield from family(rows, test, shifts, interval, rank_tests.wilcoxon_p(differences))
+
+
+def friedman_test(by_cohort: Floats, shares: Floats) -> Friedman | None:
+    if min(len(by_cohort), len(shares)) < _FEWEST_FOR_FRIEDMAN:
+        return None
+    difference = rank_tests.critical_difference(len(by_cohort), 1 / (shares**2).sum())
+    statistic, p, difference = round_significant(
+        np.array([*rank_tests.friedman(by_cohort), difference])
+    ).tolist()
+    return Friedman(statistic, p, len(shares), difference)
 
 
 def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) -> Suite:
@@ -29,7 +80,9 @@ def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) 
     sign = metric.sign
     everyone = sorted({row for each in entries for row in each})
     table = {r: np.array([e[r].value if r in e else np.nan for e in entries]) for r in everyone}
-    totals = steady(np.array([(table[row] * weights).sum() for row in everyone])).tolist()
+    totals = round_significant(
+        np.array([(table[row] * weights).sum() for row in everyone])
+    ).tolist()
     means = {row: mean for row, mean in zip(everyone, totals, strict=True) if np.isfinite(mean)}
     rows = sorted(means, key=lambda row: (-sign * means[row], row))
     scores = np.array([table[row] for row in rows]).reshape(len(rows), len(columns))
@@ -45,8 +98,8 @@ def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) 
             bounds = [(entries[0][row].ci_low, entries[0][row].ci_high) for row in rows]
         else:
             interval = pooled_estimate(terms, np.eye(len(rows))).interval
-            bounds = steady(np.clip(interval, *metric.bounds)).T.tolist()
-        places = steady(ranks.mean_ranks(sign * scores, weights)).tolist()
+            bounds = round_significant(np.clip(interval, *metric.bounds)).T.tolist()
+        places = round_significant(rank_tests.mean_ranks(sign * scores, weights)).tolist()
         for i, (row, letters) in enumerate(zip(rows, letters_of(rows, comparisons), strict=True)):
             rank = 1 + sum(sign * mean > sign * means[row] for mean in means.values())
             ranked[row] = {"rank": rank, "mean": means[row], "mean_rank": places[i]}
@@ -93,12 +146,12 @@ def _notes(
 ) -> Iterator[str]:
     for members in grouped(zip(scored, cohorts, strict=True), lambda pair: pair[1]).values():
         if len(tasks := dict.fromkeys(each.column.task for each, _ in members)) > 1:
-            yield f"These may share patients, and are tested as one cohort: {some(tasks)}."
+            yield f"These may share patients, and are tested as one cohort: {abbreviate(tasks)}."
     unstated = dict.fromkeys(each.column.task for each in scored if not each.sources)
     if unstated and len({each.column.task for each in scored}) > 1 and len(set(cohorts)) > 1:
         yield (
-            f"No source is stated for {some(unstated)}. Unless two tasks test exactly the same "
+            f"No source is stated for {abbreviate(unstated)}. Unless two tasks test exactly the same "
             "patients, they are taken to share none."
         )
     if lacking := [standing.row for standing in standings if standing.rank is None]:
-        yield f"Not ranked, for lack of a task or target: {some(lacking)}."
+        yield f"Not ranked, for lack of a task or target: {abbreviate(lacking)}."

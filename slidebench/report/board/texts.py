@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from textwrap import indent
 
-from slidebench.report.board.layout import Table, ranking_table, suite_tables
+from slidebench.report.board.layout import Table, ranking_table, suite_tables, task_tables
 from slidebench.report.board.model import Board
-from slidebench.report.board.task_layout import task_tables
-from slidebench.report.tables import printable, table
+from slidebench.terminal import printable, table
 
 _MOST_TASKS_ON_SCREEN = 12
 _MOST_ROWS_ON_SCREEN = 100

@@ -1,19 +1,70 @@
-"""The contact sheet's pages: HTML files that hold their own pictures and need no network."""
+"""A cohort's contact sheet: each slide's thumbnail with its tiles, the doubtful slides first."""
 
 import re
 from base64 import b64encode
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.resources import files
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from slidebench.cache.keys import key_of
+from slidebench.errors import SlideError
+from slidebench.features.extracted import Extracted
 from slidebench.files import write_bytes
 from slidebench.grouping import grouped
 from slidebench.parallel import core_count, thread_pool
-from slidebench.progress import progress
+from slidebench.terminal import log, progress
 from slidebench.version import VERSION
+
+# @@ Slides that stand out from their cohort. A group, such as the biopsies among resections or the
+# scans of a second scanner, is ordinary, so a slide stands out only if few are like it.
+
+
+_SMALLEST_COHORT = 5
+_FEW_TILES = 1 / 10
+_HARDLY_ANY_TILES = 1 / 200
+_SIMILAR_TILES = 3
+_SMALLEST_GROUP = 0.05
+
+_SMALLEST_COHORT_FOR_RESOLUTION = 10
+_SIMILAR_RESOLUTION = 1.25
+_RARE_RESOLUTION = 0.01
+
+
+def few_tiles(tiles: Mapping[str, int]) -> dict[str, str]:
+    """A phrase for each slide that has far fewer tiles than the others."""
+    if len(counts := sorted(tiles.values())) < _SMALLEST_COHORT:
+        return {}
+    usual, most_alike = median_low(counts), max(2, _SMALLEST_GROUP * len(counts))
+
+    def is_odd(count: int) -> bool:
+        is_rare = bisect_right(counts, count * _SIMILAR_TILES) <= most_alike
+        return count < usual * (_FEW_TILES if is_rare else _HARDLY_ANY_TILES)
+
+    phrase = f"far fewer tiles than the cohort's median of {usual:,}"
+    return {slide: phrase for slide, count in tiles.items() if is_odd(count)}
+
+
+def odd_resolutions(mpp: Mapping[str, float]) -> dict[str, str]:
+    """A phrase for each slide whose resolution hardly any other shares, since it may be wrong."""
+    if len(values := sorted(mpp.values())) < _SMALLEST_COHORT_FOR_RESOLUTION:
+        return {}
+
+    def is_odd(value: float) -> bool:
+        low, high = value / _SIMILAR_RESOLUTION, value * _SIMILAR_RESOLUTION
+        alike = bisect_right(values, high) - bisect_left(values, low)
+        return alike <= max(1, _RARE_RESOLUTION * len(values))
+
+    phrase = f"an odd resolution: the cohort's median is {median_low(values):.3g} µm a pixel"
+    return {slide: phrase for slide, value in mpp.items() if is_odd(value)}
+
+
+# @@ The contact sheet's pages: HTML files that hold their own pictures and need no network.
+
 
 PAGE_SIZE = 200
 _START = b"<!doctype html><!-- slidebench contact sheet "
@@ -113,3 +164,75 @@ def _remove_pages_after(path: Path, count: int) -> None:
         match = re.fullmatch(pattern, page.name)
         if match and int(match[1] or 1) > count and _starts_with(page, _START):
             page.unlink(missing_ok=True)
+
+
+def leave_contact_sheet(
+    folder: Path,
+    title: str,
+    source: Extracted,
+    slides: Sequence[str],
+    left_out: Mapping[str, str],
+    synthetic: bool,
+) -> None:
+    """`left_out` gives the reason for each slide that the command could not use."""
+    stored = {slide: _stored(source, slide) for slide in dict.fromkeys([*slides, *left_out])}
+    tiled = {
+        s: metadata
+        for s, metadata in stored.items()
+        if "geometry" in metadata and s not in left_out
+    }
+    odd = [
+        few_tiles({slide: metadata["shape"][0] for slide, metadata in tiled.items()}),
+        odd_resolutions(
+            {slide: metadata["geometry"]["level0_mpp"] for slide, metadata in tiled.items()}
+        ),
+    ]
+    cards = []
+    for slide, metadata in stored.items():
+        why = left_out.get(slide) or metadata.get("reason")
+        reasons = [f"left out: {why}"] if why else []
+        reasons += metadata.get("doubts", [])
+        reasons += [phrases[slide] for phrases in odd if slide in phrases]
+        if lost := metadata.get("lost_tiles"):
+            reasons.append(f"{_tiles(lost)} could not be read")
+        has_picture = bool(metadata) and not source.slides[slide].is_pretiled
+        if has_picture or reasons:
+            picture = source.entry(slide) if has_picture else ""
+            cards.append(Card(slide, _caption(metadata), reasons, bool(why), picture))
+    cards.sort(key=lambda card: (not card.is_left_out, not card.reasons))
+
+    def draw(slide: str) -> bytes | None:
+        # A run that changes nothing should not wait for the image libraries.
+        from slidebench.features.export import thumbnail
+        from slidebench.slides.preview import draw_small
+
+        return thumbnail(source, slide, draw_small)
+
+    path = folder / "contact-sheet.html"
+    write_pages(path, title, str(source.tiling), cards, draw, synthetic)
+    if doubtful := sum(bool(card.reasons) for card in cards):
+        log.warning("%d slide(s) are doubtful or left out. See %s.", doubtful, path)
+    elif cards:
+        log.info("The slides and their tiles are shown in %s.", path)
+
+
+def _stored(source: Extracted, slide: str) -> Mapping[str, Any]:
+    # A slide that was left out may have no resolution, and so no name in the cache.
+    with suppress(SlideError):
+        if slide in source.slides:
+            return source.stored(slide) or {}
+    return {}
+
+
+def _caption(metadata: Mapping[str, Any]) -> str:
+    if "geometry" not in metadata:
+        return ""
+    geometry = metadata["geometry"]
+    mpp = geometry["level0_mpp"]
+    width, height = (geometry[f"level0_{side}"] * mpp / 1000 for side in ("width", "height"))
+    size = f"{width:.1f} \N{MULTIPLICATION SIGN} {height:.1f} mm"
+    return f"{_tiles(metadata['shape'][0])} · {size} · {mpp:.3g}\N{NO-BREAK SPACE}µm/px"
+
+
+def _tiles(count: int) -> str:
+    return "1 tile" if count == 1 else f"{count:,} tiles"

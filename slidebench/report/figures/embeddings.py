@@ -15,10 +15,8 @@ from sklearn.preprocessing import scale
 
 from slidebench.files import open_hdf5
 from slidebench.report.board.model import Task
-from slidebench.report.figures.grid import draw_grid
-from slidebench.report.figures.lots import Lot
-from slidebench.report.figures.palette import look
-from slidebench.report.figures.sheet import Sheet, legend_beside, wrapped
+from slidebench.report.figures.page import FigurePage, draw_grid, legend_beside, look, wrapped
+from slidebench.report.figures.predictions import TargetPredictions
 from slidebench.stats.metrics import Floats
 
 FEWEST_UNITS = 4
@@ -49,7 +47,9 @@ class Embeddings:
         return bool(sum(self.widths) == self.values.shape[1])
 
 
-def draw_tsne(task: Task, row: str, embeddings: Embeddings, lots: Sequence[Lot]) -> Sheet:
+def draw_tsne(
+    task: Task, row: str, embeddings: Embeddings, lots: Sequence[TargetPredictions]
+) -> FigurePage:
     count = len(embeddings.ids)
     perplexity = min(30, (count - 1) / 3)
     reduced = PCA(min(50, *embeddings.values.shape), random_state=0).fit_transform(
@@ -62,7 +62,7 @@ def draw_tsne(task: Task, row: str, embeddings: Embeddings, lots: Sequence[Lot])
         f"t-SNE of {count} standardised embeddings (up to 50 principal components, perplexity "
         f"{perplexity:.3g}). Distances between clusters mean little. {task.caveat}"
     )
-    sheet = Sheet(f"{task.title}: {row}", note, task.synthetic)
+    sheet = FigurePage(f"{task.title}: {row}", note, task.synthetic)
     labels: dict[str, dict[str, Any]] = {}
     for lot in (lot for lot in lots if row in lot.frames and not lot.kind.has_times):
         own = lot.frames[row].set_index("unit")["label"]
@@ -117,12 +117,12 @@ def linear_cka(members: Sequence[NDArray[Any]]) -> Floats:
         return np.asarray(products / lengths / lengths[:, None])
 
 
-def draw_members(task: Task, row: str, embeddings: Embeddings) -> Sheet:
+def draw_members(task: Task, row: str, embeddings: Embeddings) -> FigurePage:
     note = (
         f"Debiased linear CKA between the members' standardised parts of {len(embeddings.ids)} "
         f"embeddings: 1 for the same geometry, about 0 for none shared. {task.caveat}"
     )
-    sheet = Sheet(f"{task.title}: the members of {row}", note, task.synthetic)
+    sheet = FigurePage(f"{task.title}: the members of {row}", note, task.synthetic)
     alike = linear_cka(np.split(embeddings.values, np.cumsum(embeddings.widths)[:-1], axis=1))
     axes = sheet.axes(*[max(1.8, 0.5 * len(alike))] * 2)
     names = [wrapped(name, 24) for name in embeddings.inputs]

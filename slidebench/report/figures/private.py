@@ -4,16 +4,19 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from slidebench.progress import log
 from slidebench.report.board.model import Task
-from slidebench.report.figures.agreement import draw_confusion, draw_scatter
+from slidebench.report.figures.accuracy import draw_confusion, draw_roc, draw_scatter
 from slidebench.report.figures.embeddings import FEWEST_UNITS, Embeddings, draw_members, draw_tsne
-from slidebench.report.figures.lots import Lot, has_predictions, kinds_of, lots_of
-from slidebench.report.figures.palette import Look
-from slidebench.report.figures.roc import draw_roc
-from slidebench.report.figures.sheet import Drawing
+from slidebench.report.figures.page import Drawing, Look
+from slidebench.report.figures.predictions import (
+    TargetPredictions,
+    has_predictions,
+    kinds_of,
+    lots_of,
+)
 from slidebench.report.figures.survival import draw_survival, splits_of
-from slidebench.report.record import EMBEDDINGS_FILE
+from slidebench.results.record import EMBEDDINGS_FILE
+from slidebench.terminal import log
 
 PRIVATE_FOLDER = "private"
 PRIVATE_KINDS = ("roc", "confusion", "scatter", "survival", "tsne", "members")
@@ -43,7 +46,9 @@ def of_patients(
             yield from _of_embeddings(task, row, Embeddings.read(folder / EMBEDDINGS_FILE), lots)
 
 
-def _of_embeddings(task: Task, row: str, found: Embeddings, lots: list[Lot]) -> Iterator[Drawing]:
+def _of_embeddings(
+    task: Task, row: str, found: Embeddings, lots: list[TargetPredictions]
+) -> Iterator[Drawing]:
     if len(found.ids) < FEWEST_UNITS:
         return
     place = (PRIVATE_FOLDER, task.title)

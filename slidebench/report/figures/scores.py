@@ -5,15 +5,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidebench.report.board.model import LEGEND, MARKS, Column, Exposure, Suite, Task, marked
-from slidebench.report.figures.palette import COLOURS, Look
-from slidebench.report.figures.sheet import (
+from slidebench.report.board.model import (
+    LEGEND,
+    MARKS,
+    BiomarkerComparison,
+    Column,
+    Exposure,
+    Suite,
+    Task,
+    marked,
+)
+from slidebench.report.figures.page import (
+    COLOURS,
     LINE_HEIGHT,
-    Sheet,
+    MUTED,
+    FigurePage,
+    Look,
+    draw_grid,
     legend_beside,
     lines_in,
     wrapped,
 )
+from slidebench.targets.metrics import BUILT_IN
 
 _LETTERS = "Encoders that share a letter cannot be told apart"
 
@@ -51,22 +64,26 @@ def marks_note(states: Iterable[Exposure]) -> str:
     return "".join(f" {mark}: {LEGEND[s]}." for s, mark in MARKS.items() if mark and s in shown)
 
 
-def draw_suite_scores(suite: Suite, looks: Mapping[str, Look]) -> Sheet:
+def draw_suite_scores(suite: Suite, looks: Mapping[str, Look]) -> FigurePage:
     points = suite_points(suite)
     note = f"Mean over {len(suite.tasks)} tasks. " * (len(suite.tasks) > 1)
     note += f"Bars are 95% intervals. {_LETTERS} ({suite.test})."
     if left_out := len(suite.standings) - len(points):
         note += f" Left out for lack of a task: {left_out} of {len(suite.standings)}."
-    return _rows(Sheet(suite.title, note, suite.synthetic), points, suite.definition.label, looks)
+    return _rows(
+        FigurePage(suite.title, note, suite.synthetic), points, suite.definition.label, looks
+    )
 
 
-def draw_column_scores(task: Task, column: Column, looks: Mapping[str, Look]) -> Sheet:
+def draw_column_scores(task: Task, column: Column, looks: Mapping[str, Look]) -> FigurePage:
     note = f"n = {column.n}. 95% intervals: {column.interval}. {_LETTERS}. {task.caveat}".strip()
-    sheet = Sheet(f"{task.title}: {column.title}", note, task.synthetic)
+    sheet = FigurePage(f"{task.title}: {column.title}", note, task.synthetic)
     return _rows(sheet, column_points(column), column.definition.label, looks)
 
 
-def _rows(sheet: Sheet, points: Sequence[Point], label: str, looks: Mapping[str, Look]) -> Sheet:
+def _rows(
+    sheet: FigurePage, points: Sequence[Point], label: str, looks: Mapping[str, Look]
+) -> FigurePage:
     names = [wrapped(point.label) for point in points]
     heights = np.array([0.08 + LINE_HEIGHT * lines_in([name]) for name in names])
     ys = heights.cumsum() - heights / 2
@@ -95,7 +112,7 @@ def draw_curves(
     label: str,
     by_k: Mapping[int, Sequence[Point]],
     looks: Mapping[str, Look],
-) -> Sheet:
+) -> FigurePage:
     """The legend is in the order of the largest k."""
     curves: dict[str, dict[int, Point]] = {}
     for k in sorted(by_k, reverse=True):
@@ -103,7 +120,7 @@ def draw_curves(
             curves.setdefault(point.row, {})[k] = point
     is_few = len(curves) <= len(COLOURS)
     note = "Bars are 95% intervals, moved a little apart." if is_few else "Intervals are left out."
-    sheet = Sheet(title, note, synthetic)
+    sheet = FigurePage(title, note, synthetic)
     axes, entries = sheet.axes(3.4, max(2.6, 0.15 * len(curves))), []
     span = np.log(max(by_k) / min(by_k))
     for number, (row, points) in enumerate(curves.items()):
@@ -119,4 +136,100 @@ def draw_curves(
     axes.grid(axis="y")
     legend_beside(axes, entries, handlelength=3, labelspacing=0.35)
     sheet.note += marks_note(points[max(points)].exposure for points in curves.values())
+    return sheet
+
+
+# @@ A suite's scores, task by encoder.
+
+
+_MOST_NUMBERS = 400
+
+
+def draw_heat_map(suite: Suite) -> FigurePage:
+    """Tasks differ in difficulty far more than encoders do, so the shade is the gap to the best."""
+    rows = [standing.row for standing in suite.standings]
+    if len(suite.tasks) > 1:
+        titles = suite.tasks
+        cells = [[s.by_task.get(task) for s in suite.standings] for task in titles]
+    else:
+        titles = [column.title for column in suite.columns]
+        by_row = ({entry.row: entry.value for entry in column.entries} for column in suite.columns)
+        cells = [[own.get(row) for row in rows] for own in by_row]
+    values = np.array(cells, dtype=float)
+    metric = suite.definition
+    merits = metric.sign * values
+    best = np.nanmax(merits, axis=1, keepdims=True)
+    gaps = merits - best
+    if metric.has_units:  # An error has its target's scale, so its gap is relative.
+        gaps /= np.maximum(abs(merits), abs(best)).clip(1e-300)
+    has_numbers = values.size <= _MOST_NUMBERS
+    form = ".3g" if metric.has_units else ".3f"
+    texts = [["" if np.isnan(v) else f"{v:{form}}" for v in row] for row in values if has_numbers]
+    names = [wrapped(marked(s.row, s.exposure), 28) for s in suite.standings]
+    titles = [wrapped(title, 60) for title in titles]
+    note = f"{metric.label}. Darker is nearer to the best in that row."
+    note += " A blank is a missing result." * bool(np.isnan(values).any())
+    note += marks_note(standing.exposure for standing in suite.standings)
+    sheet = FigurePage(suite.title, note, suite.synthetic)
+    across = max(0.4 * has_numbers, 0.03 + LINE_HEIGHT * lines_in(names))
+    down = 0.07 * has_numbers + LINE_HEIGHT * lines_in(titles)
+    axes = sheet.axes(across * len(rows), down * len(titles))
+    mesh = draw_grid(axes, gaps, titles, names, texts, 90, (np.nanmin(gaps) or -1, 0))
+    axes.xaxis.tick_top()
+    axes.tick_params(length=0)
+    scale = sheet.figure.colorbar(mesh, cax=sheet.axes(0.1, 1.1, across * len(rows) + 0.15))
+    scale.set_label("Relative gap" if metric.has_units else "Gap to the best")
+    scale.ax.set_frame_on(False)
+    scale.outline.set_visible(False)
+    return sheet
+
+
+# @@ The difference between two encoders on each biomarker, as in the MARBLE paper's Figure S3.
+
+
+_MOST_NAMED = 150
+_VERDICTS = {0: ("#9aa3af", "o"), 1: (COLOURS[0], ">"), -1: (COLOURS[1], "<")}
+
+
+def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) -> FigurePage:
+    """`pairs` are one pair of encoders at each k, in either order. It shows `a` less the other."""
+    first = pairs[0]
+    b = first.b if first.a == a else first.a
+    signs = [1 if pair.a == a else -1 for pair in pairs]
+    totals: dict[str, float] = {}
+    for pair, sign in zip(pairs, signs, strict=True):
+        for name, difference in zip(pair.biomarkers, sign * pair.differences, strict=True):
+            totals[name] = totals.get(name, 0) + difference
+    names = sorted(totals, key=totals.__getitem__)
+    places, is_named = {name: place for place, name in enumerate(names)}, len(names) <= _MOST_NAMED
+    note = (
+        f"Mean difference, with {first.margin_name}. Blue is better and orange worse at 0.05 "
+        f"({first.test}), not adjusted. "
+    )
+    sheet = FigurePage(
+        f"{task.title}, {first.group}: {a} minus {b}", note + task.caveat, task.synthetic
+    )
+    height, panels = max(0.6, 0.11 * len(names)) if is_named else 3.2, []
+    for number, (pair, sign) in enumerate(zip(pairs, signs, strict=True)):
+        panels.append(axes := sheet.axes(1.75, height, 2.0 * number))
+        xs, spreads, verdicts = sign * pair.differences, pair.margins, sign * pair.verdicts
+        ys = np.array([places[n] for n in pair.biomarkers]) if is_named else xs.argsort().argsort()
+        axes.axvline(0, color=MUTED, linewidth=0.6)
+        axes.hlines(ys, xs - spreads, xs + spreads, "#c9ced6", linewidth=0.7 if is_named else 0.3)
+        for verdict, (colour, marker) in _VERDICTS.items():
+            own = verdicts == verdict
+            axes.plot(xs[own], ys[own], marker, color=colour, ms=3.8 if is_named else 2, mew=0)
+        shares = f"{np.mean(verdicts > 0):.0%} better, {np.mean(verdicts < 0):.0%} worse"
+        axes.set(title=f"k = {pair.k:,}\n{shares}" if pair.k else shares, yticks=[])
+        axes.set(xlabel=f"Δ {BUILT_IN[pair.metric].label}", ylim=(-1, len(names)))
+        axes.spines["left"].set_visible(False)
+        axes.locator_params(axis="x", nbins=4)
+    limits = [axes.get_xlim() for axes in panels]
+    for axes in panels:
+        axes.set_xlim(np.min(limits), np.max(limits))
+    if is_named:
+        panels[0].set_yticks(range(len(names)), [wrapped(name, 80) for name in names], size=6.5)
+        panels[0].tick_params(axis="y", length=0)
+    else:
+        panels[0].set_ylabel(f"{len(names)} biomarkers, sorted in each panel")
     return sheet

@@ -5,18 +5,17 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from slidebench.report.analyses import Analysis, MedianSplit
-from slidebench.report.figures.lots import Lot
-from slidebench.report.figures.palette import COLOURS
-from slidebench.report.figures.sheet import MUTED, Sheet
+from slidebench.report.figures.page import COLOURS, MUTED, FigurePage
+from slidebench.report.figures.predictions import TargetPredictions
 from slidebench.report.p_values import p_clause
+from slidebench.results.record import Analysis, MedianSplit
 from slidebench.stats.metrics import Floats
 from slidebench.stats.survival import above_median, kaplan_meier, median_survival, patient_scores
 
 _LOOKS = {"Low": (COLOURS[0], "-"), "High": (COLOURS[1], (0, (4, 1)))}
 
 
-def splits_of(lot: Lot) -> dict[str, MedianSplit]:
+def splits_of(lot: TargetPredictions) -> dict[str, MedianSplit]:
     """By row, as recorded. A split that could not be made is left out."""
     return {
         row: analysis.median_split
@@ -25,7 +24,7 @@ def splits_of(lot: Lot) -> dict[str, MedianSplit]:
     }
 
 
-def _analyses_of(lot: Lot) -> dict[str, Analysis]:
+def _analyses_of(lot: TargetPredictions) -> dict[str, Analysis]:
     return {
         row: analysis
         for row in lot.frames
@@ -44,7 +43,7 @@ def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"Low": followed[~is_high], "High": followed[is_high]}
 
 
-def draw_survival(lot: Lot) -> Sheet:
+def draw_survival(lot: TargetPredictions) -> FigurePage:
     splits, analyses = splits_of(lot), _analyses_of(lot)
     score = f"chance of {lot.classes[1]}" if lot.kind.has_positive else "score"
     sheet = lot.sheet(

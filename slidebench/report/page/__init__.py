@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from slidebench.files import write_bytes
 from slidebench.report.board.model import Board
 from slidebench.report.page.content import content_of
-from slidebench.report.tables import SIMULATED
+from slidebench.terminal import SIMULATED
 
 _SCRIPTS = (
     *("dom", "table", "parts", "columns"),

@@ -1,11 +1,11 @@
 """What the page embeds. Each field is picked by name, and rounded to what the page shows."""
 
 from itertools import combinations
+from math import floor, isfinite, log10
 from typing import Any
 
-from slidebench.cohort.questions import title_of
+from slidebench.cohort.design import title_of
 from slidebench.grouping import grouped
-from slidebench.report.analysis_tables import analysis_tables
 from slidebench.report.board.model import (
     LEGEND,
     Board,
@@ -16,9 +16,30 @@ from slidebench.report.board.model import (
     Task,
 )
 from slidebench.report.p_values import LEAST_P, short_p
-from slidebench.report.page.rounding import digits_of, rounded, whole
+from slidebench.report.score_tables import analysis_tables
 from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import BUILT_IN
+
+# @@ Numbers at the precision that the page shows, which keeps it small.
+
+
+def digits_of(columns: list[Column]) -> int:
+    """Decimal places. An error may be on any scale, so it keeps four significant digits."""
+    best = min(abs(column.entries[0].value) for column in columns)
+    if columns[0].definition.has_units and best:
+        return min(max(3 - floor(log10(best)), 0), 15)
+    return 3
+
+
+def rounded(values: list[float | None], digits: int) -> list[float | None]:
+    return [
+        None if value is None or not isfinite(value) else round(value, digits) for value in values
+    ]
+
+
+def whole(value: float) -> int | None:
+    return round(value) if isfinite(value) else None
+
 
 Json = dict[str, Any]
 

@@ -12,9 +12,8 @@ from slidebench.slides.blocks import UnreadableRegion
 from slidebench.slides.formats.image import ImageSlide
 from slidebench.slides.formats.tiff import TiffSlide
 from slidebench.slides.formats.vendor import VendorSlide
-from slidebench.slides.limits import check_levels
 from slidebench.slides.reader_choice import SlideReader, SlideReaders
-from slidebench.slides.slide import Slide, as_slide_error
+from slidebench.slides.slide import Slide, as_slide_error, check_levels
 
 _SCAN_IS_FIRST_PAGE = (".svs", ".avs")
 """In other scanners' files, the first page of the TIFF may be a label or an overview."""

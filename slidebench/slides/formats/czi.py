@@ -25,9 +25,8 @@ from slidebench.slides.formats.depth import (
     significant_bits,
     to_eight_bits,
 )
-from slidebench.slides.limits import MAX_STRIP_PIXELS
 from slidebench.slides.resolution import resolution_of
-from slidebench.slides.slide import Level, Slide
+from slidebench.slides.slide import MAX_STRIP_PIXELS, Level, Slide
 
 Edges = tuple[int, int, int, int]
 """Left, top, right and bottom, in the file's own level-0 coordinates, which may be negative."""

@@ -13,8 +13,7 @@ from slidebench.slides.formats.depth import (
     significant_bits,
     to_eight_bits,
 )
-from slidebench.slides.limits import MAX_SIDE
-from slidebench.slides.slide import Level, Slide, as_slide_error, on_white
+from slidebench.slides.slide import MAX_SIDE, Level, Slide, as_slide_error, on_white
 
 _SAMPLE_PIXELS = 250_000
 

@@ -11,9 +11,8 @@ from slidebench.slides.blocks import Pixels, UnreadableRegion
 from slidebench.slides.dicom import DicomLevel, levels_in
 from slidebench.slides.formats.padding import StoredLevel, without_padding
 from slidebench.slides.jpeg2000 import check_region, is_plain_jpeg2000
-from slidebench.slides.limits import check_page
 from slidebench.slides.resolution import from_tags, resolution_of, tag_spacing
-from slidebench.slides.slide import Level, Slide, as_slide_error, on_white
+from slidebench.slides.slide import Level, Slide, as_slide_error, check_page, on_white
 
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
 _MAX_LEAD_PIXELS = 24

@@ -6,11 +6,10 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 
-from slidebench.cache.notes import Notes
-from slidebench.errors import SlideError, UserError, raise_all, some, suggest
+from slidebench.cache.metadata import MetadataStore
+from slidebench.errors import SlideError, UserError, abbreviate, raise_all, suggest
 from slidebench.parallel import core_count, map_ahead, thread_pool
-from slidebench.progress import progress
-from slidebench.slides.masks.mask import (
+from slidebench.slides.masks import (
     ALL,
     BACKGROUND,
     MASK_VERSION,
@@ -23,13 +22,14 @@ from slidebench.slides.masks.mask import (
 )
 from slidebench.slides.masks.regions import read_regions
 from slidebench.specs.yaml_file import as_yaml
+from slidebench.terminal import progress
 
 _SAMPLE = (1024, 1024)
 _FILES_TO_LIST = 100
 """Enough to list a cohort's classes in a message."""
 
 
-def check_masks(masks: Mapping[str, Mask], notes: Notes) -> None:
+def check_masks(masks: Mapping[str, Mask], metadata_store: MetadataStore) -> None:
     """The masks share their `classes`. One that is damaged is left to fail its own slide."""
     if not masks:
         return
@@ -39,7 +39,7 @@ def check_masks(masks: Mapping[str, Mask], notes: Notes) -> None:
     kinds: Counter[frozenset[str]] = Counter()
     known: set[str] = set()
     errors, has_area = [], False
-    with closing(_contents(files, notes)) as contents:
+    with closing(_contents(files, metadata_store)) as contents:
         for content in contents:
             if isinstance(content, SlideError):
                 errors.append(content)
@@ -71,19 +71,19 @@ def check_masks(masks: Mapping[str, Mask], notes: Notes) -> None:
 
 
 def _contents(
-    files: Sequence[Mask], notes: Notes
+    files: Sequence[Mask], metadata_store: MetadataStore
 ) -> Generator[list[Names] | SlideError, None, None]:
     workers = min(core_count(), 4)
     with thread_pool(workers) as pool, progress("Checking masks", len(files)) as advance:
-        for content in map_ahead(pool, partial(_remembered, notes), files, workers):
+        for content in map_ahead(pool, partial(_remembered, metadata_store), files, workers):
             advance(1)
             yield content
 
 
-def _remembered(notes: Notes, mask: Mask) -> list[Names] | SlideError:
+def _remembered(metadata_store: MetadataStore, mask: Mask) -> list[Names] | SlideError:
     try:
         topic = f"masks-{MASK_VERSION}"
-        return list(notes.about_files(topic, [mask.path], partial(_names_in, mask)))
+        return list(metadata_store.about_files(topic, [mask.path], partial(_names_in, mask)))
     except SlideError as error:
         return error.bare()
     except OSError as error:
@@ -92,7 +92,7 @@ def _remembered(notes: Notes, mask: Mask) -> list[Names] | SlideError:
 
 def _names_in(mask: Mask) -> list[list[str]]:
     if mask.is_image:
-        from slidebench.slides.masks.labels import read_labels
+        from slidebench.slides.masks.images import read_labels
 
         return [list(names) for names in read_labels(mask.path, _SAMPLE).names.values()]
     return sorted(map(list, {tuple(region.names) for region in read_regions(mask.path)}))
@@ -102,14 +102,14 @@ def _ask_for_classes(kinds: Counter[frozenset[str]]) -> str:
     counts: Counter[str] = Counter()
     for classes, files in kinds.items():
         counts.update(dict.fromkeys(sorted(classes - {BACKGROUND}), files))
-    listed = some((f"{name} (in {count})" for name, count in counts.most_common()), 20)
+    listed = abbreviate((f"{name} (in {count})" for name, count in counts.most_common()), 20)
     wanted = [name for name, _ in counts.most_common() if not is_exclusion(name)]
     cut = [name for name in counts if is_exclusion(name)]
     example = wanted[0] if wanted else f"-{cut[0]}"
     keys, flags = f"classes: {as_yaml([example])}", f"--mask-class {shlex.quote(example)}"
     if wanted:
         effect = f"`{ALL}` stands for every class"
-        effect += f", and {some(cut)} is then cut out." if cut else "."
+        effect += f", and {abbreviate(cut)} is then cut out." if cut else "."
     else:
         keys, flags = f"{keys}, tissue_only: true", f"{flags} --tissue-only"
         effect = "That keeps the tissue outside these regions."

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from slidebench.errors import UserError, raise_all, some
+from slidebench.errors import UserError, abbreviate, raise_all
 from slidebench.filenames import IMAGE_SUFFIXES, TIFF_SUFFIXES, walk, without_suffix
 from slidebench.slides.discover import SlideFile
-from slidebench.slides.masks.mask import MASK_SUFFIXES, Mask
+from slidebench.slides.masks import MASK_SUFFIXES, Mask
 
 _WORD = (
     r"(?:(?:tumou?r|binary)[ ._-]?)?masks?(?:_use)?|tissue|rois?|regions?|labels?|contours?"
@@ -47,7 +47,7 @@ def find_masks(
         best = [name for name in sorted(fits) if fits[name] == max(fits.values())]
         if len({whole[name].path for name in best}) > 1:
             problems.append(
-                f"The mask {file} fits more than one slide: {some(best)}. "
+                f"The mask {file} fits more than one slide: {abbreviate(best)}. "
                 "Give it its slide's whole file name, or the same subfolder."
             )
         for name in best:
@@ -61,7 +61,7 @@ def find_masks(
             paths = [path for path in paths if candidates[name][path] == closest]
         if len(paths) > 1:
             problems.append(
-                f"The slide '{name}' has more than one mask: {some(paths)}. "
+                f"The slide '{name}' has more than one mask: {abbreviate(paths)}. "
                 "Remove one, or name a subfolder that holds one mask a slide."
             )
         masks[name] = Mask(paths[0], tuple(classes), tissue_only)

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.errors import SlideError, UserError
-from slidebench.slides.masks.mask import TOO_LARGE, UNCLASSIFIED, UNREADABLE, Names
-from slidebench.specs.text_file import read_text
+from slidebench.files import read_text
+from slidebench.slides.masks import TOO_LARGE, UNCLASSIFIED, UNREADABLE, Names
 
 MAX_BYTES = 100_000_000
 

@@ -1,6 +1,7 @@
 """OME-TIFF and plain TIFF, through tifffile."""
 
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,147 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from slidebench.errors import SlideError
 from slidebench.slides.blocks import Pixels
 from slidebench.slides.formats.canvas import Canvas, Scene
 from slidebench.slides.formats.depth import not_brightfield, refuse_fluorescence, significant_bits
 from slidebench.slides.formats.padding import nominal, without_padding
-from slidebench.slides.formats.tiff.detail import sharpest
-from slidebench.slides.formats.tiff.images import TiffImage, images_in
+from slidebench.slides.formats.tiff.images import TiffImage, images_in, is_reduction, sharpest
 from slidebench.slides.formats.tiff.plane import Plane
-from slidebench.slides.formats.tiff.scan import scenes_of
-from slidebench.slides.limits import check_levels
 from slidebench.slides.resolution import is_believable
-from slidebench.slides.slide import Slide
+from slidebench.slides.slide import Slide, check_levels
+
+# @@ Which of a TIFF's images are the scenes of its scan.
+
+
+_COARSEST_SCAN_MPP = 0.65
+"""Beside a finer image, anything coarser than a 20x scan is an overview."""
+_OVERVIEW_MPP = 2.0
+_SAME_MPP = 0.02
+_SAME_AREA = 0.8
+
+
+def scenes_of(images: list[TiffImage]) -> list[TiffImage]:
+    """In the file's order, each with the levels that were stored as images of their own."""
+    if not images:
+        raise SlideError("unreadable file", "it holds no whole image. Is it one file of a set?")
+    images = _with_flattened_levels(_with_misnamed_scans(images))
+    images = [image for image in images if not image.is_associated] or images
+    images = [image for image in images if not image.is_reduced] or images
+    measured = [image for image in images if image.mpp]
+    unmeasured = [image for image in images if not image.mpp]
+    if unmeasured and all(_mpp(image) > _OVERVIEW_MPP for image in measured):
+        model = max(unmeasured, key=_prominence)
+        if model.plane.page.is_tiled or model is max(images, key=_prominence):
+            return [
+                image
+                for image in unmeasured
+                if _is_stored_alike(image, model)
+                and (len(image.stacks) > 1) == (len(model.stacks) > 1)
+            ]
+    finest = min(measured, key=_mpp)
+    limit = _mpp(finest) * (1 + _SAME_MPP)
+    if finest.mpp and is_believable(finest.mpp):
+        limit = max(limit, _COARSEST_SCAN_MPP)
+    scans = [image for image in measured if _mpp(image) <= limit]
+    scans = [scan for scan in scans if not (scan.plane.problem or scan.is_fluorescence)] or scans
+    main = _widest_magnification(scans)
+    # Some writers give every page the scan's resolution tags, and leave the label in strips.
+    if not finest.plane.page.parent.is_ome:
+        model = max(main, key=_prominence)
+        main = [image for image in main if _is_stored_alike(image, model)]
+    chosen = set(main)
+    for scan in sorted(scans, key=_mpp):
+        is_other = not math.isclose(_mpp(scan), _mpp(main[0]), rel_tol=_SAME_MPP)
+        if is_other and all(_are_apart(scan, scene) for scene in chosen):
+            chosen.add(scan)
+    return [image for image in images if image in chosen]
+
+
+def _with_misnamed_scans(images: list[TiffImage]) -> list[TiffImage]:
+    """A scan may be called "macro section 12". It is finer and larger than all that is unnamed."""
+    others = [image for image in images if not image.is_associated]
+    limit = min([_COARSEST_SCAN_MPP, *(_mpp(other) * (1 - _SAME_MPP) for other in others)])
+    largest = max(map(_pixels, others), default=0)
+    return [
+        replace(image, is_associated=False)
+        if _mpp(image) <= limit and _pixels(image) > largest
+        else image
+        for image in images
+    ]
+
+
+def _with_flattened_levels(images: list[TiffImage]) -> list[TiffImage]:
+    """A smaller copy of an image becomes its level, unless that has a pyramid already."""
+    places = {image: place for place, image in enumerate(images)}
+    grown: dict[TiffImage, TiffImage] = {}
+    for image in sorted(images, key=_pixels, reverse=True):
+        larger = [] if image.is_associated else [o for o in grown if o.size[0] > image.size[0]]
+        # Levels follow their own scene, which settles it for pictures without any detail.
+        larger.sort(key=lambda other: (places[image] - places[other]) % len(images))
+        # Comparing the pixels of every pair would take minutes for the cores of an array.
+        likely = larger[:1] + [other for other in larger[1:] if _is_multiple(other, image)]
+        owner = next((other for other in likely if is_reduction(grown[other], image)), None)
+        if owner is None:
+            grown[image] = image
+        elif len(owner.stacks) == 1 and _can_be_level(image, grown[owner]):
+            grown[owner] = replace(owner, stacks=grown[owner].stacks + image.stacks)
+    return [grown[image] for image in images if image in grown]
+
+
+def _is_multiple(image: TiffImage, smaller: TiffImage) -> bool:
+    factor = max(2, round(image.size[0] / smaller.size[0]))
+    return all(abs(image.size[axis] / factor - smaller.size[axis]) < 2 for axis in (0, 1))
+
+
+def _can_be_level(image: TiffImage, owner: TiffImage) -> bool:
+    return (
+        _is_stored_alike(image, owner)
+        and len(image.stacks[0]) == len(owner.stacks[0])
+        and image.size[0] < owner.stacks[-1][0].page.imagewidth
+    )
+
+
+def _widest_magnification(scans: list[TiffImage]) -> list[TiffImage]:
+    """The finest that covers about as much as any: a detail at 40x does not replace its section."""
+    groups: list[list[TiffImage]] = []
+    for scan in sorted(scans, key=_mpp):
+        if not groups or _mpp(scan) > _mpp(groups[-1][0]) * (1 + _SAME_MPP):
+            groups.append([])
+        groups[-1].append(scan)
+    areas = [sum(_pixels(scan) * _mpp(scan) ** 2 for scan in group) for group in groups]
+    return next(g for g, area in zip(groups, areas, strict=True) if area >= _SAME_AREA * max(areas))
+
+
+def _are_apart(one: TiffImage, other: TiffImage) -> bool:
+    """Whether they cannot overlap, be their stage positions corners or centres."""
+    if not (one.position and other.position):
+        return False
+    return any(
+        abs(one.position[axis] - other.position[axis])
+        >= max(image.size[axis] * _mpp(image) for image in (one, other))
+        for axis in (0, 1)
+    )
+
+
+def _is_stored_alike(one: TiffImage, other: TiffImage) -> bool:
+    kinds = {
+        (plane.page.is_tiled, plane.page.dtype, plane.count) for plane in (one.plane, other.plane)
+    }
+    return len(kinds) == 1
+
+
+def _prominence(image: TiffImage) -> tuple[bool, int]:
+    return image.plane.page.is_tiled, _pixels(image)
+
+
+def _pixels(image: TiffImage) -> int:
+    return math.prod(image.size)
+
+
+def _mpp(image: TiffImage) -> float:
+    return image.mpp[0] if image.mpp else math.inf
+
 
 # It reports each oddity of a vendor's tags; a slide that cannot be read gets a reason instead.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)

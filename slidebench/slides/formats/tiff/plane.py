@@ -20,11 +20,9 @@ from slidebench.slides.blocks import (
 )
 from slidebench.slides.formats.depth import Samples, sample_of, significant_bits, to_eight_bits
 from slidebench.slides.formats.padding import StoredLevel
-from slidebench.slides.jpeg2000 import JPEG_2000
-from slidebench.slides.jpeg2000.codestream import Codestream
-from slidebench.slides.limits import check_page
+from slidebench.slides.jpeg2000 import JPEG_2000, Codestream
 from slidebench.slides.resolution import tag_spacing
-from slidebench.slides.slide import on_white
+from slidebench.slides.slide import check_page, on_white
 
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 _COLOUR_SAMPLES = {

@@ -1,0 +1,183 @@
+"""The commands about plugins: `list`, `plugin new` and `plugin check`."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+import slidebench
+from slidebench.cli.options import (
+    Command,
+    Device,
+    Json,
+    Plugins,
+    WeightFiles,
+    model_choices,
+    print_json,
+)
+from slidebench.errors import raise_all
+from slidebench.plugin.registry import Entry, Registry
+from slidebench.plugin.specs import (
+    BuiltinTask,
+    ModelSpec,
+    ProtocolSpec,
+    SlideEncoderSpec,
+    SlideReaderSpec,
+    TileEncoderFamily,
+    TileEncoderSpec,
+)
+from slidebench.targets.metrics import Metric
+from slidebench.terminal import printable, table
+
+# @@ `list`.
+
+
+class Section(StrEnum):
+    TILE_ENCODERS = "tile-encoders"
+    SLIDE_ENCODERS = "slide-encoders"
+    PROTOCOLS = "protocols"
+    METRICS = "metrics"
+    SLIDE_READERS = "slide-readers"
+    TASKS = "tasks"
+
+
+def _model_cells(spec: ModelSpec, inputs: dict[str, Any]) -> dict[str, Any]:
+    count = spec.parameters
+    size = (
+        "?" if count is None else f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    )
+    return {
+        "size": size if count != 0 else "0",
+        **inputs,
+        "licence": spec.licence or "?",
+        "access": spec.access,
+        "checked": spec.checked or "no",
+    }
+
+
+_SECTIONS: dict[Section, tuple[type, Callable[[Any], dict[str, Any]]]] = {
+    Section.TILE_ENCODERS: (
+        TileEncoderSpec,
+        lambda spec: _model_cells(spec, {"width": spec.width or "?", "input": spec.tiling}),
+    ),
+    Section.SLIDE_ENCODERS: (
+        SlideEncoderSpec,
+        lambda spec: _model_cells(
+            spec, {"input": "\n".join(spec.inputs) or "any", "protocol": spec.protocol}
+        ),
+    ),
+    Section.PROTOCOLS: (
+        ProtocolSpec,
+        lambda spec: {"options": ", ".join(spec.options), "description": spec.description},
+    ),
+    Section.METRICS: (
+        Metric,
+        lambda spec: {
+            "label": spec.label,
+            "fits": ", ".join(spec.fits),
+            "range": "{:g} to {:g}".format(*spec.bounds),
+            "better": "lower" if spec.lower_is_better else "higher",
+        },
+    ),
+    Section.SLIDE_READERS: (
+        SlideReaderSpec,
+        lambda spec: {"suffixes": " ".join(spec.suffixes), "description": spec.description},
+    ),
+    Section.TASKS: (
+        BuiltinTask,
+        lambda spec: {
+            "suite": ", ".join(spec.suites),
+            "data folder": "" if spec.simulator else spec.cohort or spec.name,
+            "description": spec.description,
+        },
+    ),
+}
+
+
+def show(
+    section: Annotated[Section | None, Argument()] = None,
+    plugin: Plugins = None,
+    json: Json = False,
+) -> None:
+    """Show the encoders, protocols, metrics, slide readers and tasks that are installed."""
+    registry = Registry.installed(plugin or ())
+    entries = {
+        each: [entry for entry in registry.entries if isinstance(entry.spec, _SECTIONS[each][0])]
+        for each in ([section] if section else Section)
+    }
+    if json:
+        listed = {each: [_facts(entry) for entry in found] for each, found in entries.items()}
+        broken = [{"package": package, "error": e} for package, e in registry.broken.items()]
+        print_json({**listed, "broken": broken})
+    else:
+        blocks = [_block(each, found, registry) for each, found in entries.items()]
+        blocks += [printable(f"Broken plugin {p}: {e}") for p, e in registry.broken.items()]
+        print("\n\n".join(blocks))
+    raise_all(registry.duplicates())
+
+
+def _facts(entry: Entry) -> dict[str, Any]:
+    access = {"access": entry.spec.access} if isinstance(entry.spec, ModelSpec) else {}
+    return entry.spec.model_dump(mode="json") | access | {"package": entry.package}
+
+
+def _block(section: Section, entries: list[Entry], registry: Registry) -> str:
+    rows = [{section.value: e.spec.name} | _SECTIONS[section][1](e.spec) for e in entries]
+    lines = [
+        table(list(rows[0]), (list(row.values()) for row in rows)) if rows else f"no {section}"
+    ]
+    if section == Section.TILE_ENCODERS:
+        lines += [f"Also {f.name}: {f.description}" for f in registry.all(TileEncoderFamily)]
+    if section == Section.TASKS:
+        lines += ["--task also takes a suite, a task file or a Patho-Bench task folder."]
+    return "\n".join(lines)
+
+
+# @@ `plugin new` and `plugin check`.
+
+
+app = Typer(help="Start a plugin, or test one.", no_args_is_help=True)
+
+
+@app.command(cls=Command)
+def new(name: str) -> None:
+    """Write an installable package with working examples to ./NAME."""
+    from slidebench.plugin.scaffold import write_package
+
+    write_package(name, Path(name))
+    print(
+        f"Wrote {name}/. Next:\n"
+        f"  pip install -e ./{name}\n"
+        f"  slidebench plugin check slidebench-{name}\n"
+        f"  slidebench run --encoder mean:{name} --encoder {name}-pool --task {name}-demo"
+    )
+
+
+@app.command(cls=Command)
+def check(
+    name: Annotated[
+        str,
+        Argument(help="A model, a slide reader, an installed package, a plugin file or a hub id."),
+    ],
+    weights: WeightFiles = None,
+    plugin: Plugins = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Check the architecture without its checkpoint.")
+    ] = False,
+    slide: Annotated[
+        Path | None, Option(metavar="FILE", help="A slide to check a slide reader on.")
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Test a model's output or a slide reader's pixels. Exits with 1 if a check fails."""
+    shared = model_choices(weights, plugin)
+    report = slidebench.check(
+        name, random_weights=random_weights, slide=slide, device=device, **shared
+    )
+    for model, findings in report.items():
+        rows = ([f.check, "ok" if f.passed else "FAILED", f.detail] for f in findings)
+        print(table([printable(model), "", ""], rows), end="\n\n")
+    if not all(finding.passed for findings in report.values() for finding in findings):
+        raise Exit(1)

@@ -1,0 +1,108 @@
+"""The commands that show results: `leaderboard`, `figures` and `heatmap`."""
+
+from math import isnan
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import slidebench
+from slidebench.cli.options import Device, Json, PaperStatistics, print_json
+from slidebench.terminal import SIMULATED, printable, table
+
+# @@ `leaderboard`.
+
+
+_CHECK = "Write nothing. Verify the records, and that the tables in --out match them."
+
+
+def leaderboard(
+    results: Annotated[list[Path], Argument(metavar="RESULTS_DIR...")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Gets the tables, a web page and figures.")
+    ] = None,
+    check: Annotated[bool, Option("--check", help=_CHECK)] = False,
+    paper_statistics: PaperStatistics = False,
+    json: Json = False,
+) -> None:
+    """Rank encoders, and test whether they differ."""
+    found = slidebench.leaderboard(results, out, check, paper_statistics=paper_statistics)
+    if json:
+        print(found.to_json(), end="")
+    elif not check:
+        print(found)
+
+
+# @@ `figures`.
+
+
+_KINDS = (
+    "Only these: scores, ranks, heat-map, curves, biomarkers, roc, confusion, scatter, survival, "
+    "tsne, members."
+)
+
+
+def figures(
+    results: Annotated[list[Path], Argument(metavar="RESULTS_DIR...")],
+    out: Annotated[Path, Option(metavar="DIR", help="Those that show patients go in private/.")],
+    task: Annotated[list[str] | None, Option(metavar="NAME", help="Only these tasks.")] = None,
+    target: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only these targets or biomarkers.")
+    ] = None,
+    encoder: Annotated[list[str] | None, Option(metavar="E", help="Only these encoders.")] = None,
+    kind: Annotated[list[str] | None, Option("--kind", metavar="KIND", help=_KINDS)] = None,
+    formats: Annotated[
+        list[str] | None, Option("--format", metavar="pdf|svg|png", help="Default: pdf.")
+    ] = None,
+    paper_statistics: PaperStatistics = False,
+) -> None:
+    """Draw figures for a paper. Options may be repeated, and * in a name stands for anything."""
+    only = {"tasks": task, "targets": target, "encoders": encoder, "kinds": kind}
+    chosen = {name: values or () for name, values in only.items()}
+    chosen["formats"] = formats or ["pdf"]
+    for path in slidebench.figures(results, out, paper_statistics=paper_statistics, **chosen):
+        print(printable(str(path)))
+
+
+# @@ `heatmap`.
+
+
+def heatmap(
+    result: Annotated[Path, Argument(metavar="RESULT_DIR")],
+    slide: Annotated[str, Option(metavar="ID", help="As in the task's table.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Default: heatmaps/ in the result's folder.")
+    ] = None,
+    overlap: Annotated[
+        float, Option(metavar="SHARE", help="0.8 takes 25 times the tiles, 0.5 four, 0 none more.")
+    ] = 0.8,
+    top: Annotated[int, Option(metavar="N", help="How many top tiles to show.")] = 8,
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="Whose model, for an encoder trained in the run.")
+    ] = None,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Draw a result's attention over one slide."""
+    drawn = slidebench.heatmap(
+        result, slide, out, overlap=overlap, top=top, target=target, device=device
+    )
+    tiles, names = drawn.tiles, list(drawn.members)
+    best: list[dict[str, Any]] = [
+        {"rank": rank, "attention": round(float(tiles.scores[row]), 3)}
+        | ({} if tiles.coords is None else dict(zip("xy", tiles.coords[row].tolist(), strict=True)))
+        for rank, row in enumerate(drawn.top, 1)
+    ]
+    matrix = [] if drawn.correlation is None else drawn.correlation.tolist()
+    rows = [[None if isnan(r) else round(r, 3) for r in row] for row in matrix]
+    if json:
+        plain = ("file", "slide", "overlap", "notes", "synthetic")
+        found = {"tile_size": tiles.tile_size, "top": best, "members": names, "correlation": rows}
+        print_json({name: getattr(drawn, name) for name in plain} | found)
+        return
+    print(printable("\n".join([*[SIMULATED] * drawn.synthetic, *drawn.notes])), end="\n\n")
+    print(table(list(best[0]), (list(tile.values()) for tile in best)), end="\n\n")
+    if names:
+        cells = ([name, *row] for name, row in zip(names, rows, strict=True))
+        print(table(["Pearson r", *names], cells), end="\n\n")
+    print(printable(f"{drawn.file} (private: it names a slide and may show its tissue)"))

@@ -1,1 +1,0 @@
-"""What a spreadsheet's columns mean, for `init`."""

@@ -1,0 +1,110 @@
+"""`plugin check`: every model and slide reader that goes by a name, against the core's contract."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from slidebench.cache.store import Cache
+from slidebench.errors import SlideError, UserError
+from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.readiness import fetch_all
+from slidebench.extraction.readers import ReaderPool
+from slidebench.models.build import construct
+from slidebench.models.contract import Finding, check_slide_encoder, check_tile_encoder
+from slidebench.models.device import pick_device
+from slidebench.models.model import Model
+from slidebench.plugin.local import is_plugin_file
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import ModelSpec, SlideEncoderSpec, SlideReaderSpec, TileEncoderSpec
+from slidebench.slides.contract import check_reader
+from slidebench.slides.reader_choice import SlideReader
+
+_ANY_WIDTH = 768
+
+
+def check(
+    name: str,
+    *,
+    weights: Mapping[str, Path | str] | None = None,
+    plugins: Sequence[Path | str] = (),
+    random_weights: bool = False,
+    slide: Path | str | None = None,
+    device: str = "auto",
+) -> dict[str, list[Finding]]:
+    """`name` is that of a model, a slide reader or an installed package, or is a plugin file or a
+    hub id. `slide` is a file for the readers of its suffix to open."""
+    with Cache() as cache:
+        resolver = Resolver(cache, plugins, weights)
+        specs = sorted(_specs(resolver.registry, name), key=lambda spec: spec.kind)
+        chosen = [resolver.model(spec) for spec in specs if isinstance(spec, ModelSpec)]
+        readers = [spec for spec in specs if isinstance(spec, SlideReaderSpec)]
+        sample = Path(slide).expanduser() if slide else None
+        if sample and not any(_reads(spec, sample) for spec in readers):
+            raise UserError(f"--slide {sample}: {name} has no slide reader for that suffix.")
+        resolver.refuse_unused()
+        if not random_weights:
+            fetch_all([model.checkpoint for _, model in chosen if model.checkpoint])
+        return {
+            f"{label} ({model.spec.kind})": _check(model, resolver.registry, random_weights, device)
+            for label, model in chosen
+        } | {f"{spec.name} ({spec.kind})": _check_reader(spec, sample) for spec in readers}
+
+
+def _specs(registry: Registry, name: str) -> list[ModelSpec | SlideReaderSpec]:
+    if is_plugin_file(name):
+        found = registry.add_file(Path(name))
+    elif name in registry.broken:
+        raise UserError(f"The plugin {name} failed to load: {registry.broken[name]}")
+    else:
+        found = [e.spec for e in registry.entries if name in (e.spec.name, e.package)]
+    kinds = (TileEncoderSpec, SlideEncoderSpec, SlideReaderSpec)
+    specs = [spec for spec in found if isinstance(spec, kinds)]
+    for spec in specs:
+        registry.find(type(spec), spec.name)  # Refuses a name that two packages declare.
+    if is_plugin_file(name) and not specs:
+        raise UserError(f"{name} defines no tile encoder, slide encoder or slide reader.")
+    others = [spec.name for spec in registry.all(SlideEncoderSpec)]
+    return [*specs] or [registry.tile_encoder(name, others)]
+
+
+def _check(
+    model: Model[Any], registry: Registry, random_weights: bool, device: str
+) -> list[Finding]:
+    spec, place = model.spec, pick_device(device)
+    arguments = (_widths(spec, registry),) if isinstance(spec, SlideEncoderSpec) else ()
+    try:
+        module = (
+            construct(spec, arguments, 0) if random_weights else model.start(*arguments, seed=0)
+        )
+    except UserError as error:
+        return [Finding("loads", False, str(error))]
+    count = sum(parameter.numel() for parameter in module.parameters())
+    detail = f"{count:,} parameters" + (", random" if random_weights else "")
+    module = module.to(place).eval()
+    if arguments:
+        return [
+            Finding("loads", True, detail),
+            *check_slide_encoder(spec, module, arguments[0], place),
+        ]
+    return [Finding("loads", True, detail), *check_tile_encoder(spec, module, place)]
+
+
+def _reads(spec: SlideReaderSpec, file: Path) -> bool:
+    return file.name.lower().endswith(spec.suffixes)
+
+
+def _check_reader(spec: SlideReaderSpec, sample: Path | None) -> list[Finding]:
+    """In a process of its own, as in a run."""
+    pool, own_sample = ReaderPool(), sample if sample and _reads(spec, sample) else None
+    try:
+        outcomes = pool.call(spec.name, check_reader, SlideReader.of(spec), own_sample)
+    except SlideError as error:
+        outcomes = [("reads", False, error.detail)]
+    finally:
+        pool.stop()
+    return [Finding(*outcome) for outcome in outcomes]
+
+
+def _widths(spec: SlideEncoderSpec, registry: Registry) -> list[int]:
+    tiles = [registry.find(TileEncoderSpec, name) for name in spec.inputs] or [None]
+    return [spec.input_width or (tile and tile.width) or _ANY_WIDTH for tile in tiles]

@@ -1,0 +1,163 @@
+"""What a run would do. Nothing is downloaded, encoded or written to the results."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slidebench.cache.store import Cache
+from slidebench.commands.run import plan_scoring
+from slidebench.errors import UserError
+from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.plan import Plan
+from slidebench.evaluation.readiness import check_device, unseen_checkpoints
+from slidebench.extraction.readers import reader_pool
+from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
+from slidebench.models.weights import Checkpoint
+from slidebench.terminal import SIMULATED, duration_text, printable, size_text, table
+
+
+@dataclass
+class Work:
+    """One tile encoder on one task. The figures for missing slides are estimates."""
+
+    tile_encoder: str
+    tiling: str
+    cached_slides: int
+    cached_tiles: int
+    missing_slides: int
+    missing_tiles: int = 0
+    disk_bytes: int | None = 0
+    seconds: float | None = 0
+
+
+@dataclass
+class TaskForecast:
+    task: str
+    synthetic: bool
+    slides: int
+    units: int
+    excluded: dict[str, int]
+    skipped_targets: dict[str, str]
+    notes: list[str]
+    imported: list[str]
+    extraction: list[Work]
+
+    def __str__(self) -> str:
+        mark = f"  [{SIMULATED}]" if self.synthetic else ""
+        lines = [f"{self.task}: {self.slides:,} slides, {self.units:,} units{mark}"]
+        lines += [f"Left out: {count} ({reason})" for reason, count in self.excluded.items()]
+        lines += [f"Skipped '{name}': {why}" for name, why in self.skipped_targets.items()]
+        lines += self.notes
+        lines += [f"Features '{name}' are read where they lie" for name in self.imported]
+        header = ["tile encoder", "tiling", "cached slides", "cached tiles", "missing slides"]
+        rows = [
+            [
+                *(w.tile_encoder, w.tiling, f"{w.cached_slides:,}", f"{w.cached_tiles:,}"),
+                *(f"{w.missing_slides:,}", f"{w.missing_tiles:,}"),
+                "unknown" if w.disk_bytes is None else size_text(w.disk_bytes),
+                "unknown" if w.seconds is None else duration_text(w.seconds),
+            ]
+            for w in self.extraction
+        ]
+        work = [table([*header, "~tiles", "~disk", "~time"], rows)] if rows else []
+        return "\n".join([*map(printable, lines), *work])
+
+
+@dataclass
+class Forecast:
+    tasks: list[TaskForecast]
+    downloads: dict[str, int] = field(default_factory=dict)
+    """Bytes, by model."""
+    problems: list[str] = field(default_factory=list)
+    """What would stop the run."""
+
+    def __str__(self) -> str:
+        downloads = ", ".join(f"{n} ({size_text(size)})" for n, size in self.downloads.items())
+        ending = [f"To download: {downloads}"] if downloads else []
+        return "\n\n".join([*map(str, self.tasks), *ending])
+
+
+def dry_run(
+    encoders: Sequence[str] | str,
+    tasks: Sequence[Path | str] | Path | str,
+    *,
+    data: Path | str | None = None,
+    protocol: str | None = None,
+    seed: int = 0,
+    weights: Mapping[str, Path | str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    plugins: Sequence[Path | str] = (),
+    exact: bool = False,
+    fast: bool = False,
+    device: str = "auto",
+) -> Forecast:
+    """Takes the arguments of `run`, less `out`."""
+    mode = Mode.of(exact, fast)
+    with Cache() as cache, reader_pool():
+        resolver = Resolver(cache, plugins, weights, options)
+        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seed)
+        check_device(device)
+        forecast = Forecast([_task_forecast(plan, seed, device) for plan in plans])
+        needed = unseen_checkpoints(model for plan in plans for model in plan.models)
+        for plan, task in zip(plans, forecast.tasks, strict=True):
+            busy = {work.tile_encoder for work in task.extraction if work.missing_slides}
+            models = (source.model for source in plan.extracted if source.name in busy)
+            needed += [model.checkpoint for model in models if model.checkpoint]
+        for checkpoint in {each.weights: each for each in needed}.values():
+            _note_download(forecast, checkpoint)
+    return forecast
+
+
+def _note_download(forecast: Forecast, checkpoint: Checkpoint) -> None:
+    try:
+        if size := checkpoint.check():
+            forecast.downloads[checkpoint.model] = size
+    except UserError as error:
+        forecast.problems.append(str(error))
+
+
+def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
+    plan.settle_tissue_rule()
+    design = plan.design(seed)
+    inputs = {each.name: each for encoder in plan.encoders for each in encoder.inputs}
+    counts: dict[object, tuple[int, int]] = {}
+    return TaskForecast(
+        task=plan.task.spec.name,
+        synthetic=plan.task.spec.synthetic,
+        slides=len(plan.slide_ids),
+        units=len(design.units),
+        excluded=dict(Counter(each.reason for each in plan.cohort.excluded)),
+        skipped_targets={name: str(why) for name, why in design.skipped.items()},
+        notes=plan.cohort.notes + design.notes,
+        imported=[name for name, each in inputs.items() if each.model is None],
+        extraction=[_work(source, plan.slide_ids, device, counts) for source in plan.extracted],
+    )
+
+
+def _work(
+    source: Extracted, slides: list[str], device: str, counts: dict[object, tuple[int, int]]
+) -> Work:
+    # A slide with no digest yet is new here, and finding out more would mean reading all of it.
+    source.precision = source.commonest_precision(slides)
+    stored = {s: metadata for s in slides if not source.lacks(s) and (metadata := source.stored(s))}
+    missing = tuple(slide for slide in slides if slide not in stored)
+    tiles = sum(metadata.get("shape", [0])[0] for metadata in stored.values())
+    work = Work(source.name, str(source.tiling), len(stored), tiles, len(missing))
+    if missing:
+        from slidebench.extraction.estimate import count_tiles, seconds_a_tile
+        from slidebench.models.device import pick_device
+
+        spec = source.model.spec
+        # Models share a count, unless the cache has some of the tiles for one of them.
+        key = source if any(map(source.reusable, missing)) else (source.tiling, missing)
+        if key not in counts:
+            counts[key] = count_tiles(source, missing)
+        written, work.missing_tiles = counts[key]
+        exact = source.mode == Mode.EXACT
+        work.disk_bytes = spec.width and written * spec.width * (4 if exact else 2)
+        each = seconds_a_tile(spec, pick_device(device), exact)
+        work.seconds = each and each * work.missing_tiles
+    return work

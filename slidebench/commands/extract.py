@@ -1,0 +1,214 @@
+"""Tile features for slides that belong to no task."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from slidebench.cache.store import Cache
+from slidebench.cluster.choice import open_cluster
+from slidebench.errors import SlideError, UserError, abbreviate, attempt_all, raise_all
+from slidebench.evaluation.encoders import Resolver, by_name
+from slidebench.evaluation.extraction_jobs import extract_on, fingerprint_on
+from slidebench.evaluation.planning import as_list
+from slidebench.evaluation.readiness import (
+    extract_for,
+    fetch_all,
+    in_one_precision,
+    report_arithmetic,
+    unseen_checkpoints,
+)
+from slidebench.extraction.headers import fingerprint_all, fingerprint_while_cached, read_headers
+from slidebench.extraction.readers import reader_pool
+from slidebench.features.export import (
+    export_slide,
+    export_thumbnail,
+    is_own,
+    refuse_foreign,
+    remove_outdated,
+)
+from slidebench.features.extracted import Extracted
+from slidebench.features.mode import Mode
+from slidebench.files import ensure_folder, folder_name
+from slidebench.parallel import core_count, thread_pool
+from slidebench.report.contact_sheet import leave_contact_sheet
+from slidebench.slides.discover import SlideFile, discover, slide_at
+from slidebench.slides.known import each_slide
+from slidebench.slides.masks.attach import attach_masks
+from slidebench.slides.masks.find import without_masks
+from slidebench.slides.reader_choice import SlideReaders
+from slidebench.specs.task import Masks
+from slidebench.terminal import log
+
+
+@dataclass(frozen=True)
+class SlideStatus:
+    slide: str
+    tile_encoder: str
+    tiles: int = 0
+    lost_tiles: int = 0
+    file: Path | None = None
+    reason: str | None = None
+    """Why there are no features."""
+
+
+def extract(
+    slides: Sequence[Path | str] | Path | str,
+    tile_encoders: Sequence[str] | str,
+    out: Path | str,
+    *,
+    mpp: float | None = None,
+    override_mpp: bool = False,
+    masks: Path | str | None = None,
+    mask_classes: Sequence[str | int] | str = (),
+    tissue_only: bool = False,
+    weights: Mapping[str, Path | str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    plugins: Sequence[Path | str] = (),
+    exact: bool = False,
+    fast: bool = False,
+    device: str = "auto",
+    cluster: str | None = None,
+) -> list[SlideStatus]:
+    """Write `out/<tile encoder>/<slide>.h5`, thumbnails of the tiles, and a contact sheet."""
+    if mpp is not None and not 0 < mpp < float("inf"):
+        raise UserError(f"--mpp must be a positive number of microns a pixel, not {mpp}.")
+    if override_mpp and mpp is None:
+        raise UserError("--override-mpp needs --mpp.")
+    if masks is None and (mask_classes or tissue_only):
+        raise UserError("--mask-class and --tissue-only need --masks.")
+    classes = (mask_classes,) if isinstance(mask_classes, str) else tuple(map(str, mask_classes))
+    if not all(classes):
+        raise UserError("--mask-class needs a name.")
+    mask_folder = None if masks is None else Path(masks).expanduser()
+    mode = Mode.of(exact, fast)
+    with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
+        resolver = Resolver(cache, plugins, weights, options)
+        inputs = attempt_all(resolver.tile, as_list(tile_encoders, "tile encoder"))
+        resolver.refuse_unused()
+        readers = SlideReaders.of(resolver.registry)
+        files = _find(as_list(slides, "slide"), Path(out).expanduser(), mask_folder, readers)
+        folder = ensure_folder(out)
+        known, unreadable = read_headers(
+            files, dict.fromkeys(files, mpp), cache.metadata, override_mpp
+        )
+        if mask_folder:
+            spec = Masks(path=str(mask_folder), classes=classes, tissue_only=tissue_only)
+            unreadable |= attach_masks(known, mask_folder, spec, cache.metadata)
+        named = by_name(inputs, lambda each: each.model and each.model.spec)
+        models = {name: each.model for name, each in named.items() if each.model}
+        sources = [Extracted(name, model, known, cache, mode) for name, model in models.items()]
+        for source in sources:
+            source.failures = (
+                unreadable | each_slide("Checking", known, partial(_check, source, folder))[1]
+            )
+        for name, error in list(sources[0].failures.items())[:10]:
+            log.warning("'%s': %s.", name, error)
+        if usable := [name for name in known if any(name not in s.failures for s in sources)]:
+            fetch_all(unseen_checkpoints(models.values()))
+            wanted = {name: known[name] for name in usable}
+            if workers:
+                fingerprint_on(workers, wanted)
+                unread = fingerprint_all(wanted, cache.metadata)
+            else:
+                unread = fingerprint_while_cached(wanted, sources, cache.metadata)
+                for source in sources:
+                    source.on_stored = partial(_export_features, source, out=folder)
+            for source in sources:
+                source.failures |= unread
+            work = partial(extract_on, workers) if workers else partial(extract_for, device=device)
+            in_one_precision(sources, usable, partial(work, sources, usable))
+            report_arithmetic(sources, usable)
+        # Spare threads, since each waits for the disk twice a slide.
+        with thread_pool(2 * core_count()) as pool:
+            done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
+            statuses = [status for per_slide in done for status in per_slide]
+        _warn_of_earlier_files(sources, folder)
+        _show_slides(sources[0], list(files), folder)
+        return statuses
+
+
+def _warn_of_earlier_files(sources: Sequence[Extracted], out: Path) -> None:
+    """They are not deleted, since a slide may be unreadable only for now."""
+    files = (_feature_file(source, slide, out) for source in sources for slide in source.failures)
+    if kept := [file for file in files if is_own(file)]:
+        log.warning(
+            "These are from an earlier `extract`, and their slides gave no features this time: %s. "
+            "Delete those that should not be used.",
+            abbreviate(kept),
+        )
+
+
+def _show_slides(source: Extracted, slides: list[str], out: Path) -> None:
+    """One job of an array, or a few corrected slides, must not replace the cohort's sheet."""
+    held = {file.stem for file in _feature_file(source, slides[0], out).parent.glob("*.h5")}
+    is_part = len(held.difference(slides)) >= len(slides)
+    folder = out / "contact-sheets" / slides[0] if is_part else out
+    left_out = {name: error.reason for name, error in source.failures.items()}
+    leave_contact_sheet(folder, out.name, source, slides, left_out, False)
+
+
+def _find(
+    paths: Sequence[Path | str], out: Path, masks: Path | None, readers: SlideReaders
+) -> dict[str, SlideFile]:
+    slides = []
+    for path in (Path(each).expanduser() for each in paths):
+        if not path.exists():
+            raise UserError(f"{path} does not exist.")
+        found = discover(path, None, readers) if path.is_dir() else [slide_at(path, readers)]
+        found = [slide for slide in found if not _is_own_thumbnail(slide, out)]
+        if not found:
+            raise UserError(f"{path} holds no slide.")
+        slides += found
+    # A pattern such as *.tiff names the masks among the slides.
+    if masks and not (slides := without_masks(slides, masks)):
+        raise UserError(f"There are only masks, and no slides, in {abbreviate(paths)}.")
+    by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
+    for slide in slides:
+        by_name[slide.name][slide.path.resolve()] = slide
+    raise_all(
+        [
+            f"{abbreviate(slide.path for slide in same.values())} would share the file {name}.h5. "
+            "Rename one, or extract them into different folders."
+            for name, same in by_name.items()
+            if len(same) > 1
+        ][:5]
+    )
+    return {name: same.popitem()[1] for name, same in by_name.items()}
+
+
+def _is_own_thumbnail(slide: SlideFile, out: Path) -> bool:
+    return slide.path.resolve().is_relative_to(out.resolve() / "thumbnails")
+
+
+def _feature_file(source: Extracted, slide: str, out: Path) -> Path:
+    """Fast features get a folder of their own, so that no cohort is put together from both."""
+    name = f"{source.name}-fast" if source.mode == Mode.FAST else source.name
+    return out / folder_name(name) / f"{slide}.h5"
+
+
+def _thumbnail(source: Extracted, slide: str, out: Path) -> Path:
+    return out / "thumbnails" / str(source.tiling).replace(" ", "_") / f"{slide}.jpg"
+
+
+def _check(source: Extracted, out: Path, slide: str) -> None:
+    source.slides[slide].check(source.tiling)
+    refuse_foreign(_feature_file(source, slide, out))
+
+
+def _export_features(source: Extracted, slide: str, out: Path) -> Path:
+    export_slide(source, slide, file := _feature_file(source, slide, out))
+    return file
+
+
+def _export(source: Extracted, slide: str, out: Path) -> SlideStatus:
+    try:
+        if slide not in source.failures:
+            export_thumbnail(source, slide, _thumbnail(source, slide, out))
+        metadata, file = source.metadata(slide), _export_features(source, slide, out)
+    except SlideError as error:
+        remove_outdated(source, slide, _feature_file(source, slide, out))
+        return SlideStatus(slide, source.name, reason=str(error))
+    return SlideStatus(slide, source.name, metadata.tiles, metadata.lost_tiles, file)

@@ -1,0 +1,111 @@
+"""`figures`: the board's figures, and those that need a result's private files."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from slidebench.errors import UserError, raise_all, suggest
+from slidebench.files import ensure_folder
+from slidebench.report.board.build import build_board
+from slidebench.report.board.model import Task
+from slidebench.report.board.reading import Places, read_records
+from slidebench.report.figures import KINDS, of_biomarkers, of_suites, of_targets
+from slidebench.report.figures.page import Drawing, check_formats, looks_of
+from slidebench.report.figures.predictions import has_predictions, kinds_of
+from slidebench.report.figures.private import PRIVATE_FOLDER, PRIVATE_KINDS, of_patients
+from slidebench.terminal import log, progress
+
+MOST_TARGETS_UNASKED = 8
+
+Names = Sequence[str] | str
+
+
+def figures(
+    results: Places,
+    out: Path | str,
+    *,
+    tasks: Names = (),
+    targets: Names = (),
+    encoders: Names = (),
+    kinds: Names = (),
+    formats: Names = "pdf",
+    paper_statistics: bool = False,
+) -> list[Path]:
+    """Draw the figures of the results below these folders, and return the files written.
+
+    The arguments are those of `slidebench figures`. What shows single patients goes in
+    `out`/private.
+    """
+    check_formats(formats := _listed(formats))
+    kinds = _chosen("kind of figure", kinds, [*KINDS, *PRIVATE_KINDS])
+    found = read_records(results)
+    folders = {id(record): file.parent for file, record in found.items()}
+    # Of two copies of a result, the board takes the first: let it be the one with predictions.
+    records = sorted(found.values(), key=lambda record: not has_predictions(folders[id(record)]))
+    board = build_board(records, paper_statistics)
+    looks = looks_of(board.rows)
+    if encoders:
+        names = _chosen("encoder", encoders, [row.encoder for row in board.rows.values()])
+        board = build_board((r for r in records if r.encoder in names), paper_statistics)
+    names = _chosen("task", tasks, [task.name for task in board.tasks.values()])
+    chosen = {title: task for title, task in board.tasks.items() if task.name in names}
+    known = [name for task in chosen.values() for name in _targets_of(task)]
+    asked = set(_chosen("target", targets, known)) if targets else None
+    folder = ensure_folder(out)
+
+    def of_task(task: Task) -> Iterator[Drawing]:
+        own = _unasked(task) if asked is None else asked.intersection(_targets_of(task))
+        if not own and asked:
+            return
+        yield from of_targets(task, own, looks)
+        if any(t.groups and t.name in own for t in task.results[0].record.targets):
+            yield from of_biomarkers(task)
+        if set(kinds) & set(PRIVATE_KINDS):
+            own_folders = {result.row: folders[id(result.record)] for result in task.results}
+            yield from of_patients(task, own_folders, own, looks)
+
+    suites = [s for s in board.suites if not targets and set(s.tasks) <= set(chosen)]
+    written: list[Path] = []
+    with progress("Drawing", 1 + len(chosen)) as advance:
+        for drawings in (of_suites(suites, looks), *map(of_task, chosen.values())):
+            for drawing in (each for each in drawings if each.kind in kinds):
+                written += drawing.write(folder, formats)
+            advance(1)
+    if not written:
+        raise UserError("These results give no such figure. Try without --kind and --target.")
+    if any(path.is_relative_to(folder / PRIVATE_FOLDER) for path in written):
+        log.info("The figures in %s show single patients.", folder / PRIVATE_FOLDER)
+    return written
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _chosen(what: str, patterns: Names, known: Iterable[str]) -> list[str]:
+    """All that are known, if there is no pattern."""
+    names = list(dict.fromkeys(known))
+    matches = {
+        pattern: [
+            *filter(
+                re.compile(".*".join(map(re.escape, pattern.split("*"))), re.S).fullmatch, names
+            )
+        ]
+        for pattern in _listed(patterns) or ["*"]
+    }
+    raise_all([f"There is no {what} '{p}'. {suggest(p, names)}" for p in matches if not matches[p]])
+    return list(dict.fromkeys(name for own in matches.values() for name in own))
+
+
+def _targets_of(task: Task) -> list[str]:
+    return [*(column.target for column in task.columns), *kinds_of(task)]
+
+
+def _unasked(task: Task) -> Collection[str]:
+    """A panel counts as one target. Its single biomarkers are drawn only by name."""
+    designs = task.results[0].record.targets
+    if len(designs) <= MOST_TARGETS_UNASKED:
+        return {design.name for design in designs}
+    message = "%s has %d targets, so none is drawn alone. Name some with --target, or all with '*'."
+    log.info(message, task.title, len(designs))
+    return ()

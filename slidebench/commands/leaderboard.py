@@ -1,0 +1,97 @@
+"""`leaderboard`: rankings and paired comparisons from result folders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from slidebench.errors import abbreviate
+from slidebench.report.board.build import build_board
+from slidebench.report.board.flat import LISTS, as_json
+from slidebench.report.board.model import Board
+from slidebench.report.board.publishing import check_published, publish
+from slidebench.report.board.reading import Places, read_records
+from slidebench.report.board.texts import for_terminal
+from slidebench.results.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE
+from slidebench.terminal import log
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True, repr=False)
+class Leaderboard:
+    board: Board
+
+    @property
+    def scores(self) -> "DataFrame":
+        return self._frame("scores")
+
+    @property
+    def ranking(self) -> "DataFrame":
+        return self._frame("ranking")
+
+    @property
+    def comparisons(self) -> "DataFrame":
+        return self._frame("comparisons")
+
+    @property
+    def site_effects(self) -> "DataFrame":
+        return self._frame("site_effects")
+
+    @property
+    def biomarkers(self) -> "DataFrame":
+        return self._frame("biomarkers")
+
+    def _frame(self, name: str) -> "DataFrame":
+        from pandas import DataFrame
+
+        return DataFrame(LISTS[name](self.board))
+
+    def to_json(self) -> str:
+        return as_json(self.board)
+
+    def __repr__(self) -> str:
+        return for_terminal(self.board)
+
+
+def leaderboard(
+    results: Places,
+    out: Path | str | None = None,
+    check: bool = False,
+    *,
+    paper_statistics: bool = False,
+) -> Leaderboard:
+    """Ranks the results in some folders, or those that `run` returned.
+
+    `out` gets the tables, the page and the figures. With `check` nothing is written: each record
+    must agree with itself, and the tables in `out` with the records. `paper_statistics` shows the
+    papers' own tests, whose p-values are too small.
+    """
+    records = read_records(results, check)
+    board = build_board(records.values(), paper_statistics)
+    for note in board.notes:
+        log.warning("%s", note)
+    # Unlike the notes this is not published, since it would tell readers where to look.
+    if old := [file for file, record in records.items() if record.schema_version < 3]:
+        log.warning(
+            "These give away their test patients' labels. Do not share: %s.", abbreviate(old, 3)
+        )
+    if out is not None:
+        folder = Path(out).expanduser()
+        (check_published if check else publish)(board, folder)
+        _warn_of_private_files(folder, list(records))
+    if check:
+        log.info("Checked %d record(s)%s.", len(records), f" and the tables in {out}" * bool(out))
+    elif out is not None:
+        log.info("The leaderboard is in %s.", out)
+    return Leaderboard(board)
+
+
+def _warn_of_private_files(out: Path, records: Sequence[Path]) -> None:
+    top, names = out.resolve(), (PREDICTIONS_FILE, PREDICTION_ARRAYS_FILE)
+    inside = (file for file in records if file.resolve().is_relative_to(top))
+    if any(file.with_name(name).exists() for file in inside for name in names):
+        log.warning(
+            "%s also holds predictions, which name patients. Do not publish all of it.", out
+        )

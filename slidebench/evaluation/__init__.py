@@ -1,0 +1,1 @@
+"""The stages of a run: plan, prepare, design, fit, score and record."""

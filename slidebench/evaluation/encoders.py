@@ -1,0 +1,277 @@
+"""From `SLIDE[:TILE[+TILE...]]`, --set and --weights to the models that will run."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from slidebench.cache.store import Cache
+from slidebench.errors import UserError, abbreviate, attempt_all, raise_all, suggest
+from slidebench.models.model import Model
+from slidebench.models.weights import Checkpoint
+from slidebench.plugin.local import is_plugin_file
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import (
+    MPP_AT_1X,
+    CodeSpec,
+    ModelSpec,
+    ProtocolSpec,
+    SlideEncoderSpec,
+    TileEncoderSpec,
+    Tiling,
+)
+from slidebench.results.record import publishable
+from slidebench.tasks.loading import Task
+
+CodeT = TypeVar("CodeT", bound=CodeSpec)
+ModelT = TypeVar("ModelT", bound=ModelSpec)
+
+_TILING_CHANGES = re.compile(r"(.*?)((?:@[^@/\\]*)*)", re.DOTALL)
+_TILING_CHANGE = re.compile(r"(\d+(?:\.\d+)?)(x|px|mpp)")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    model: Model[TileEncoderSpec] | None
+    """None for features that the task brings."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    model: Model[SlideEncoderSpec]
+    inputs: tuple[Input, ...]
+    protocol_name: str
+    protocol: ProtocolSpec
+    asked: dict[str, Any] = field(default_factory=dict)
+    """The user's words for it: `encoder`, and the `weights`, `options` and `plugins` it took."""
+
+    @property
+    def pretrains(self) -> bool:
+        return self.model.spec.pretrain is not None and self.model.checkpoint is None
+
+    @property
+    def is_frozen(self) -> bool:
+        return not (self.pretrains or self.protocol.trains_encoder)
+
+    @property
+    def is_untrained(self) -> bool:
+        return self.model.spec.from_scratch and self.model.checkpoint is None
+
+    @property
+    def extracts(self) -> bool:
+        return any(tile_input.model for tile_input in self.inputs)
+
+    def named_fast(self) -> "Encoder":
+        """Features that a task brings are the same under --fast."""
+        return replace(self, name=_marked(self.name, ["fast"])) if self.extracts else self
+
+
+Named = TypeVar("Named", Input, Encoder)
+
+
+class Resolver:
+    """Anything that differs from the published model shows in the name that it gives."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        plugins: Iterable[Path | str] = (),
+        weights: Mapping[str, Path | str] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._plugins = [str(file) for file in plugins]
+        self.cache, self.registry = cache, Registry.installed(self._plugins)
+        self._taken: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._weights = {name: Path(path).expanduser() for name, path in (weights or {}).items()}
+        self._options = dict(options or {})
+        self._task_options: Mapping[str, Any] = {}
+        self._slide_names: set[str] = set()
+        self._models_seen: set[str] = set()
+        self._options_seen: set[str] = set()
+        raise_all(
+            [
+                f"--weights {name}: the file {path} does not exist."
+                for name, path in self._weights.items()
+                if not path.is_file()
+            ]
+        )
+
+    def encoders(
+        self, texts: Sequence[str], task: Task | None = None, protocol: str | None = None
+    ) -> list[Encoder]:
+        self._slide_names.update(text.partition(":")[0].strip() for text in texts)
+        self._task_options = task.options if task else {}
+
+        def resolved(text: str) -> Encoder:
+            self._taken = {"weights": {}, "options": {}}
+            encoder = self._encoder(text, task, protocol)
+            return replace(
+                encoder, asked={"encoder": text, "plugins": self._plugins, **self._taken}
+            )
+
+        found = attempt_all(resolved, texts)
+        return list(
+            by_name(
+                found, lambda e: [e.model.spec, *(i.model and i.model.spec for i in e.inputs)]
+            ).values()
+        )
+
+    def _encoder(self, text: str, task: Task | None, protocol: str | None) -> Encoder:
+        imported = task.spec.features if task else {}
+        slide_text, _, tiles_text = (part.strip() for part in text.partition(":"))
+        spec = self._slide_spec(slide_text, imported)
+        if task and task.is_stand_in and spec.stand_in and not tiles_text:
+            return self._encoder(spec.stand_in, task, protocol)
+        texts = [each.strip() for each in tiles_text.split("+")] if tiles_text else spec.inputs
+        if not texts:
+            example = next(iter(imported), "TILE")
+            raise UserError(f"'{slide_text}' needs a tile encoder, as in {slide_text}:{example}.")
+        if spec.max_inputs and len(texts) > spec.max_inputs:
+            raise UserError(f"{spec.name} takes {spec.max_inputs} tile encoder, not {len(texts)}.")
+        name, model = self.model(spec)
+        inputs = tuple(
+            Input(each, None) if each in imported else self.tile(each, spec.tiling, imported)
+            for each in texts
+        )
+        if (names := tuple(each.name for each in inputs)) != spec.inputs:
+            name += ":" + "+".join(names)
+        fitting, marks = self._with_options(
+            self.registry.get(ProtocolSpec, protocol or spec.protocol)
+        )
+        return Encoder(name, model, inputs, _marked(fitting.name, marks), fitting)
+
+    def tile(
+        self, text: str, tiling: Tiling | None = None, imported: Collection[str] = ()
+    ) -> Input:
+        base, changes = _TILING_CHANGES.fullmatch(text).groups()  # type: ignore[union-attr]
+        if base in imported:
+            raise UserError(
+                f"'{text}': the task brings '{base}' ready-made, so its tiling is fixed."
+            )
+        if is_plugin_file(base):
+            spec = self._only(TileEncoderSpec, base)
+        else:
+            spec = self.registry.tile_encoder(base, imported)
+        usual = tiling or spec.tiling
+        changed = _retiled(usual, changes, text)
+        name, model = self.model(spec.model_copy(update={"tiling": changed}))
+        name += f"@{changed.magnification:g}x" if changed.mpp != usual.mpp else ""
+        name += f"@{changed.px}px" if changed.px != usual.px else ""
+        return Input(name, model)
+
+    def refuse_unused(self) -> None:
+        raise_all(
+            [
+                f"--weights {name}: no model of this run has that name. "
+                + suggest(name, sorted(self._models_seen))
+                for name in self._weights.keys() - self._models_seen
+            ]
+            + [
+                f"--set {key}: nothing in this run has that option. "
+                + suggest(key, sorted(self._options_seen))
+                for key in self._options.keys() - self._options_seen
+            ]
+        )
+
+    def _slide_spec(self, text: str, imported: Collection[str]) -> SlideEncoderSpec:
+        if is_plugin_file(text):
+            return self._only(SlideEncoderSpec, text)
+        is_tile = text in imported or self.registry.find(TileEncoderSpec, text)
+        if is_tile and not self.registry.find(SlideEncoderSpec, text):
+            pooling = [s.name for s in self.registry.all(SlideEncoderSpec) if not s.inputs]
+            examples = abbreviate(f"{name}:{text}" for name in pooling)
+            raise UserError(f"'{text}' is a tile encoder. Put a slide encoder first: {examples}.")
+        return self.registry.get(SlideEncoderSpec, text)
+
+    def _only(self, kind: type[CodeT], file: str) -> CodeT:
+        specs = [spec for spec in self.registry.add_file(Path(file)) if isinstance(spec, kind)]
+        if len(specs) != 1:
+            raise UserError(
+                f"{file} defines {len(specs)} {kind.kind}s. To choose among several, "
+                f"pass --plugin {file} and use a name."
+            )
+        self.registry.find(kind, specs[0].name)  # It must not pass for another model.
+        return specs[0]
+
+    def model(self, spec: ModelT) -> tuple[str, Model[ModelT]]:
+        spec, marks = self._with_options(spec)
+        if isinstance(spec, SlideEncoderSpec):
+            self._slide_names.add(spec.name)
+            if spec.pretrain and spec.name not in self._weights:
+                pretrain, more = self._with_options(spec.pretrain, spec.name)
+                spec, marks = spec.model_copy(update={"pretrain": pretrain}), marks + more
+        checkpoint = Checkpoint.of(spec, self.cache, self._given_weights(spec))
+        if checkpoint and not checkpoint.is_published:
+            marks.append(f"weights={str(checkpoint.digest())[:8]}")
+            marks += ["simulated"] if checkpoint.history.get("synthetic") else []
+            spec = spec.model_copy(update={"trained_on": None})
+        return _marked(spec.name, marks), Model(spec, checkpoint)
+
+    def _given_weights(self, spec: ModelSpec) -> Path | None:
+        """Where a tile and a slide encoder of the run share a name, the bare name means the
+        slide encoder, and `tile:NAME` the tile encoder."""
+        names = [spec.name]
+        if isinstance(spec, TileEncoderSpec):
+            names = [f"tile:{spec.name}", *({spec.name} - self._slide_names)]
+        self._models_seen.update(names)
+        for name in (name for name in names if name in self._weights):
+            self._taken["weights"][name] = str(self._weights[name])
+            return self._weights[name]
+        return None
+
+    def _with_options(self, spec: CodeT, *owners: str) -> tuple[CodeT, list[str]]:
+        """The user's settings come after the task's, and a qualified key after a bare one."""
+        changes = {}
+        for option, default in spec.options.items():
+            keys = (option, *(f"{name}.{option}" for name in (spec.name, *owners)))
+            self._options_seen.update(keys)
+            self._taken["options"] |= {k: self._options[k] for k in keys if k in self._options}
+            for settings in (self._task_options, self._options):
+                for key in (key for key in keys if key in settings):
+                    changes[option] = _like(default, settings[key], key)
+        marks = [f"{k}={_shown(v)}" for k, v in sorted(changes.items()) if v != spec.options[k]]
+        return spec.model_copy(update={"options": spec.options | changes}), marks
+
+
+def by_name(found: Iterable[Named], identity: Callable[[Named], object]) -> dict[str, Named]:
+    named: dict[str, Named] = {}
+    for each in found:
+        if identity(named.setdefault(each.name, each)) != identity(each):
+            raise UserError(f"Two different encoders would be called '{each.name}'. Rename one.")
+    return named
+
+
+def _marked(name: str, marks: list[str]) -> str:
+    return f"{name}[{','.join(marks)}]" if marks else name
+
+
+def _shown(value: Any) -> str:
+    return Path(publishable(value)).name if isinstance(value, str) else json.dumps(value)
+
+
+def _like(default: Any, value: Any, key: str) -> Any:
+    fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
+    if default is not None and value is not None and not fits:
+        raise UserError(f"--set {key}: expected a value like {json.dumps(default)}, not {value!r}.")
+    return value
+
+
+def _retiled(tiling: Tiling, changes: str, text: str) -> Tiling:
+    fields = tiling.model_dump()
+    for change in changes.lower().split("@")[1:]:
+        if not (found := _TILING_CHANGE.fullmatch(change)) or not float(found[1]):
+            raise UserError(f"'{text}': write a tiling as @10x, @0.5mpp or @256px.")
+        amount, unit = float(found[1]), found[2]
+        fields |= {"mpp": MPP_AT_1X / amount} if unit == "x" else {unit: amount}
+    try:
+        return Tiling(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"'{text}': {problem['loc'][0]}: {problem['msg']}.") from error

@@ -1,0 +1,150 @@
+"""One slide's features as CLAM, TRIDENT, STAMP or a bare tensor file hold them."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slidebench.errors import SlideError, UserError, abbreviate
+from slidebench.features.bags import StoredBag
+from slidebench.files import check_unpacked, open_hdf5
+
+KEY_ATTRIBUTE = "slidebench_key"
+TISSUE_RULE_ATTRIBUTE = "slidebench_tissue_rule"
+"""The files that `extract` wrote under the first tissue rule have only the key."""
+# In ELF's own files `features` is a pretraining output, and `features_dim` the one evaluated.
+_FEATURE_NAMES = ("features_dim", "features", "feats")
+_ARRAY_NAMES = (*_FEATURE_NAMES, "coords", "augmented")
+_TORCH_SUFFIXES = (".pt", ".pth")
+_STAMP_TILE_PX = 224
+_MAX_STEPS_A_TILE = 20
+
+
+def read_bag(path: Path) -> StoredBag:
+    try:
+        if path.suffix.lower() in _TORCH_SUFFIXES:
+            return _bag_of(_torch_arrays(path), dict)
+        with open_hdf5(path) as file:
+            # Once each: for a small bag, looking names up takes longer than reading it.
+            arrays = {name: file[name] if name in _ARRAY_NAMES else None for name in file}
+            check_unpacked(path, sum(each.nbytes for each in arrays.values() if each is not None))
+            return _bag_of(arrays, lambda: _attributes(file))
+    except SlideError:
+        raise
+    except (OSError, UserError, TypeError, ValueError, AttributeError, KeyError) as error:
+        raise SlideError("unreadable feature file", str(error)) from error
+
+
+def tile_microns(path: Path) -> float | None:
+    """A tile's side, for a file whose positions are in microns and not in level-0 pixels."""
+    if path.suffix.lower() in _TORCH_SUFFIXES:
+        return None
+    with open_hdf5(path) as file:
+        return _microns(_attributes(file))
+
+
+def is_from_extract(path: Path) -> bool:
+    if path.suffix.lower() in _TORCH_SUFFIXES:
+        return False
+    with open_hdf5(path) as file:
+        return KEY_ATTRIBUTE in file.attrs
+
+
+def _attributes(file: Any) -> dict[str, Any]:
+    return dict(file.attrs) | (dict(file["coords"].attrs) if "coords" in file else {})
+
+
+def _microns(attributes: Mapping[str, Any]) -> float | None:
+    return float(attributes.get("tile_size_um", attributes.get("tile_size", 0))) or None
+
+
+def checked(features: NDArray[Any]) -> NDArray[np.floating]:
+    """As [tiles, width]. A single vector is a bag of one."""
+    if features.ndim == 3 and len(features) == 1:
+        features = features[0]
+    if features.ndim not in (1, 2) or features.dtype.kind not in "fiub":
+        raise SlideError("not a feature matrix", f"{features.dtype} {list(features.shape)}")
+    if not features.size:
+        raise SlideError("no tiles")
+    if not _is_finite(features):
+        raise SlideError("features are not finite")
+    return np.atleast_2d(features)
+
+
+def _is_finite(features: NDArray[Any]) -> bool:
+    if features.dtype == np.float16:  # NumPy takes ten times as long as this look at the exponents.
+        return bool((features.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return bool(np.isfinite(features).all())
+
+
+def _torch_arrays(path: Path) -> dict[str, Any]:
+    import torch
+
+    from slidebench.models.checkpoint import read_tensors
+
+    content = read_tensors(path)
+    named = content if isinstance(content, Mapping) else {"features": content}
+    tensors = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+    # A view can repeat one stored number any number of times.
+    check_unpacked(path, sum(tensor.nbytes for tensor in tensors.values()))
+    return {
+        name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        for name, tensor in tensors.items()
+    }
+
+
+def _bag_of(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any]]) -> StoredBag:
+    name = next((name for name in _FEATURE_NAMES if name in arrays), None)
+    if name is None:
+        found = abbreviate(arrays) or "no array"
+        raise SlideError("no features in the file", f"it holds {found}, not `features` or `feats`")
+    features = checked(arrays[name][()])
+    coords = arrays["coords"][()] if "coords" in arrays else None
+    if coords is not None and coords.shape != (len(features), 2):
+        coords = None  # A slide-level vector, saved beside its tiles' positions.
+    if "augmented" in arrays:
+        original = ~arrays["augmented"][()].astype(bool)
+        features, coords = checked(features[original]), None if coords is None else coords[original]
+    if coords is None:
+        return StoredBag(features)
+    stated = attributes()
+    rule = int(stated[TISSUE_RULE_ATTRIBUTE]) if TISSUE_RULE_ATTRIBUTE in stated else None
+    return StoredBag(features, *_in_pixels(coords, stated), rule)
+
+
+def _in_pixels(
+    coords: NDArray[Any], attributes: Mapping[str, Any]
+) -> tuple[NDArray[np.int64], int | None]:
+    """Positions and a tile's side, in one unit."""
+    size = attributes.get("patch_size_level0")
+    if microns := _microns(attributes):
+        size = attributes.get("tile_size_px", _STAMP_TILE_PX)
+        coords = coords.astype(float) * (size / microns)
+    elif size is None and {"patch_size", "downsample"} <= set(attributes):
+        size = attributes["patch_size"] * np.max(attributes["downsample"])
+    whole = np.rint(coords).astype(np.int64)
+    if size is None:
+        return whole, _grid_step(whole)
+    side = round(float(size))
+    return whole, side if _fit_together(whole[:256], side) else None
+
+
+def _fit_together(coords: NDArray[np.int64], side: int) -> bool:
+    """Rows and columns beside a side in pixels, say, would heap all tiles on one spot."""
+    if side < 1:
+        return False
+    if (_grid_step(coords) or side) * _MAX_STEPS_A_TILE >= side:
+        return True
+    return len(coords) <= 2 * len(np.unique(coords // side, axis=0))
+
+
+def _grid_step(coords: NDArray[np.int64]) -> int | None:
+    """CLAM's and early STAMP's files state no size: take the usual gap between neighbours."""
+    gaps = []
+    for along, across in ((0, 1), (1, 0)):
+        steps = np.diff(coords[np.lexsort((coords[:, along], coords[:, across]))], axis=0)
+        gaps.append(steps[(steps[:, across] == 0) & (steps[:, along] > 0), along])
+    values, counts = np.unique(np.concatenate(gaps), return_counts=True)
+    return int(values[counts.argmax()]) if len(values) else None

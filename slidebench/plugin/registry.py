@@ -1,0 +1,154 @@
+"""Every spec that the installed and local plugins declare."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import pluggy
+
+from slidebench.errors import UserError, suggest
+from slidebench.filenames import add_suffixes
+from slidebench.plugin import hooks
+from slidebench.plugin.code import load_code
+from slidebench.plugin.dependencies import watch
+from slidebench.plugin.local import specs_in_file
+from slidebench.plugin.specs import (
+    BuiltinTask,
+    CodeSpec,
+    ProtocolSpec,
+    SlideEncoderSpec,
+    SlideReaderSpec,
+    TileEncoderFamily,
+    TileEncoderSpec,
+)
+from slidebench.plugin.tracking import forget_keys
+from slidebench.targets.metrics import Metric
+
+AnySpec = (
+    TileEncoderSpec
+    | TileEncoderFamily
+    | SlideEncoderSpec
+    | ProtocolSpec
+    | Metric
+    | SlideReaderSpec
+    | BuiltinTask
+)
+SpecT = TypeVar("SpecT", bound=AnySpec | CodeSpec)
+
+_HOOKS: dict[str, tuple[type, ...]] = {
+    "slidebench_tile_encoders": (TileEncoderSpec, TileEncoderFamily),
+    "slidebench_slide_encoders": (SlideEncoderSpec,),
+    "slidebench_protocols": (ProtocolSpec,),
+    "slidebench_metrics": (Metric,),
+    "slidebench_slide_readers": (SlideReaderSpec,),
+    "slidebench_tasks": (BuiltinTask,),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    spec: AnySpec
+    package: str
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.broken: dict[str, str] = {}
+        """The error of each plugin that failed to load."""
+        self._manager = pluggy.PluginManager(hooks.GROUP)
+        self._manager.add_hookspecs(hooks)
+        self._files: dict[Path, list[Any]] = {}
+
+    @classmethod
+    def installed(cls, files: Iterable[Path | str] = ()) -> "Registry":
+        forget_keys()
+        registry = cls()
+        for point in entry_points(group=hooks.GROUP):
+            package = point.dist.name if point.dist else point.name
+            if package != "slidebench":
+                watch()
+            registry.add(point.load, package)
+        for file in files:
+            registry.add_file(Path(file))
+        return registry
+
+    def add(self, load: Callable[[], object], package: str) -> None:
+        """Take all of a plugin's specs or, if any of its code fails, none."""
+        try:
+            plugin = load()
+            self._manager.register(plugin)
+            self._manager.check_pending()
+            specs = [spec for hook in _HOOKS for spec in self._call(hook)]
+        except (Exception, SystemExit) as error:
+            self.broken[package] = f"{type(error).__name__}: {error}"
+        else:
+            self._enter(specs, package)
+        finally:
+            for registered in self._manager.get_plugins():
+                self._manager.unregister(registered)
+
+    def add_file(self, path: Path) -> list[Any]:
+        """Take the specs of one .py or YAML file, and return them."""
+        place = path.expanduser().resolve()
+        if place not in self._files:
+            self._files[place] = specs_in_file(path.expanduser(), self.tile_encoder)
+            self._enter(self._files[place], path.name)
+        return self._files[place]
+
+    def all(self, kind: type[SpecT]) -> list[SpecT]:
+        return [entry.spec for entry in self.entries if isinstance(entry.spec, kind)]
+
+    def find(self, kind: type[SpecT], name: str) -> SpecT | None:
+        found = [e for e in self.entries if isinstance(e.spec, kind) and e.spec.name == name]
+        if len(found) > 1:
+            packages = " and ".join(entry.package for entry in found)
+            raise UserError(
+                f"The {kind.kind} '{name}' is declared by both {packages}. Rename or remove one."
+            )
+        return cast(SpecT, found[0].spec) if found else None
+
+    def get(self, kind: type[SpecT], name: str, others: Iterable[str] = ()) -> SpecT:
+        """`others` are further names that would have been valid here."""
+        if spec := self.find(kind, name):
+            return spec
+        advice = suggest(name, [*others, *(each.name for each in self.all(kind))])
+        broken = "".join(f" The plugin {p} failed to load ({e})." for p, e in self.broken.items())
+        raise UserError(f"There is no {kind.kind} '{name}'. {advice}{broken}")
+
+    def tile_encoder(self, name: str, others: Iterable[str] = ()) -> TileEncoderSpec:
+        if self.find(TileEncoderSpec, name) is None:
+            for family in self.all(TileEncoderFamily):
+                if re.fullmatch(family.pattern, name):
+                    try:
+                        return cast(TileEncoderSpec, load_code(family.resolve)(name))
+                    except UserError as error:
+                        raise UserError(f"{name}: {error}") from error
+        return self.get(TileEncoderSpec, name, others)
+
+    def duplicates(self) -> list[str]:
+        problems = []
+        for kind, name in dict.fromkeys((type(e.spec), e.spec.name) for e in self.entries):
+            try:
+                self.find(kind, name)
+            except UserError as error:
+                problems.append(str(error))
+        return problems
+
+    def _enter(self, specs: list[Any], package: str) -> None:
+        self.entries += [Entry(spec, package) for spec in specs]
+        for spec in specs:
+            if isinstance(spec, SlideReaderSpec):
+                add_suffixes(spec.suffixes)
+
+    def _call(self, hook: str) -> list[AnySpec]:
+        specs: list[Any] = []
+        for answer in getattr(self._manager.hook, hook)():
+            specs += [answer] if isinstance(answer, _HOOKS[hook]) else list(answer)
+        for spec in specs:
+            if not isinstance(spec, _HOOKS[hook]):
+                raise TypeError(f"{hook} must return {_HOOKS[hook][0].__name__}s, not {spec!r}")
+        return specs

@@ -1,0 +1,231 @@
+"""What a plugin declares. Specs are data: they name their code, which is imported on use."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+
+from slidebench.plugin.interface import LabelKind
+from slidebench.specs.base import AnyCase, Spec
+
+
+def _as_reference(code: Any) -> Any:
+    return f"{code.__module__}:{code.__qualname__}" if callable(code) else code
+
+
+Code = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$"), BeforeValidator(_as_reference)]
+"""`module:attribute`. A top-level function or class may be given in its place."""
+
+Name = Annotated[str, Field(pattern=r"^\w[\w./-]*$")]
+
+Suffix = Annotated[str, Field(pattern=r"^(\.[\w-]+)+$"), AnyCase]
+
+MPP_AT_1X = 10.0
+
+
+class Tiling(Spec):
+    """Square tiles of `px` pixels at `mpp` microns a pixel, side by side."""
+
+    px: int = Field(256, ge=16, le=4096)
+    mpp: float = Field(0.5, ge=0.05, le=64)
+
+    @property
+    def magnification(self) -> float:
+        return MPP_AT_1X / self.mpp
+
+    def __str__(self) -> str:
+        return f"{self.px}px at {self.magnification:g}x"
+
+
+class Weights(Spec):
+    """Where a checkpoint comes from: a Hugging Face `repo`, a `url` to visit, or a local file."""
+
+    file: str
+    repo: str | None = None
+    repo_type: Literal["model", "dataset"] = "model"
+    revision: str | None = None
+    gated: bool = False
+    url: str | None = None
+    sha256: str | None = None
+    """Lets a file given with --weights be recognised as the published one."""
+    unwrap: tuple[str, ...] = ()
+    """Outer keys (`state_dict`) and key prefixes (`module.`) to enter, in order, if present."""
+    ignore: tuple[str, ...] = ()
+    """Glob patterns of checkpoint keys that the model does not use. Any other extra is refused."""
+
+
+class CodeSpec(Spec):
+    kind: ClassVar[str]
+    descriptive: ClassVar[frozenset[str]] = frozenset({"name", "description"})
+    """Fields that cannot change what the code computes, and so stay out of cache keys."""
+
+    name: Name
+    description: str = ""
+    build: Code
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `build`. `--set` changes them."""
+    version: str | None = None
+    """Raise it when the output changes. Without one, the code's source file keys the cache."""
+
+
+class ModelSpec(CodeSpec):
+    descriptive = CodeSpec.descriptive | {"parameters", "licence", "trained_on", "checked"}
+
+    weights: Weights | None = None
+    parameters: int | None = None
+    licence: str | None = None
+    trained_on: tuple[str, ...] | None = None
+    """Datasets and institutions seen in pretraining. None is unknown; () is nothing."""
+    checked: Literal["real weights", "oracle", "architecture", "definition"] | None = None
+
+    @property
+    def access(self) -> str:
+        if self.weights is None:
+            return "no download"
+        if self.weights.repo is None:
+            return "by hand" if self.weights.url else "local file"
+        return "gated" if self.weights.gated else "open"
+
+
+class TileEncoderSpec(ModelSpec):
+    """`build(**options)` gives a module from normalised [B, 3, H, W] pixels to [B, width]."""
+
+    kind = "tile encoder"
+    # The tiling is keyed with each slide, because pre-tiled images do not depend on it.
+    descriptive = ModelSpec.descriptive | {"width", "columns", "half", "tiling"}
+
+    width: PositiveInt | None = None
+    tiling: Tiling = Tiling()
+    input_px: PositiveInt = 224
+    resize_px: PositiveInt | None = None
+    """Resize to this, then crop the centre to `input_px`."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    half: Literal["float16", "bfloat16"] = "float16"
+    """The half-precision type to try first on a GPU."""
+    columns: tuple[int, int] | None = None
+    """Keep this range of the output. Specs that differ only here share one extraction."""
+
+    @model_validator(mode="after")
+    def _crop_fits(self) -> Self:
+        if self.resize_px is not None and self.resize_px < self.input_px:
+            raise ValueError("resize_px must be at least input_px")
+        return self
+
+
+class TileEncoderFamily(Spec):
+    """Tile encoders that need no registration: `resolve(name)` makes the spec of a match."""
+
+    kind: ClassVar[str] = "tile encoder family"
+
+    name: str
+    description: str = ""
+    pattern: str
+    resolve: Code
+
+
+class Pretraining(CodeSpec):
+    """`build(encoder, data, **options)` gives the objective: a module from `(rows, cases)` to a
+    loss. The options that `Schedule` names go to the training loop instead."""
+
+    kind = "pretraining"
+    descriptive = CodeSpec.descriptive | {"needs_genomics", "download", "places"}
+
+    name: Name = "pretrain"
+    needs_genomics: bool = False
+    places: tuple[str, ...] = ()
+    """Options that say where knowledge lies. The objective's `fingerprint` keys it instead."""
+    download: Code | None = None
+    """`download(**options)` fetches the public files that `build` needs, and gives their paths."""
+
+
+class SlideEncoderSpec(ModelSpec):
+    """`build(widths, **options)` gives a module from a list of `Bag`s to one vector."""
+
+    kind = "slide encoder"
+    descriptive = ModelSpec.descriptive | {
+        "inputs",
+        "tiling",
+        "protocol",
+        "input_width",
+        "max_inputs",
+        "pretrain",
+        "stand_in",
+        "on_arrays",
+    }
+
+    inputs: tuple[str, ...] = ()
+    """The published tile encoders, used when the user names none."""
+    tiling: Tiling | None = None
+    """The tiling that its inputs get in place of their own."""
+    input_width: PositiveInt | None = None
+    """The only feature width that it takes."""
+    max_inputs: PositiveInt | None = None
+    needs_coords: bool = False
+    """If so it sees one slide at a time, and a case is the mean over its slides."""
+    protocol: str = "linear"
+    from_scratch: bool = False
+    """It starts from random weights, and `pretrain` or its protocol trains them."""
+    pretrain: Pretraining | None = None
+    on_arrays: Code | None = None
+    """Without weights: `on_arrays(features, **options)` gives the same vector from a NumPy array
+    for each input, which spares a frozen run the import of torch."""
+    stand_in: str | None = None
+    """The open encoder that runs in its place on a task's simulated stand-in."""
+
+    @property
+    def access(self) -> str:
+        if not self.from_scratch:
+            return super().access
+        return "pretrained here" if self.pretrain else "trained here"
+
+
+class ProtocolSpec(CodeSpec):
+    """`build(data, **options)` fits on `TrainingData` and gives a `Predictor`."""
+
+    kind = "protocol"
+    descriptive = CodeSpec.descriptive | {"check", "fits", "thread_safe", "probes_site"}
+
+    check: Code | None = None
+    """`check(**options)` raises `UserError` for a bad value, before any heavy work."""
+    fits: tuple[LabelKind, ...] = ("classes", "biomarkers")
+    """The kinds of target that it takes."""
+    trains_encoder: bool = False
+    probes_site: bool = False
+    """It is cheap enough to also predict the site, with its many classes, from the embedding."""
+    thread_safe: bool = False
+    """Its fits may run side by side in threads, each on one BLAS thread."""
+
+
+class SlideReaderSpec(CodeSpec):
+    """`build(path, **options)` gives a `Slide`, so it is usually a subclass of that."""
+
+    kind = "slide reader"
+    descriptive = CodeSpec.descriptive | {"suffixes", "companions"}
+
+    suffixes: tuple[Suffix, ...] = Field(min_length=1)
+    """Of the files that it reads, in any letter case. It may take over a built-in reader's."""
+    companions: tuple[Annotated[str, Field(pattern=r"^[^/]*\{stem\}")], ...] = ()
+    """Glob patterns, from the file's folder, of the other files that a slide is made of. `{stem}`
+    is the file's name without its suffix."""
+
+
+class BuiltinTask(Spec):
+    """A task file that runs by name. Its paths start at `<data folder>/<cohort>`."""
+
+    kind: ClassVar[str] = "task"
+
+    name: Name
+    description: str = ""
+    file: Path
+    cohort: str | None = None
+    """The cohort's folder name, where it differs from the task's."""
+    suites: tuple[str, ...] = ()
+    """The families that `--task SUITE` runs it with."""
+    simulator: Code | None = None
+    """`simulator(folder)` writes the cohort, in place of a data folder."""
+    stand_in: str | None = None
+    """The simulated task that runs in its place when no data folder is set."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """As --set, for models that have these options: schedules that suit a small simulation."""

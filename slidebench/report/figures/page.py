@@ -1,0 +1,215 @@
+"""What every figure shares: the style, a layout in inches, the heading and the file."""
+
+import io
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil, sqrt
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import QuadMesh
+from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
+
+from slidebench.errors import UserError, suggest
+from slidebench.files import folder_name, write_bytes
+from slidebench.stats.metrics import Floats
+from slidebench.terminal import SIMULATED, printable
+
+INK, MUTED, FAINT = "#1c2430", "#5b6675", "#dde2e8"
+LINE_HEIGHT = 0.135
+NAME_WIDTH = 44
+
+_UNDATED: dict[str, dict[str, Any]] = {
+    "pdf": {"CreationDate": None},
+    "svg": {"Date": None},
+    "png": {},
+}
+STYLE = {
+    "font.size": 8,
+    "text.parse_math": False,
+    "text.hinting": "no_hinting",
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], INK),
+    **dict.fromkeys(["axes.edgecolor", "xtick.color", "ytick.color"], MUTED),
+    **dict.fromkeys(["axes.linewidth", "xtick.major.width", "ytick.major.width"], 0.6),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 8,
+    "axes.titley": 1.0,
+    "axes.titlelocation": "left",
+    "axes.axisbelow": True,
+    "grid.color": FAINT,
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Journals refuse Type 3 fonts.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "slidebench",
+}
+
+
+class FigurePage:
+    """Axes have a fixed size and the page grows around them, so no name can squeeze a plot."""
+
+    def __init__(self, title: str, note: str, synthetic: bool) -> None:
+        self.title, self.note, self.synthetic = title, note, synthetic
+        self.figure = Figure(figsize=(1, 1))  # So that figure coordinates are inches.
+        FigureCanvasAgg(self.figure)  # Measures the text.
+
+    def axes(self, width: float, height: float, left: float = 0, top: float = 0) -> Axes:
+        return self.figure.add_axes((left, -top - height, width, height))
+
+    def panels(
+        self, titles: Sequence[str], size: float = 1.9, gap: tuple[float, float] = (0.65, 0.6)
+    ) -> list[Axes]:
+        columns = len(titles) if len(titles) <= 3 else ceil(sqrt(len(titles)))
+        texts = [wrapped(title, int(15 * (size + gap[0] - 0.3))) for title in titles]
+        across, down = size + gap[0], size + gap[1] + LINE_HEIGHT * lines_in(texts)
+        panels = []
+        for number, text in enumerate(texts):
+            row, column = divmod(number, columns)
+            panels.append(self.axes(size, size, column * across, row * down))
+            panels[-1].set_title(text)
+        return panels
+
+    def extent(self) -> Bbox:
+        """Of all that is drawn so far."""
+        return self.figure.get_tightbbox()
+
+    def finished(self) -> Bbox:
+        """Adds the heading and the note, and gives the page's extent."""
+        figure, box = self.figure, self.extent()
+        room = max(box.width, 4.4)
+
+        def add(text: str, is_above: bool, size: float, **look: Any) -> Bbox:
+            y, side = (box.y1 + 0.1, "bottom") if is_above else (box.y0 - 0.1, "top")
+            text = wrapped(text, int(room * (105 if is_above else 130) / size))
+            added = figure.text(box.x0, y, text, size=size, va=side, **look)
+            extent = added.get_window_extent()
+            return Bbox.union([box, extent.transformed(figure.dpi_scale_trans.inverted())])
+
+        box = add(self.title, True, 9.5, weight="bold")
+        if self.synthetic:
+            band = {"facecolor": "#a3271f", "edgecolor": "none", "pad": 2.5}
+            box = add(SIMULATED, True, 7.5, weight="bold", color="white", bbox=band)
+        return add(self.note, False, 6.5, color=MUTED).padded(0.12)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A figure that has a name, and costs nothing until it is drawn."""
+
+    kind: str
+    folders: tuple[str, ...]
+    subject: tuple[str, ...]
+    draw: Callable[[], FigurePage]
+
+    def write(self, folder: Path, formats: Iterable[str]) -> Iterator[Path]:
+        name = f"{self.kind}-{folder_name(', '.join(self.subject))}"
+        place = folder.joinpath(*map(folder_name, self.folders))
+        with style.context(["default", STYLE]):
+            sheet = self.draw()
+            box, contents = sheet.finished(), {form: io.BytesIO() for form in formats}
+            for form, content in contents.items():
+                dpi = min(300, 8000 / max(box.size))
+                about = _UNDATED[form]
+                sheet.figure.savefig(content, format=form, dpi=dpi, bbox_inches=box, metadata=about)
+        for form, content in contents.items():
+            write_bytes(path := place / f"{name}.{form}", content.getbuffer())
+            yield path
+
+
+def check_formats(formats: Iterable[str]) -> None:
+    for form in formats:
+        if form not in _UNDATED:
+            raise UserError(f"Figures cannot be written as '{form}'. {suggest(form, _UNDATED)}")
+
+
+def wrapped(text: str, width: int = NAME_WIDTH) -> str:
+    """Never shortened, since names may differ only in their last letters."""
+    lines = []
+    for paragraph in printable(text).split("\n"):
+        lines.append("")
+        for word in re.split(r"(?<=[ +:])", paragraph):
+            for part in textwrap.wrap(word, width, drop_whitespace=False):
+                if lines[-1] and len(lines[-1] + part.rstrip()) > width:
+                    lines.append("")
+                lines[-1] += part
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def lines_in(texts: Iterable[str]) -> int:
+    return 1 + max((text.count("\n") for text in texts), default=0)
+
+
+def legend_beside(axes: Axes, entries: Sequence[tuple[Artist, str]], **look: Any) -> None:
+    handles, labels = [handle for handle, _ in entries], [wrapped(text) for _, text in entries]
+    # Set afterwards, because a legend drops a label that starts with an underscore.
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.03, 1), "borderaxespad": 0}
+    legend = axes.legend(handles, ["-"] * len(handles), alignment="left", **place, **look)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+# @@ Colours that stay apart under colour blindness, and shapes for when they run out.
+
+
+# Okabe and Ito's, with a dark grey for black and a violet for the yellow that white paper hides.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#555555")
+_MARKERS = "os^Dv"
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
+
+Look = dict[str, Any]
+
+
+def look(number: int) -> Look:
+    """Neighbours differ in shape as well, for print in grey. No two of the first 40 are alike."""
+    return {
+        "color": COLOURS[number % len(COLOURS)],
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "linestyle": _DASHES[number // len(COLOURS) % len(_DASHES)],
+    }
+
+
+def looks_of(names: Iterable[str]) -> dict[str, Look]:
+    """By the order of the names, so that an encoder keeps its look whatever it scores."""
+    return {name: look(number) for number, name in enumerate(sorted(set(names)))}
+
+
+# @@ A table of shaded cells.
+
+
+def draw_grid(
+    axes: Axes,
+    shades: Floats,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    texts: Sequence[Sequence[str]],
+    turn: int,
+    limits: tuple[float, float] = (0, 1),
+) -> QuadMesh:
+    """A missing value leaves its cell blank. `turn` is the angle of the columns' names."""
+    low, high = limits
+    xs, ys = np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
+    # Below `low` the scale goes on a little, so that the palest cell is not taken for a blank one.
+    palest = low - 0.08 * (high - low)
+    mesh = axes.pcolormesh(xs, ys, shades, cmap="Blues", vmin=palest, vmax=high, ec="w", lw=0.5)
+    for y, row in enumerate(texts):
+        for x, text in enumerate(row):
+            ink = "white" if shades[y, x] > low + 0.58 * (high - low) else INK
+            axes.text(x, y, text, ha="center", va="center", size=6.5, color=ink, in_layout=False)
+    axes.set_xticks(
+        range(len(columns)), columns, rotation=turn, multialignment="left" if turn else "center"
+    )
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set(ylim=(len(rows) - 0.5, -0.5), frame_on=False)
+    axes.tick_params(length=0)
+    return mesh

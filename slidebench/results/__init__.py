@@ -1,0 +1,1 @@
+"""What a run stores: the record's schema, the predictions, and their folders."""

@@ -1,0 +1,339 @@
+"""`result.json`. It may be published: nothing in it names a patient, a slide or a local path."""
+
+import os
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any, Literal
+
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
+
+from slidebench.errors import UserError
+from slidebench.specs.base import Spec
+from slidebench.targets.kinds import KindName
+from slidebench.targets.metrics import BUILT_IN, MetricDefinition
+
+# @@ The clinical analyses in a result. Like the rest of it, they describe no single patient.
+
+
+class Estimate(Spec):
+    value: float
+    ci_low: float
+    ci_high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:#.3g} ({self.ci_low:#.3g}-{self.ci_high:#.3g})"
+
+
+class Finding(Spec):
+    n: int | Literal["a few", "all but a few"]
+    """The patients who have all that it needs. A few are one to four."""
+    reason: str | None = None
+    """Why figures are missing."""
+
+
+class ScoreGroup(Spec):
+    n: int | None
+    """None where the split's own `n` is not a number."""
+    events_at_least: int | None = None
+    """The events, rounded down to a multiple of five."""
+    median_reached: bool | None = None
+    smoothed_median: float | None = None
+    """The mean of the five event times around the median. None if there are not five."""
+    events: int | None = None
+    median_survival: float | None = None
+    """Only records of versions 1 and 2 have these two. They are exact, and are never shown."""
+
+
+class MedianSplit(Finding):
+    low: ScoreGroup | None = None
+    high: ScoreGroup | None = None
+    hazard_ratio: Estimate | None = None
+    """Of high scores to low."""
+    log_rank_p: float | None = None
+
+
+class MarkerCombination(Finding):
+    marker: str
+    metric: Literal["auroc", "c_index"]
+    direction: Literal["higher", "lower", "varies by fold", "higher (assumed)"] | None = None
+    """Which of its values go with the positive class or the event, among training patients."""
+    score_alone: Estimate | None = None
+    marker_alone: Estimate | None = None
+    combined: Estimate | None = None
+    gain: Estimate | None = None
+    """Combined less the marker alone, paired."""
+
+
+class Term(Spec):
+    column: str | None
+    """None for the score."""
+    contrast: str
+    """`per SD`, or a category against the commonest."""
+    ratio: Estimate
+    p: float
+
+
+class Adjustment(Finding):
+    ratio: Literal["odds", "hazard"]
+    terms: list[Term] = Field(default_factory=list)
+    """The score comes first. A covariate that does not vary has none."""
+
+
+class Analysis(Spec):
+    target: str
+    group: str | None = None
+    cohort: str | None = None
+    n: int
+    """The patients tested."""
+    errors: Literal["cross-validated", "held out"] | None = None
+    """Which standard errors its p-values and intervals use. It is None in records of versions 1
+    and 2, whose figures are not calibrated and may describe one patient, and are never shown."""
+    median_split: MedianSplit | None = None
+    markers: list[MarkerCombination] = Field(default_factory=list)
+    adjustment: Adjustment | None = None
+
+
+RESULT_FILE = "result.json"
+PREDICTIONS_FILE = "predictions.csv"
+PREDICTION_ARRAYS_FILE = "predictions.h5"
+EXCLUDED_FILE = "excluded.csv"
+EMBEDDINGS_FILE = "embeddings.h5"
+REQUEST_FILE = "request.json"
+
+TISSUE = "tissue"
+"""Among a record's `digests`, that of the tissue rule and the masks that chose its tiles. Records
+of the first rule have none, nor have those that cut no tiles."""
+FEWEST_DESCRIBED = 5
+"""A class, a biomarker or a clinical group with fewer patients is not described on its own."""
+
+
+class Score(Spec):
+    task: str
+    encoder: str
+    protocol: str
+    target: str
+    metric: str
+    value: float
+    ci_low: float
+    ci_high: float
+    n: int
+    synthetic: bool
+    k: int | None = None
+    group: str | None = None
+    """A value of the task's `by` column, or a group of biomarkers."""
+    cohort: str | None = None
+    """Where a task tests on several: `development`, `test` or an external cohort's name."""
+
+
+class EvidencedScore(Score):
+    """With what a paired test needs.
+
+    Cross-validation has `folds` and `test_to_train`, and several draws on one test set have
+    `folds`. Versions 1 and 2 end with `least_margin`.
+    """
+
+    design: str
+    """A digest of the units, labels and splits. Scores can be paired only where it is equal."""
+    resamples: str
+    """Where this is equal, replicate i of each score drew the same patients."""
+    ranked: bool
+    """Whether this is the metric that its task ranks by."""
+    interval: Literal["corrected resampled t", "patient bootstrap", "corrected patient bootstrap"]
+    folds: list[float] | None = None
+    """A value for each fold or draw."""
+    test_to_train: float | None = None
+    replicates: list[float | None] | None = None
+    """`value` under resamples of the tested patients, the models held fixed."""
+    least_margin: float | None = Field(None, ge=0, le=1)
+    """The shortest arm of an interval, from the number of patients in the rarest class."""
+    tail_margin: float | None = Field(None, ge=0)
+    """The shortest upper arm of a mean squared error, from how long the labels' tail is."""
+    patients: str | None = None
+    """A digest of the tested patients alone."""
+    half_samples: list[float] | None = Field(None, min_length=2)
+    """`value` for models that were fitted on halves of the training patients."""
+    draw_overlap: float | None = Field(None, ge=0, lt=1)
+    """The share of their training patients that two draws have in common."""
+    training_share: float | None = Field(None, ge=0, le=1)
+    """In cross-validation, how much of a prediction would change with other training patients."""
+    dof: float | None = Field(None, ge=1)
+    """For a regression, the degrees of freedom of the replicates' variance."""
+
+    @property
+    def population(self) -> str:
+        """In versions 1 and 2, `resamples` was a longer form of the same digest."""
+        return self.patients or self.resamples[:8]
+
+    def plain(self) -> dict[str, JsonValue]:
+        return self.model_dump(include=set(Score.model_fields), exclude_none=True)
+
+
+class BiomarkerEvidence(Spec):
+    """What a paired test of one biomarker needs, as in `EvidencedScore`."""
+
+    position: int = Field(ge=0)
+    """Among the biomarkers that count."""
+    replicates: list[float | None] = Field(min_length=2)
+    half_samples: list[float] | None = Field(None, min_length=2)
+    least_margin: float = Field(ge=0, le=0.5)
+
+
+class BiomarkerScores(Spec):
+    metric: str
+    k: int | None
+    values: list[list[float | None]]
+    """[fold or draw][biomarker that counts]."""
+    evidence: list[BiomarkerEvidence] = Field(default_factory=list)
+    """A biomarker with a rare class has none, since its replicates would follow single patients."""
+
+
+class TargetDesign(Spec):
+    name: str
+    group: str | None = None
+    kind: KindName
+    outputs: list[str]
+    """The classes, or the biomarkers that count. A class of a few patients is only numbered."""
+    groups: dict[str, list[int]]
+    """For biomarkers, each group's positions in `outputs`."""
+    train_sizes: list[int]
+    validation_sizes: list[int]
+    """Of a given validation side. `train_sizes` includes it where it may be fitted on."""
+    test_sizes: list[int]
+    cohort_sizes: dict[str, int]
+    digest: str
+
+
+class SiteEffect(Spec):
+    """Cross-validated among the patients who are not set aside for testing."""
+
+    column: Literal["site", "scanner"]
+    sites: int
+    question: Literal["site from embedding", "label from site", "sites mixed", "sites held out"]
+    target: str | None = None
+    group: str | None = None
+    metric: str
+    value: float
+    ci_low: float
+    ci_high: float
+
+
+class Cost(Spec):
+    parameters: int | None
+    """Of the slide encoder and its tile encoders. None if any is unknown."""
+    width: int | None
+    """Of the embedding."""
+    tiles_per_second: float | None
+    """Through all of its tile encoders, as measured when the features were made."""
+    device: str | None
+
+
+class TileFeatures(Spec):
+    """How an input's features were made. It has several of these if its slides differ."""
+
+    input: str
+    precision: str
+    decoding: str
+    slides: int
+    median_cosine: float | None
+    """To the exact features, on a few of the cohort's tiles. Of several runs, the lowest."""
+    worst_cosine: float | None
+
+
+class Provenance(Spec):
+    source: list[str]
+    """The task's datasets and institutions. Empty is unknown."""
+    cohort_sources: dict[str, list[str]]
+    """Those of external cohorts that state their own."""
+    trained_on: dict[str, list[str] | None]
+    """By model: the slide encoder and each of its inputs. None is unknown."""
+
+
+class ResultRecord(Spec):
+    schema_version: Literal[1, 2, 3, 4] = 3
+    task: str
+    encoder: str
+    protocol: str
+    seed: int
+    exact: bool
+    fast: bool = False
+    features: list[TileFeatures] = Field(default_factory=list)
+    """Features that the task brings are not listed, and version 1 lists none."""
+    embedding_precision: str | None = None
+    """A frozen slide encoder's."""
+    synthetic: bool
+    caveat: str
+    suites: list[str]
+    command: list[str]
+    """The arguments of `slidebench` that give this result, with files by their names alone."""
+    created: str
+    plugin_metrics: list[MetricDefinition] = Field(default_factory=list)
+    """Only version 4 has them. With these, a leaderboard needs no plugin."""
+    scores: list[EvidencedScore]
+    biomarker_scores: list[BiomarkerScores]
+    analyses: list[Analysis]
+    site_effects: list[SiteEffect]
+    cost: Cost | None
+    """None for a baseline that uses no encoder."""
+    provenance: Provenance
+    targets: list[TargetDesign]
+    skipped_targets: dict[str, str]
+    counts: dict[str, int]
+    excluded: dict[str, int]
+    """Slides left out, by reason."""
+    notes: list[str]
+    specs: dict[str, JsonValue]
+    digests: dict[str, str]
+    input_digests: dict[str, str] = Field(default_factory=dict)
+    """For each input, of its feature files, or of its slides and tile encoder's weights."""
+    versions: dict[str, str]
+    hardware: dict[str, JsonValue]
+    timings: dict[str, JsonValue]
+
+    @property
+    def metrics(self) -> dict[str, MetricDefinition]:
+        """Every metric that its scores may name."""
+        return {**BUILT_IN, **{metric.name: metric for metric in self.plugin_metrics}}
+
+    @property
+    def metric_names(self) -> list[str]:
+        """Those that it has a score for."""
+        names = [score.metric for score in self.scores]
+        return list(dict.fromkeys(names + [effect.metric for effect in self.site_effects]))
+
+    @model_serializer(mode="wrap")
+    def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        fields = serialise(self)
+        if not self.plugin_metrics:
+            fields.pop("plugin_metrics", None)
+        return fields
+
+
+def metrics_in(records: Iterable[ResultRecord]) -> dict[str, MetricDefinition]:
+    """Returns the records' metrics by name, and refuses a name that stands for two."""
+    found: dict[str, tuple[MetricDefinition, ResultRecord]] = {}
+    for record in records:
+        metrics = record.metrics
+        for name in record.metric_names:
+            metric, first = found.setdefault(name, (metrics[name], record))
+            if metric != metrics[name]:
+                raise UserError(
+                    f"'{first.encoder}' on '{first.task}' and '{record.encoder}' on "
+                    f"'{record.task}' were scored by different metrics called '{name}': the code, "
+                    "version, range, direction or label differs. Run both with the same plugin, "
+                    "or rename one metric."
+                )
+    return {name: metric for name, (metric, _) in found.items()}
+
+
+def publishable(value: Any) -> Any:
+    """Local paths by their last part, and no addresses."""
+    if isinstance(value, dict):
+        return {key: publishable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [publishable(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if "://" in value:
+        return "url"
+    is_path = value.startswith(("~", ".")) or PurePath(value).is_absolute() or os.access(value, 0)
+    return PurePath(value).name if is_path else value

@@ -1,0 +1,167 @@
+"""Finding a task by name or file, and the folder that its paths start from."""
+
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+from slidebench.cache.keys import files_digest, helper_digests, key_of
+from slidebench.cache.store import Cache
+from slidebench.cohort.records import SIDES, Partition, files_of
+from slidebench.cohort.table import normalise_name
+from slidebench.errors import DataAbsent, UserError, raise_all
+from slidebench.plugin.code import load_code, source_of
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import BuiltinTask
+from slidebench.specs.task import WHOLE_TABLE, Table, TaskSpec
+from slidebench.specs.yaml_file import YamlFile, read_yaml
+from slidebench.targets.metrics import Metric
+from slidebench.tasks.data_folder import with_features_in
+from slidebench.tasks.patho_bench import TABLE, is_patho_bench, read_patho_bench
+from slidebench.terminal import log
+
+# @@ A hand-typed task file. Any name under `table` is valid, so slips there need a check.
+
+
+def parse_task(file: YamlFile) -> TaskSpec:
+    spec = file.parse(TaskSpec, name=file.path.stem)
+    raise_all([f"{file.at('table', name)}: {slip}" for name, slip in _slips(spec)][:1])
+    return spec
+
+
+def _slips(spec: TaskSpec) -> Iterator[tuple[str, str]]:
+    sides = {SIDES.get(normalise_name(name)) for name in spec.table}
+    for name, table in spec.table.items():
+        if name in Table.model_fields:
+            yield name, f"'{name}' is no side or cohort. For one table, write `table: FILE`."
+        elif normalise_name(name) in SIDES:
+            if table.optional:
+                yield name, "only an external cohort can be `optional`."
+        elif like := [
+            w for w in SIDES if SIDES[w] not in sides and _is_slip(normalise_name(name), w)
+        ]:
+            yield name, f"'{name}' would be an external cohort. Did you mean '{like[0]}'?"
+    if WHOLE_TABLE not in spec.table and Partition.TRAIN not in sides:
+        yield "", "one of the names under `table` must be `train` or `development`."
+
+
+def _is_slip(name: str, word: str) -> bool:
+    is_near = SequenceMatcher(None, name, word).ratio() >= 0.8
+    return name.isalpha() and (is_near or sorted(name) == sorted(word))
+
+
+@dataclass(frozen=True)
+class Task:
+    spec: TaskSpec
+    folder: Path
+    options: Mapping[str, Any] = field(default_factory=dict)
+    is_stand_in: bool = False
+    named_at: Callable[[str], str] | None = None
+    """The file and line in which the user wrote a text."""
+    reference: str = ""
+    """As it was given to --task."""
+    data: str | None = None
+    metric: Metric | None = None
+    """The one that the spec names. Only scoring needs it, so its plugin may be absent."""
+
+    def path(self, written: str) -> Path:
+        return self.folder / Path(written).expanduser()
+
+
+def missing_labels(task: Task) -> list[str]:
+    tables = [table for table in task.spec.tables.values() if not table.optional]
+    needed = [("table", file) for table in tables for file in files_of(table)]
+    needed += [("genomics folder", task.spec.genomics)] if task.spec.genomics else []
+    return missing_files(task, needed)
+
+
+def missing_files(task: Task, needed: Sequence[tuple[str, str]]) -> list[str]:
+    paths = [(what, task.path(place)) for what, place in needed]
+    return [f"The {what} {path} does not exist." for what, path in paths if not path.exists()]
+
+
+def expand_suites(names: Sequence[Path | str], registry: Registry) -> dict[Path | str, bool]:
+    """Each task, and whether only a suite asked for it."""
+    found: dict[Path | str, bool] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        is_task = path.is_file() or is_patho_bench(path) or registry.find(BuiltinTask, str(name))
+        members = [] if is_task else suites(registry).get(str(name), [])
+        for member in members:
+            found.setdefault(member, True)
+        if not members:
+            found[name] = False
+    return found
+
+
+def suites(registry: Registry) -> dict[str, list[str]]:
+    members = defaultdict(list)
+    for builtin in registry.all(BuiltinTask):
+        for suite in builtin.suites:
+            members[suite].append(builtin.name)
+    return members
+
+
+def load_task(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
+    data = data or os.environ.get("SLIDEBENCH_DATA")
+    task = _load(name, registry, data, cache)
+    metric = registry.find(Metric, task.spec.metric) if task.spec.metric else None
+    return replace(task, reference=str(name), metric=metric)
+
+
+def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
+    file = Path(name).expanduser()
+    if is_patho_bench(file):
+        return Task(*read_patho_bench(file, data), data=str(data) if data else None)
+    if file.is_file() and file.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise UserError(f"{file} is a table. `slidebench init` writes a task for it.")
+    if file.is_file():
+        text = read_yaml(file)
+        return Task(parse_task(text), file.parent, named_at=text.naming)
+    if file.is_dir() and len(file.parts) > 1:
+        raise UserError(f"{file} is a folder, and has no {TABLE} as a Patho-Bench task does.")
+    if file.suffix.lower() in (".yaml", ".yml") or len(file.parts) > 1:
+        raise UserError(f"The task file {file} does not exist.")
+    builtin = registry.get(BuiltinTask, str(name), suites(registry))
+    listed = builtin.model_dump(include={"name", "description", "suites"})
+    spec = read_yaml(builtin.file).parse(TaskSpec, **listed)
+    if builtin.simulator:
+        folder = _simulated(builtin.simulator, cache)
+        return Task(spec.model_copy(update={"synthetic": True}), folder, builtin.options)
+    cohort = builtin.cohort or builtin.name
+    if not data and builtin.stand_in:
+        log.warning(
+            "No data folder is set, so this runs on %s, a simulated cohort, with open stand-in "
+            "encoders. For the real task, put the cohort in DIR/%s and pass --data DIR.",
+            *(builtin.stand_in, cohort),
+        )
+        return replace(_load(builtin.stand_in, registry, None, cache), is_stand_in=True)
+    if not data:
+        raise DataAbsent(
+            f"The task '{name}' reads the folder '{cohort}' in your data folder. "
+            f"Name that with --data or SLIDEBENCH_DATA. {spec.get}".strip()
+        )
+    folder = Path(data).expanduser() / cohort
+    features = with_features_in(folder, spec.features)
+    return Task(
+        spec.model_copy(update={"features": features}), folder, builtin.options, data=str(data)
+    )
+
+
+def _simulated(simulator: str, cache: Cache) -> Path:
+    code = files_digest(sorted(source_of(simulator).parent.glob("*.py")))
+    folder = cache.folder / "simulated" / key_of(simulator, code, *helper_digests([simulator], {}))
+    if not folder.exists():
+        log.info("Simulating the cohort.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (draft := Path(scratch) / "cohort").mkdir()
+            load_code(simulator)(draft)
+            if not folder.exists():  # Another run may have got there first.
+                shutil.move(draft, folder)
+    return folder

@@ -1,0 +1,72 @@
+"""A suite runs those of its tasks whose data is there, and says which are not."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from slidebench.cache.store import Cache
+from slidebench.errors import DataAbsent, attempt_all, raise_all
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import TileEncoderSpec
+from slidebench.tasks.loading import Task, expand_suites, load_task, missing_files, missing_labels
+from slidebench.terminal import log
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+class Suites:
+    def __init__(self, names: Sequence[Path | str], registry: Registry) -> None:
+        self._registry = registry
+        self._may_skip = {
+            str(n): is_member for n, is_member in expand_suites(names, registry).items()
+        }
+
+    def load(self, encoders: Sequence[str], data: Path | str | None, cache: Cache) -> list[Task]:
+        def with_labels(name: str) -> Task:
+            task = load_task(name, self._registry, data, cache)
+            return self._unless(task, missing_labels(task))
+
+        def with_features(task: Task) -> Task:
+            return self._unless(task, _missing_features(task, imported, self._registry))
+
+        tasks = self.each(with_labels, self._may_skip, str)
+        inputs = {name.strip() for text in encoders for name in text.partition(":")[2].split("+")}
+        imported = inputs & {name for task in tasks for name in task.spec.features}
+        return self.each(with_features, tasks, lambda task: task.reference)
+
+    def each(
+        self, work: Callable[[Item], Outcome], items: Iterable[Item], name: Callable[[Item], str]
+    ) -> list[Outcome]:
+        """Like `attempt_all`, less a suite's tasks that lack data. `name` is as given to --task."""
+        outcomes, absences = [], []
+
+        def attempt(item: Item) -> None:
+            try:
+                outcomes.append(work(item))
+            except DataAbsent as error:
+                if not self._may_skip[name(item)]:
+                    raise
+                absences.append(f"Skipped {name(item)}. {error}")
+
+        attempt_all(attempt, items)
+        if not outcomes:
+            raise_all(absences)
+        for absence in absences:
+            log.warning("%s", absence)
+        return outcomes
+
+    def _unless(self, task: Task, missing: Sequence[str]) -> Task:
+        if missing and self._may_skip[task.reference]:
+            raise DataAbsent(" ".join([*missing, task.spec.get]).strip())
+        return task
+
+
+def _missing_features(task: Task, names: Collection[str], registry: Registry) -> list[str]:
+    own = task.spec.features
+    declared = [(f"features '{name}'", own[name].path) for name in sorted(names) if name in own]
+    return missing_files(task, declared) + [
+        f"It has no features '{name}': put them in {task.path('features') / name}/ or {name}.npz."
+        for name in sorted(names)
+        if name not in own and not registry.find(TileEncoderSpec, name)
+    ]

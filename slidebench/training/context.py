@@ -1,0 +1,100 @@
+"""Where and how precisely a model trains."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from slidebench.parallel import core_count, map_ahead, thread_pool
+from slidebench.plugin.interface import Bag
+from slidebench.training.cases import Case, Cases
+
+_READERS = 4
+
+
+@dataclass(frozen=True)
+class TrainContext:
+    device: torch.device
+    dtype: torch.dtype
+    seed: int
+    snapshot: Path | None = None
+    """Where an interrupted training is kept."""
+
+    @property
+    def chunk_tiles(self) -> int:
+        """How many tiles go through a model at once: on a CPU, about what its caches hold."""
+        return 4096 if self.device.type == "cpu" else 200_000
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        is_mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype) if is_mixed else nullcontext()
+
+    @contextmanager
+    def seeded(self, *purpose: int) -> Iterator[None]:
+        """Leaves the caller's random numbers as they were."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            seed = int(np.random.SeedSequence([self.seed, *purpose]).generate_state(1)[0])
+            torch.default_generator.manual_seed(seed)
+            if self.device.type != "cpu":
+                torch.get_device_module(self.device).manual_seed(seed)
+            yield
+
+    def stream(
+        self,
+        cases: Cases,
+        chunks: Iterable[NDArray[np.intp]],
+        max_tiles: int | None = None,
+        epoch: int = 0,
+    ) -> Iterator[tuple[Tensor, list[Case]]]:
+        """Each chunk's rows and bags on the device. Only a few runs of tiles are read ahead,
+        however large a chunk is."""
+
+        def read(run: tuple[NDArray[np.intp], NDArray[np.intp]]) -> tuple[Any, list[Case]]:
+            return run[0], [
+                cases.load(row, max_tiles, (self.seed, epoch)) for row in run[1].tolist()
+            ]
+
+        runs = ((rows, part) for rows in chunks for part in cases.chunks(rows, self.chunk_tiles))
+        readers, batch = min(_READERS, core_count()), list[Case]()
+        with thread_pool(readers) as pool:
+            for rows, part in map_ahead(pool, read, runs, readers):
+                batch += map(self._moved, part)
+                if len(batch) == len(rows):
+                    yield torch.tensor(rows, device=self.device), batch
+                    batch = []
+
+    def _moved(self, case: Case) -> Case:
+        if self.device.type == "cpu":
+            return case
+        return [
+            Bag(
+                bag.features.to(self.device),
+                None if bag.coords is None else bag.coords.to(self.device),
+                bag.tile_size,
+            )
+            for bag in case
+        ]
+
+    def apply(self, model: Callable[[Sequence[Case]], Tensor], cases: Cases) -> Tensor:
+        """The model's output for every case, with all of its tiles."""
+        chunks = cases.chunks(np.arange(len(cases)), self.chunk_tiles)
+        with torch.no_grad(), self.autocast():
+            return torch.cat(
+                [model(batch).float().cpu() for _, batch in self.stream(cases, chunks)]
+            )
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    """What a protocol that trains the encoder gets in place of embeddings."""
+
+    cases: Cases
+    new_encoder: Callable[[], nn.Module]
+    """Pretrained, published or random, as the encoder declares."""
+    setting: TrainContext
