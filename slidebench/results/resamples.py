@@ -56,7 +56,7 @@ def label_bits(target: TargetData, design: Design, cohort: str | None) -> float:
     rows = np.concatenate([target.cohorts.get(cohort or "", f.test) for f in target.folds])
     labels = {
         design.units[row].patient: target.labels[row].tobytes()
-        for row in np.unique(rows if len(rows) else target.folds[0].train)
+        for row in np.unique(rows if len(rows) else target.folds[0].train_val)
     }
     sizes = Counter(labels.values()).values()
     return (math.lgamma(sum(sizes) + 1) - sum(math.lgamma(n + 1) for n in sizes)) / math.log(2)
