@@ -17,7 +17,7 @@ from measure import Job
 from slidebench.files import write_csv
 from slides import sides_for, write_slide
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from made_up_results import made_up_records, write_records
 
 # So that what is timed is the supply of tiles and the work around it.

@@ -16,7 +16,7 @@ from time import perf_counter
 
 from tabulate import tabulate
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from made_up_results import made_up_records, write_records
 from slidebench.terminal import size_text
 

@@ -440,7 +440,9 @@ def test_a_local_reply_is_kept_only_once_it_has_ended(scripted):
 @pytest.fixture
 def unchecked():
     """A cache as version 0.1 left it: one answer after its reasoning, one cut off, one whole."""
-    shutil.copytree(Path(__file__).parent / "stored/knowledge-v1", Cache().root, dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[1] / "stored/knowledge-v1", Cache().root, dirs_exist_ok=True
+    )
     return file_of(Settings())
 
 

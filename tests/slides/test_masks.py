@@ -86,7 +86,7 @@ def failure(path, *classes):
 
 
 def test_a_stored_task_of_version_3():
-    stored = Path(__file__).parent / "stored" / "task_v3" / "task.yaml"
+    stored = Path(__file__).parents[1] / "stored" / "task_v3" / "task.yaml"
     task = parse_task(read_yaml(stored))
     assert task.override_mpp and task.masks == Masks(
         path="regions/", classes=("Tumor", "-Necrosis", "2"), tissue_only=True, others="detect"

@@ -16,7 +16,7 @@ from made_up import slide_cohort, write_table, write_task
 from slidebench.features.bags import StoredBag, marks_of
 from slidebench.models.provenance import provenance_of
 
-STORED = Path(__file__).parent / "stored" / "checkpoint-v2"
+STORED = Path(__file__).parents[1] / "stored" / "checkpoint-v2"
 TRAINED = "small.safetensors"
 
 

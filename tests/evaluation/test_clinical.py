@@ -254,7 +254,7 @@ def test_one_patient_who_lacks_a_value_cannot_be_told_by_subtraction():
 
 
 def test_an_analysis_of_an_earlier_release_opens_whole_and_is_not_shown():
-    stored = json.loads((Path(__file__).parent / "stored" / "v2" / "analysis.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "stored" / "v2" / "analysis.json").read_text())
     analysis = Analysis(**stored)
     assert analysis.model_dump(exclude_unset=True) == stored
     (text,) = analysis_tables({"mean:f": [analysis]})
@@ -262,7 +262,7 @@ def test_an_analysis_of_an_earlier_release_opens_whole_and_is_not_shown():
 
 
 def test_the_stored_analysis_of_version_3_opens_whole_and_is_shown():
-    stored = json.loads((Path(__file__).parent / "stored" / "v3" / "analysis.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "stored" / "v3" / "analysis.json").read_text())
     analysis = Analysis(**stored)
     assert analysis.model_dump(exclude_unset=True) == stored
     tables = "\n".join(analysis_tables({"mean:f": [analysis]}))

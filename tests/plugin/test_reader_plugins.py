@@ -17,7 +17,7 @@ from slidebench.slides.discover import discover, slide_at
 from slidebench.slides.formats import open_slide
 from slidebench.slides.reader_choice import SlideReaders, built_in_readers
 
-MANUAL = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/plugins.md").read_text()
 READER = re.search(r"## Slide readers.*?```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 IMAGE = tissue(256, 512)
 

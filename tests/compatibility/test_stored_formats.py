@@ -14,8 +14,8 @@ from slidebench.models.provenance import refuse_overlap
 from slidebench.plugin.registry import Registry
 from slidebench.report.board.reading import read_records
 
-STORED = Path(__file__).parent / "stored" / "v1"
-PUBLISHED = Path(__file__).parents[1] / "leaderboard"
+STORED = Path(__file__).parents[1] / "stored" / "v1"
+PUBLISHED = Path(__file__).parents[2] / "leaderboard"
 
 
 def test_a_stored_task_and_cache_give_the_stored_result_without_the_slides(caplog):

@@ -26,7 +26,7 @@ FIXED = {"kind": "fixed", "column": "side"}
 @pytest.fixture(scope="module")
 def studies():
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
         return importlib.import_module("simulated_studies")
 
 

@@ -20,7 +20,7 @@ from slidebench.evaluation.stored import StoredResult
 from slidebench.extraction.tile_model import TileModel
 from test_extract import plugin
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def run(**options):

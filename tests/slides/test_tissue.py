@@ -277,7 +277,7 @@ def test_real_fluorescence_is_refused(shared):
 
 
 def test_real_ink_is_left_out_and_real_tissue_is_kept(shared):
-    benchmark = runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "tissue.py")
+    benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "tissue.py")
     for name in benchmark["OUTLINES"]:
         ink, tissue, glass = benchmark["score"](find_tissue, shared / "overviews" / name)
         assert ink[0] <= 0.05 * ink[1], name

@@ -18,7 +18,7 @@ from slidebench.stats.intervals import interval_around
 from slidebench.targets.kinds import BINARY, MULTICLASS, REGRESSION
 from slidebench.targets.metrics import MSE
 
-STORED = Path(__file__).parent / "stored" / "v4"
+STORED = Path(__file__).parents[1] / "stored" / "v4"
 PLUGIN = """
 import numpy as np
 import slidebench

@@ -178,6 +178,6 @@ def test_thirty_encoders_on_a_hundred_tasks():
 
 @pytest.mark.heavy
 def test_the_calibration_benchmark_runs():
-    script = Path(__file__).parents[1] / "benchmarks" / "calibration.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "calibration.py"
     command = [sys.executable, script, "--replicates", "8", "--processes", "1"]
     assert "Friedman" in subprocess.run(command, capture_output=True, text=True).stdout

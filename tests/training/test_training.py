@@ -114,7 +114,7 @@ class TwoLayers(Regression):
 
 def test_a_stored_snapshot_resumes_to_the_weights_that_its_release_reached():
     """The snapshot was taken after three epochs of six, by the release before torch's AdamW."""
-    stored = Path(__file__).parent / "stored/snapshot-v1"
+    stored = Path(__file__).parents[1] / "stored/snapshot-v1"
     snapshot = Path(shutil.copy(stored / "snapshot.pt", "s.pt"))
     trainer(resumed := TwoLayers(), batch_size=4, snapshot=snapshot).train("test")
     assert len(resumed.sizes) == 3 * 12

@@ -16,7 +16,7 @@ from slidebench.cache.keys import spec_key
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import ModelSpec, ProtocolSpec
 
-PINNED = Path(__file__).parent / "stored" / "pinned"
+PINNED = Path(__file__).parents[1] / "stored" / "pinned"
 TARGETS = [
     {"column": "label", "kind": "binary"},
     {"column": "grade", "kind": "multiclass"},

@@ -336,7 +336,7 @@ def test_barcodes_are_found_in_any_case_and_folder():
 
 
 def test_a_stored_task_of_version_2():
-    shutil.copytree(Path(__file__).parent / "stored" / "task_v2", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "task_v2", ".", dirs_exist_ok=True)
     times = [100, 100, 250, 300, 420, 500, 610, 720, 830]
     assert labels() == {f"s{i + 1}": [time, i < 5] for i, time in enumerate(times)}
     assert len(design().units) == 8
