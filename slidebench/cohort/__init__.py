@@ -1,1 +1,1 @@
-"""Tables, labels and splits: who is in a task, and on which side."""
+"""This package reads a task's tables and labels, and splits its patients (see `splits.py`)."""

@@ -1,4 +1,4 @@
-"""The parts of a design."""
+"""This module holds the result of splitting: a `Design` has the units, labels and folds."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,8 +15,8 @@ from slidebench.targets.kinds import TargetKind
 
 
 class TargetSkipped(Exception):
-    """Why a target cannot be scored. A class's name may be a stray cell's text, so only the
-    user sees `classes`."""
+    """This says why a target cannot be scored. Only the user sees `classes`, since a class's name
+    may be a stray cell's text."""
 
     def __init__(self, reason: str, classes: str = "") -> None:
         super().__init__(f"{reason} ({classes})" if classes else reason)
@@ -25,7 +25,7 @@ class TargetSkipped(Exception):
 
 @dataclass(frozen=True)
 class Unit:
-    """What gets one label and one prediction."""
+    """A unit is a patient or a slide: it gets one label and one prediction."""
 
     id: str
     records: tuple[Record, ...]
@@ -39,19 +39,21 @@ class Unit:
         return tuple(record.slide for record in self.records)
 
     def trait(self, name: str) -> str | None:
-        """None unless its slides agree."""
+        """Returns the unit's stratum, cancer or organ, or None unless its slides agree."""
         values = {record.traits.get(name) for record in self.records} - {None}
         return values.pop() if len(values) == 1 else None
 
 
 @dataclass(frozen=True)
 class TargetData:
+    """This is one target as it is fitted: its labels and its folds."""
+
     name: str
     kind: TargetKind
     outputs: tuple[str, ...]
     """The classes, the biomarkers, or the name of the one value."""
     labels: NDArray[Any]
-    """For each unit of the design, as in `TrainingData`. A missing number is NaN."""
+    """Each unit of the design has one, as in `TrainingData`. A missing number is NaN."""
     folds: list[Fold]
     groups: dict[str, Indices] = field(default_factory=dict)
     """The biomarkers that count, in the groups that are averaged."""
@@ -60,7 +62,7 @@ class TargetData:
     group: str | None = None
     """The value of the task's `by` column."""
     half_samples: list[Fold] = field(default_factory=list)
-    """They add to a score's error, and nothing to the score."""
+    """These folds add to a score's standard error, and nothing to the score."""
 
     @property
     def all_folds(self) -> list[Fold]:
@@ -78,21 +80,21 @@ class TargetData:
 
     @property
     def portable_labels(self) -> NDArray[Any]:
-        """In bytes that are the same on every machine."""
+        """The labels are given in bytes that are the same on every machine."""
         if self.labels.dtype.kind == "f":
             return np.where(np.isnan(self.labels), np.nan, self.labels).astype("<f8")
         return self.labels.astype("<i2")
 
     @property
     def counted(self) -> Indices:
-        """The outputs that are scored."""
+        """Only the outputs at these positions are scored."""
         return np.unique(np.concatenate([*self.groups.values()] or [np.arange(len(self.outputs))]))
 
     def tested(self, fold: Fold) -> Indices:
         return np.concatenate([fold.test, *self.cohorts.values()])
 
     def predicted(self, fold: Fold) -> Indices:
-        """The tested units, the cross-check and, where thresholds are needed, validation."""
+        """Returns the tested and cross-checked units, and validation if thresholds are needed."""
         validation = [fold.validation] if self.groups else []
         return np.concatenate([self.tested(fold), fold.cross_check, *validation])
 
@@ -111,7 +113,6 @@ class Design:
 
     @property
     def patients(self) -> list[str]:
-        """Each unit's."""
         return [unit.patient for unit in self.units]
 
     def strata(self) -> Indices:
@@ -127,17 +128,18 @@ class Design:
         return slides
 
     def population(self, cohort: str | None) -> list[str]:
-        """The patients of one of the questions' `cohorts`, or else those whom the folds test.
-        Where the folds test nobody, it is those whom they train on."""
-        parts = [q.cohorts[cohort] for q in self.targets if cohort and cohort in q.cohorts]
+        """Returns the patients of the external `cohort`, or else those whom the folds test. Where
+        the folds test nobody, it returns those whom they train on."""
+        external = [t.cohorts[cohort] for t in self.targets if cohort and cohort in t.cohorts]
         folds = [fold for target in self.targets for fold in target.folds]
-        parts = (
-            parts or [fold.test for fold in folds if len(fold.test)] or [f.train_val for f in folds]
-        )
-        return sorted({self.units[row].patient for row in np.unique(np.concatenate(parts))})
+        tested = [fold.test for fold in folds if len(fold.test)]
+        return self._patients_in(external or tested or [fold.train_val for fold in folds])
 
     def tested_patients(self) -> list[str]:
-        rows = {row for q in self.targets for fold in q.folds for row in q.tested(fold).tolist()}
+        return self._patients_in([t.tested(fold) for t in self.targets for fold in t.folds])
+
+    def _patients_in(self, parts: list[Indices]) -> list[str]:
+        rows = {row for part in parts for row in part.tolist()}
         return sorted({self.units[row].patient for row in rows})
 
 

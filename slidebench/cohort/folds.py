@@ -1,5 +1,8 @@
-"""Folds that keep groups whole. They depend on IDs, labels and the seed, and on nothing else:
-not on the order of rows, nor on a library's random numbers."""
+"""This module holds the arithmetic that `splits.py` uses to deal patients or sites into folds.
+
+A fold depends on IDs, labels and the seed, not on the order of rows or a library's random
+numbers.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.intp]
-TUNING_FOLDS = 5
+_INNER_FOLDS = 5
 _LONGEST_RUN = 1000
 
 
@@ -19,18 +22,19 @@ class Fold:
     """Training and validation units."""
     test: Indices
     inner_folds: list[tuple[Indices, Indices]]
-    """Pairs of training and validation units, as positions in `train_val`."""
+    """Each is a pair of training and validation units, as positions in `train_val`."""
     pretrain: Indices
     """The units that pretraining may see."""
     refit: bool = True
     """Whether validation units may be fitted on, once they have chosen the settings."""
     k: int | None = None
+    """The size of a few-shot draw."""
     given_validation: int = 0
     """How many of `train_val` the split itself set aside for validation."""
     cross_check: Indices = field(default_factory=lambda: np.empty(0, np.intp))
     """Training units that the next fold tests. Their predictions are never scored."""
     half_sample: int = 0
-    """From 1, where this trains on half of another fold's patients."""
+    """A fold that trains on half of another's patients is numbered from 1. Others have 0."""
 
     @property
     def validation(self) -> Indices:
@@ -42,46 +46,46 @@ class Fold:
 
 
 def shuffled(names: Sequence[str], seed: int | str) -> Indices:
-    lots = [hashlib.sha256(f"{seed}:{name}".encode()).digest() for name in names]
-    return np.array(sorted(range(len(names)), key=lots.__getitem__), np.intp)
+    digests = [hashlib.sha256(f"{seed}:{name}".encode()).digest() for name in names]
+    return np.array(sorted(range(len(names)), key=digests.__getitem__), np.intp)
 
 
 def stratified_folds(
     labels: Indices, groups: Sequence[str], folds: int, seed: int | str
 ) -> Indices:
-    """Each unit's fold. Groups go, weightiest first, to the fold with least of their classes."""
-    places = {name: place for place, name in enumerate(dict.fromkeys(groups))}
-    group_of = np.array([places[name] for name in groups], np.intp)
-    counts = np.zeros((len(places), labels.max() + 1))
+    """Returns each unit's fold. Groups go, largest first, to the fold with least of their class."""
+    positions = {name: position for position, name in enumerate(dict.fromkeys(groups))}
+    group_of = np.array([positions[name] for name in groups], np.intp)
+    counts = np.zeros((len(positions), labels.max() + 1))
     np.add.at(counts, (group_of, labels), 1)
     shares = counts / np.maximum(counts.sum(axis=0), 1)
-    order = shuffled(list(places), seed)
+    order = shuffled(list(positions), seed)
     order = order[np.lexsort((shares.argmax(axis=1)[order], -shares.max(axis=1)[order]))]
     starts_run = np.asarray(np.diff(counts[order], axis=0, prepend=-1).any(axis=1))
     starts_run[::_LONGEST_RUN] = True
     loads, sizes = np.zeros((folds, counts.shape[1])), np.zeros(folds)
-    fold_of, each = np.empty(len(places), np.intp), np.arange(folds)
-    # Among like groups a fold's claims to one more only weaken, so one sort deals them all.
+    fold_of, every_fold = np.empty(len(positions), np.intp), np.arange(folds)
+    # A run is of groups with equal counts. Each one makes its fold fuller, so one sort deals all.
     for run in np.split(order, np.flatnonzero(starts_run)[1:]):
         added = np.empty((folds, len(run) + 1, counts.shape[1]))
         added[:, 0], added[:, 1:] = loads, shares[run[0]]
         later_loads = added.cumsum(axis=1)
         later_sizes = sizes[:, None] + counts[run[0]].sum() * np.arange(len(run) + 1)
         crowding = (later_loads * shares[run[0]]).sum(axis=2)
-        claims = np.lexsort((later_sizes.ravel(), crowding.ravel()))[: len(run)]
-        fold_of[run] = claims // (len(run) + 1)
+        best = np.lexsort((later_sizes.ravel(), crowding.ravel()))[: len(run)]
+        fold_of[run] = best // (len(run) + 1)
         taken = np.bincount(fold_of[run], minlength=folds)
-        loads, sizes = later_loads[each, taken], later_sizes[each, taken]
+        loads, sizes = later_loads[every_fold, taken], later_sizes[every_fold, taken]
     return fold_of[group_of]
 
 
 def tuning_folds(
     labels: Indices, groupings: Sequence[Sequence[str]], seed: int | str
 ) -> list[tuple[Indices, Indices]]:
-    """Inner folds under the first grouping, and with as many folds, as lets every class be
-    fitted and validated. With too few patients for that there are none."""
+    """Returns inner folds that train and validate on every class, or none if patients are too few.
+    It takes the first grouping, and the most folds, for which that holds."""
     for groups in groupings:
-        for folds in range(TUNING_FOLDS, 1, -1):
+        for folds in range(_INNER_FOLDS, 1, -1):
             fold_of = stratified_folds(labels, groups, folds, seed)
             if len(np.unique(labels * folds + fold_of)) == (labels.max() + 1) * folds:
                 return [
@@ -91,8 +95,14 @@ def tuning_folds(
     return []
 
 
+def join_train_val(train: Indices, val: Indices) -> tuple[Indices, list[tuple[Indices, Indices]]]:
+    """Returns the `train_val` and `inner_folds` of a fold with one validation set."""
+    positions = np.arange(len(train) + len(val))
+    return np.concatenate([train, val]), [(positions[: len(train)], positions[len(train) :])]
+
+
 def site_groups(patient_sites: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """Each patient's group of sites. A patient seen at two sites ties them together."""
+    """Returns each patient's group of sites. A patient seen at two sites ties them together."""
     joined_to: dict[str, str] = {}
 
     def root(site: str) -> str:

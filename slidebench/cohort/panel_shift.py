@@ -1,11 +1,11 @@
-"""A study's biomarkers as one question, and the panel-shift split."""
+"""This module makes one target of all of a study's biomarkers, and the panel-shift split."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from slidebench.cohort.design import Design, TargetData, TargetSkipped
-from slidebench.cohort.folds import Fold, Indices, shuffled
+from slidebench.cohort.folds import Fold, Indices, join_train_val, shuffled
 from slidebench.cohort.samples import Genomics
 from slidebench.errors import abbreviate
 from slidebench.plugin.interface import UNKNOWN
@@ -17,10 +17,10 @@ IN_DISTRIBUTION, OUT_OF_DISTRIBUTION, ALL = "in-distribution", "out-of-distribut
 
 
 def biomarker_target(
-    design: Design, genomics: Genomics, split: Split, folds: list[Fold], least: int
+    design: Design, genomics: Genomics, split: Split, folds: list[Fold], min_positives: int
 ) -> TargetData:
-    """Which biomarkers count is decided here, once, from validation and test. Training positives
-    play no part: a biomarker that a small draw misses stays in, and is scored."""
+    """Returns the target, with the biomarkers that count chosen once, from validation and test. One
+    that a small draw has no positive for stays in, and is scored."""
     study = genomics.study
     calls = study.calls[[genomics.row(unit.records[0]) for unit in design.units]]
     if not all(fold.inner_folds for fold in folds):
@@ -34,25 +34,28 @@ def biomarker_target(
         )
         for f in folds
     ]
-    counts = np.ones(calls.shape[1], bool)
+    counted = np.ones(calls.shape[1], bool)
     for rows in {r.tobytes(): r for fold in folds for r in (fold.validation, fold.test)}.values():
-        counts &= ((calls[rows] == 1).sum(0) >= least) & (calls[rows] == 0).any(0)
-    if not counts.any():
-        raise TargetSkipped(f"none has {least} positive(s) in both validation and test")
-    groups = {ALL: counts}
+        counted &= ((calls[rows] == 1).sum(0) >= min_positives) & (calls[rows] == 0).any(0)
+    if not counted.any():
+        raise TargetSkipped(f"none has {min_positives} positive(s) in both validation and test")
+    groups = {ALL: counted}
     if split.kind == "panel_shift":
         old = genomics.genes_of(*split.older)
         is_old = np.array([biomarker.gene in old for biomarker in study.biomarkers])
         # An older patient's copy number may come from a wider assay, which would get round k.
         calls[np.ix_(on_panels(design, genomics, *split.older), ~is_old)] = UNKNOWN
-        groups = {IN_DISTRIBUTION: counts & is_old, OUT_OF_DISTRIBUTION: counts & ~is_old} | groups
+        groups = {
+            IN_DISTRIBUTION: counted & is_old,
+            OUT_OF_DISTRIBUTION: counted & ~is_old,
+        } | groups
         design.notes.append(
             f"{(~is_old).sum()} biomarkers are new in {split.new}, and "
-            f"{(counts & ~is_old).sum()} of them count."
+            f"{(counted & ~is_old).sum()} of them count."
         )
     design.notes.append(
-        f"{counts.sum()} of {len(counts)} biomarkers count. The other {(~counts).sum()} lack "
-        f"{least} positive(s) and a negative in validation or test."
+        f"{counted.sum()} of {len(counted)} biomarkers count. The other {(~counted).sum()} lack "
+        f"{min_positives} positive(s) and a negative in validation or test."
     )
     columns = {name: np.flatnonzero(mask) for name, mask in groups.items() if mask.any()}
     return TargetData(NAME, BIOMARKERS, tuple(map(str, study.biomarkers)), calls, folds, columns)
@@ -64,7 +67,7 @@ def on_panels(design: Design, genomics: Genomics, *names: str | None) -> Indices
 
 
 def panel_shift_folds(design: Design, genomics: Genomics, split: Split, seed: int) -> list[Fold]:
-    """Every older patient and k on the new panel. Within a draw, a larger k adds to a smaller."""
+    """Each fold trains on all older patients and k on the new panel. A draw's sizes are nested."""
     older, new = on_panels(design, genomics, *split.older), on_panels(design, genomics, split.new)
     pretrain = on_panels(design, genomics, *split.pretrain)
     if not len(pretrain):
@@ -85,8 +88,7 @@ def panel_shift_folds(design: Design, genomics: Genomics, split: Split, seed: in
     folds = []
     for k in sizes:
         for order in orders:
-            fit = np.sort(np.concatenate([older, order[:k]]))
-            train = np.concatenate([fit, np.sort(validation)])
-            tuning = [(np.arange(len(fit)), np.arange(len(fit), len(train)))]
-            folds.append(Fold(train, np.sort(test), tuning, pretrain, False, k, len(validation)))
+            train = np.sort(np.concatenate([older, order[:k]]))
+            train_val, inner = join_train_val(train, np.sort(validation))
+            folds.append(Fold(train_val, np.sort(test), inner, pretrain, False, k, len(validation)))
     return folds

@@ -1,7 +1,11 @@
-"""Every train, validation and test split is made here, by `make_design`."""
+"""Every split into training, validation and test sets is made here, by `make_design`.
+
+`Splitter` has a method for each `split.kind`, and calls `folds.py` for the arithmetic. The values
+that it returns are defined in `design.py`.
+"""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,7 @@ from slidebench.cohort.design import Design, TargetData, TargetSkipped, title_of
 from slidebench.cohort.folds import (
     Fold,
     Indices,
+    join_train_val,
     shuffled,
     site_groups,
     stratified_folds,
@@ -27,233 +32,28 @@ from slidebench.plugin.interface import UNKNOWN
 from slidebench.specs.task import Target, TaskSpec
 from slidebench.targets.kinds import KINDS, TargetKind
 
-# @@ A target's folds under each kind of split.
-
-
 Classes = tuple[str, ...]
-
-_NO_SIDE, _EXTERNAL = -1, 3
-_TEST_PARTS = 20
-
-
-def absent(labels: Indices, classes: Classes) -> str:
-    present = set(labels.tolist())
-    return abbreviate(f"'{name}'" for index, name in enumerate(classes) if index not in present)
-
-
-class Splitter:
-    def __init__(self, task: TaskSpec, design: Design, seed: int) -> None:
-        self.task, self.design, self.seed = task, design, seed
-        firsts = [unit.records[0] for unit in design.units]
-        self._patients = np.array([record.patient for record in firsts], object)
-        self._cohorts = np.array([record.cohort for record in firsts], object)
-        self._sides = np.array(
-            [_EXTERNAL if r.cohort else r.partition or Partition.TRAIN for r in firsts]
-        )
-        self.is_internal: NDArray[np.bool_] = self._sides != _EXTERNAL
-
-    def folds(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
-        """For a continuous target, `labels` are only strata."""
-        match self.task.split.kind:
-            case "fixed":
-                return [self._fixed(labels, classes, self._sides)]
-            case "given":
-                return [*self._given(labels, classes)]
-            case "few_shot":
-                return self._few_shot(labels, classes, title)
-        repeats = range(self.task.split.repeats)
-        seeds = [f"{self.seed}:repeat {each}" if each else self.seed for each in repeats]
-        return [fold for seed in seeds for fold in self._kfold(labels, classes, seed)]
-
-    def cohorts(self, known: NDArray[np.bool_]) -> dict[str, Indices]:
-        """Whom every fold's model predicts."""
-        members = {name: self._cohorts == name for name in self.task.table if name != "test"}
-        if self.task.split.kind == "kfold":
-            members = {"test": self._sides == Partition.TEST} | members
-        return {name: np.flatnonzero(own & known) for name, own in members.items() if own.any()}
-
-    def holders(self, members: NDArray[np.bool_]) -> int:
-        """How many of the groups that cross-validation keeps whole have such a unit."""
-        return len(set(self._groupings[0][members & (self._sides < Partition.TEST)]))
-
-    @cached_property
-    def _groupings(self) -> list[NDArray[np.object_]]:
-        if self.task.split.group != "site":
-            return [self._patients]
-        records = (
-            r for unit in self.design.units for r in unit.records if r.partition != Partition.TEST
-        )
-        sites = site_groups([(record.patient, str(record.site)) for record in records])
-        return [np.array([sites.get(name) for name in self._patients], object), self._patients]
-
-    def _kfold(self, labels: Indices, classes: Classes, seed: int | str) -> list[Fold]:
-        split, groupings = self.task.split, self._groupings
-        known = np.flatnonzero((labels != UNKNOWN) & (self._sides < Partition.TEST))
-        for index, name in enumerate(classes):
-            if (holders := self.holders(labels == index)) < split.folds:
-                raise TargetSkipped(
-                    f"a class is in {holders} {split.group}(s), too few for {split.folds} folds. "
-                    "Lower `folds`, or empty that class's cells",
-                    f"'{name}'",
-                )
-        fold_of = stratified_folds(labels[known], groupings[0][known].tolist(), split.folds, seed)
-        folds = []
-        for fold in range(split.folds):
-            train, test = known[fold_of != fold], known[fold_of == fold]
-            if lacking := absent(labels[test], classes):
-                why = f"fold {fold + 1} would test none of a class. Lower `folds`"
-                raise TargetSkipped(why, lacking)
-            inner = tuning_folds(labels[train], [g[train].tolist() for g in groupings], seed)
-            folds.append(Fold(train, test, inner, pretrain=train))
-        return folds
-
-    def _fixed(self, labels: Indices, classes: Classes, sides: Indices) -> Fold:
-        known = labels != UNKNOWN
-        train = np.flatnonzero(known & np.isin(sides, [Partition.TRAIN, Partition.VAL]))
-        test = np.flatnonzero(known & (sides == Partition.TEST))
-        fit, validate = (
-            np.flatnonzero(sides[train] == side) for side in (Partition.TRAIN, Partition.VAL)
-        )
-        if lacking := absent(labels[train[fit]], classes):
-            raise TargetSkipped("the train split lacks a class", lacking)
-        if lone := absent(
-            np.flatnonzero(np.bincount(labels[known & self.is_internal]) > 1), classes
-        ):
-            raise TargetSkipped("a class has one member. Empty its cell", lone)
-        least, is_expected = min(2, len(classes)), len(test) or _EXTERNAL not in sides
-        if is_expected and len(set(labels[test].tolist())) < least:
-            raise TargetSkipped("the test split is empty or has one class")
-        offered = np.flatnonzero(sides == Partition.TRAIN)
-        if len(set(labels[train[validate]].tolist())) >= least:
-            return Fold(train, test, [(fit, validate)], offered, given_validation=len(validate))
-        return Fold(train, test, self._inner(labels, train), offered)
-
-    def _given(self, labels: Indices, classes: Classes) -> Iterator[Fold]:
-        for column, sides in zip(self.task.split.columns, self._given_partitions, strict=True):
-            try:
-                yield self._fixed(labels, classes, sides)
-            except TargetSkipped as why:
-                raise TargetSkipped(f"under '{column}', {why.reason}", why.classes) from None
-
-    def _inner(self, labels: Indices, train: Indices) -> list[tuple[Indices, Indices]]:
-        return tuning_folds(labels[train], [self._patients[train].tolist()], self.seed)
-
-    @cached_property
-    def _given_partitions(self) -> list[Indices]:
-        units, found, moved = self.design.units, [], set()
-        records = [record for unit in units for record in unit.records]
-        for fold in range(len(self.task.split.columns)):
-            nearest, sides = resolve_given_partitions(records, fold), np.full(len(units), _NO_SIDE)
-            for row, unit in enumerate(units):
-                for side in {record.given_partitions[fold] for record in unit.records} - {None}:
-                    if side == nearest[unit.patient]:
-                        sides[row] = side
-                    else:
-                        moved.add(unit.patient)
-            found.append(sides)
-        if moved:
-            note = (
-                f"{len(moved)} patient(s) on two sides of a fold stay on the one nearest to test."
-            )
-            self.design.notes.append(note)
-        return found
-
-    def _few_shot(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
-        """k units of each class. Within a draw, a larger k adds to a smaller."""
-        split = self.task.split
-        sides = self._sides if self.task.has_partitions else self._held_out(labels)
-        whole = self._fixed(labels, classes, sides)
-        validation = whole.validation if whole.given_validation else whole.train_val[:0]
-        pool = np.flatnonzero((labels != UNKNOWN) & (sides == Partition.TRAIN))
-        fewest = np.bincount(labels[pool]).min()
-        why = f"its smallest class has {fewest} to train on"
-        if too_large := [k for k in split.k if k > fewest]:
-            if len(too_large) == len(split.k):
-                raise TargetSkipped(f"{why}, and k is {abbreviate(split.k)}")
-            self.design.notes.append(
-                f"'{title}': k = {abbreviate(too_large)} is left out, as {why}."
-            )
-        names = [self.design.units[row].id for row in pool]
-        orders = [pool[shuffled(names, f"{self.seed}:draw {d}")] for d in range(split.draws)]
-        folds = []
-        for k in sorted(set(split.k) - set(too_large)):
-            for order in orders:
-                fit = np.sort(
-                    np.concatenate([order[labels[order] == c][:k] for c in range(len(classes))])
-                )
-                train = np.concatenate([fit, validation])
-                pair = np.arange(len(fit)), np.arange(len(fit), len(train))
-                tuning = [pair] if len(validation) else self._inner(labels, fit)
-                is_refit = not len(validation)
-                folds.append(
-                    Fold(train, whole.test, tuning, whole.pretrain, is_refit, k, len(validation))
-                )
-        return folds
-
-    def _held_out(self, labels: Indices) -> Indices:
-        known, share = np.flatnonzero(labels != UNKNOWN), self.task.split.test
-        share = share if share < 1 else share / len(known)
-        part = stratified_folds(
-            labels[known], self._patients[known].tolist(), _TEST_PARTS, self.seed
-        )
-        # Spread over the parts, since a small class fills only neighbouring ones.
-        is_test = np.floor((part + 1) * share) > np.floor(part * share)
-        sides = np.full(len(labels), _NO_SIDE)
-        sides[known] = np.where(is_test, Partition.TEST, Partition.TRAIN)
-        return sides
-
-
-# @@ The groups of a task's `by` column, within which its targets are fitted.
-
-
 Mask = NDArray[np.bool_]
 
-MIN_GROUP = 5
-"""Patients. Fewer give no score, and so rare a value may be a stray cell's text."""
-
-
-def large_groups(column: str, design: Design) -> dict[str, Mask]:
-    patients = np.array([unit.patient for unit in design.units], object)
-    groups = {
-        name: members
-        for name, members in groups_of(column, design.units).items()
-        if len(set(patients[members])) >= MIN_GROUP
-    }
-    if left := len(patients) - sum(members.sum() for members in groups.values()):
-        design.notes.append(
-            f"{left} of {len(patients)} are in no group: their '{column}' is missing, or under "
-            f"{MIN_GROUP} patients have it."
-        )
-    return groups
-
-
-def groups_for(
-    target: Target, groups: dict[str, Mask] | None, units: int
-) -> Iterator[tuple[str | None, Mask]]:
-    if groups is None:
-        yield None, np.ones(units, bool)
-        return
-    by_meaning = {meaning(name): members for name, members in groups.items()}
-    for name in {meaning(name): name for name in target.within}.values() or groups:
-        yield name, by_meaning.get(meaning(name), np.zeros(units, bool))
-
-
-# @@ Who is tested on what: a cohort's units, and each target's labels and folds.
-
-
+_LEFT_OUT, _EXTERNAL = -1, 3
+"""These stand beside the values of `Partition` in an array that has one for each unit."""
+_TEST_PARTS = 20
+_MIN_GROUP = 5
+"""Fewer patients in a `by` group give no score, and so rare a value may be a stray cell's text."""
 _MIN_REGRESSION_FOLD = 3
 
 
 def make_design(task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int) -> Design:
+    """Returns each target's labels and folds, and stops if no target can be scored."""
     if cohort.records and all(record.cohort for record in cohort.records):
         raise UserError(
-            f"The task '{task.name}' has only external cohorts ({abbreviate(task.table)}). Name the "
-            "table to train on `train`, or list the files without names to pool them."
+            f"The task '{task.name}' has only external cohorts ({abbreviate(task.table)}). Name "
+            "the table to train on `train`, or list the files without names to pool them."
         )
     design = design_or_reasons(task, cohort, genomics, seed)
     if not design.targets and not design.skipped:
         raise UserError(
-            f"No value of '{task.by}' has {MIN_GROUP} patients or more. "
+            f"No value of '{task.by}' has {_MIN_GROUP} patients or more. "
             "`by` needs a column of groups, such as the cancer type."
         )
     if not design.targets:
@@ -265,15 +65,16 @@ def make_design(task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed:
 def design_or_reasons(
     task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int
 ) -> Design:
+    """Does the work of `make_design`, but may return a design whose targets are all skipped."""
     design = Design(units_of(cohort))
     splitter = Splitter(task, design, seed)
-    groups = large_groups(task.by, design) if task.by else None
+    groups = _large_groups(task.by, design) if task.by else None
     for target in task.targets:
         outputs, labels = labels_of(target, design.units, genomics)
-        for group, members in groups_for(target, groups, len(labels)):
+        for group, members in _groups_for(target, groups, len(labels)):
             try:
                 if groups is not None and not members.any():
-                    why = f"under {MIN_GROUP} patients have this value of '{task.by}'"
+                    why = f"under {_MIN_GROUP} patients have this value of '{task.by}'"
                     raise TargetSkipped(why, suggest(str(group), groups))
                 target_data = _target_data(target, group, outputs, labels, members, splitter)
                 design.targets.append(target_data)
@@ -289,8 +90,170 @@ def design_or_reasons(
             )
         except TargetSkipped as reason:
             design.skipped[panel_shift.NAME] = reason
-    design.targets[:] = [with_training_variance(each, design) for each in design.targets]
+    design.targets[:] = [with_training_variance(target, design) for target in design.targets]
     return design
+
+
+class Splitter:
+    """A splitter makes the folds of one target at a time, as the task's `split` asks."""
+
+    def __init__(self, task: TaskSpec, design: Design, seed: int) -> None:
+        self.task, self.design, self.seed = task, design, seed
+        firsts = [unit.records[0] for unit in design.units]
+        self._patients = np.array([record.patient for record in firsts], object)
+        self._cohorts = np.array([record.cohort for record in firsts], object)
+        self._partitions = np.array(
+            [_EXTERNAL if r.cohort else r.partition or Partition.TRAIN for r in firsts]
+        )
+        self.is_internal: NDArray[np.bool_] = self._partitions != _EXTERNAL
+
+    def folds(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
+        """Returns a target's folds. For a target without classes, `labels` are only strata."""
+        match self.task.split.kind:
+            case "fixed":
+                return [self._fixed(labels, classes, self._partitions)]
+            case "given":
+                return list(self._given(labels, classes))
+            case "few_shot":
+                return self._few_shot(labels, classes, title)
+        repeats = range(self.task.split.repeats)
+        seeds = [f"{self.seed}:repeat {number}" if number else self.seed for number in repeats]
+        return [fold for seed in seeds for fold in self._kfold(labels, classes, seed)]
+
+    def cohorts(self, known: NDArray[np.bool_]) -> dict[str, Indices]:
+        """Returns the units that every fold's model predicts, by cohort."""
+        members = {name: self._cohorts == name for name in self.task.table if name != "test"}
+        if self.task.split.kind == "kfold":
+            members = {"test": self._partitions == Partition.TEST} | members
+        return {name: np.flatnonzero(own & known) for name, own in members.items() if own.any()}
+
+    def count_groups(self, members: NDArray[np.bool_]) -> int:
+        """Counts the patients or sites of cross-validation that have a unit among `members`."""
+        return len(set(self._groupings[0][members & (self._partitions < Partition.TEST)]))
+
+    @cached_property
+    def _groupings(self) -> list[NDArray[np.object_]]:
+        if self.task.split.group != "site":
+            return [self._patients]
+        records = (
+            r for unit in self.design.units for r in unit.records if r.partition != Partition.TEST
+        )
+        sites = site_groups([(record.patient, str(record.site)) for record in records])
+        return [np.array([sites.get(name) for name in self._patients], object), self._patients]
+
+    def _kfold(self, labels: Indices, classes: Classes, seed: int | str) -> list[Fold]:
+        split, groupings = self.task.split, self._groupings
+        known = np.flatnonzero((labels != UNKNOWN) & (self._partitions < Partition.TEST))
+        for index, name in enumerate(classes):
+            if (count := self.count_groups(labels == index)) < split.folds:
+                raise TargetSkipped(
+                    f"a class is in {count} {split.group}(s), too few for {split.folds} folds. "
+                    "Lower `folds`, or empty that class's cells",
+                    f"'{name}'",
+                )
+        fold_of = stratified_folds(labels[known], groupings[0][known].tolist(), split.folds, seed)
+        folds = []
+        for fold in range(split.folds):
+            train_val, test = known[fold_of != fold], known[fold_of == fold]
+            if absent := _absent_classes(labels[test], classes):
+                why = f"fold {fold + 1} would test none of a class. Lower `folds`"
+                raise TargetSkipped(why, absent)
+            inner = tuning_folds(
+                labels[train_val], [g[train_val].tolist() for g in groupings], seed
+            )
+            folds.append(Fold(train_val, test, inner, pretrain=train_val))
+        return folds
+
+    def _fixed(self, labels: Indices, classes: Classes, partitions: Indices) -> Fold:
+        known = labels != UNKNOWN
+        train_val = np.flatnonzero(known & np.isin(partitions, [Partition.TRAIN, Partition.VAL]))
+        test = np.flatnonzero(known & (partitions == Partition.TEST))
+        train = np.flatnonzero(partitions[train_val] == Partition.TRAIN)
+        val = np.flatnonzero(partitions[train_val] == Partition.VAL)
+        if absent := _absent_classes(labels[train_val[train]], classes):
+            raise TargetSkipped("the train split lacks a class", absent)
+        repeated = np.flatnonzero(np.bincount(labels[known & self.is_internal]) > 1)
+        if lone := _absent_classes(repeated, classes):
+            raise TargetSkipped("a class has one member. Empty its cell", lone)
+        min_classes, needs_test = min(2, len(classes)), len(test) or _EXTERNAL not in partitions
+        if needs_test and len(set(labels[test].tolist())) < min_classes:
+            raise TargetSkipped("the test split is empty or has one class")
+        pretrain = np.flatnonzero(partitions == Partition.TRAIN)
+        if len(set(labels[train_val[val]].tolist())) >= min_classes:
+            return Fold(train_val, test, [(train, val)], pretrain, given_validation=len(val))
+        return Fold(train_val, test, self._inner(labels, train_val), pretrain)
+
+    def _given(self, labels: Indices, classes: Classes) -> Iterator[Fold]:
+        for column, partitions in zip(self.task.split.columns, self._given_partitions, strict=True):
+            try:
+                yield self._fixed(labels, classes, partitions)
+            except TargetSkipped as why:
+                raise TargetSkipped(f"under '{column}', {why.reason}", why.classes) from None
+
+    def _inner(self, labels: Indices, train: Indices) -> list[tuple[Indices, Indices]]:
+        return tuning_folds(labels[train], [self._patients[train].tolist()], self.seed)
+
+    @cached_property
+    def _given_partitions(self) -> list[Indices]:
+        units, found, moved = self.design.units, [], set()
+        records = [record for unit in units for record in unit.records]
+        for fold in range(len(self.task.split.columns)):
+            resolved = resolve_given_partitions(records, fold)
+            partitions = np.full(len(units), _LEFT_OUT)
+            for row, unit in enumerate(units):
+                for partition in {record.given_partitions[fold] for record in unit.records} - {
+                    None
+                }:
+                    if partition == resolved[unit.patient]:
+                        partitions[row] = partition
+                    else:
+                        moved.add(unit.patient)
+            found.append(partitions)
+        if moved:
+            self.design.notes.append(
+                f"{len(moved)} patient(s) in two sets of a fold stay in the one nearest to test."
+            )
+        return found
+
+    def _few_shot(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
+        """Each fold trains on k units of each class. The sizes of one draw are nested."""
+        split = self.task.split
+        partitions = self._partitions if self.task.has_partitions else self._held_out(labels)
+        whole = self._fixed(labels, classes, partitions)
+        val = whole.validation if whole.given_validation else whole.train_val[:0]
+        pool = np.flatnonzero((labels != UNKNOWN) & (partitions == Partition.TRAIN))
+        fewest = np.bincount(labels[pool]).min()
+        why = f"its smallest class has {fewest} to train on"
+        if too_large := [k for k in split.k if k > fewest]:
+            if len(too_large) == len(split.k):
+                raise TargetSkipped(f"{why}, and k is {abbreviate(split.k)}")
+            self.design.notes.append(
+                f"'{title}': k = {abbreviate(too_large)} is left out, as {why}."
+            )
+        names = [self.design.units[row].id for row in pool]
+        orders = [pool[shuffled(names, f"{self.seed}:draw {d}")] for d in range(split.draws)]
+        folds = []
+        for k in sorted(set(split.k) - set(too_large)):
+            for order in orders:
+                shots = [order[labels[order] == label][:k] for label in range(len(classes))]
+                train = np.sort(np.concatenate(shots))
+                train_val, inner = join_train_val(train, val)
+                if refit := not len(val):
+                    inner = self._inner(labels, train)
+                folds.append(Fold(train_val, whole.test, inner, whole.pretrain, refit, k, len(val)))
+        return folds
+
+    def _held_out(self, labels: Indices) -> Indices:
+        known, share = np.flatnonzero(labels != UNKNOWN), self.task.split.test
+        share = share if share < 1 else share / len(known)
+        part = stratified_folds(
+            labels[known], self._patients[known].tolist(), _TEST_PARTS, self.seed
+        )
+        # Spread over the parts, since a small class fills only neighbouring ones.
+        is_test = np.floor((part + 1) * share) > np.floor(part * share)
+        partitions = np.full(len(labels), _LEFT_OUT)
+        partitions[known] = np.where(is_test, Partition.TEST, Partition.TRAIN)
+        return partitions
 
 
 def _target_data(
@@ -307,11 +270,11 @@ def _target_data(
         raise TargetSkipped(
             "only external cohorts have a label" if known.any() else "nobody has a label"
         )
-    missing, foreign = int(members.sum() - known.sum()), 0
+    missing, external_only = int(members.sum() - known.sum()), 0
     kind = KINDS[target.kind]
     if kind.has_classes:
         present = np.unique(labels[internal])
-        foreign = int((known & ~np.isin(labels, present)).sum())
+        external_only = int((known & ~np.isin(labels, present)).sum())
         known &= np.isin(labels, present)
         outputs = tuple(outputs[index] for index in present)
         labels = strata = np.where(known, np.searchsorted(present, labels), UNKNOWN)
@@ -330,17 +293,19 @@ def _target_data(
             return _varies(kind, labels[rows])
 
         if not all(is_scorable(rows) for f in folds for rows in (f.train, f.test) if len(rows)):
-            raise TargetSkipped("a fold or side has too few different values, or no event")
+            raise TargetSkipped("a fold or set has too few different values, or no event")
     cohorts = splitter.cohorts(known)
     for name in [name for name, rows in cohorts.items() if not is_scorable(rows)]:
         notes.append(f"'{title}' is not scored on {name}: too few labels.")
         del cohorts[name]
     if not cohorts and not len(folds[0].test):
-        raise TargetSkipped("nobody with a label is on the test side")
+        raise TargetSkipped("nobody with a label is in the test set")
     if missing:
         notes.append(f"'{title}' has no label for {missing} of {members.sum()}.")
-    if foreign:
-        notes.append(f"'{title}' leaves out {foreign} whose class only external cohorts have.")
+    if external_only:
+        notes.append(
+            f"'{title}' leaves out {external_only} whose class only external cohorts have."
+        )
     target_data = TargetData(target.name, kind, outputs, labels, folds, {}, cohorts, group)
     if kind.has_classes and not kind.has_positive:
         notes += _untested_classes(target_data)
@@ -349,11 +314,13 @@ def _target_data(
 
 def _untested_classes(target: TargetData) -> Iterator[str]:
     tests = {fold.test.tobytes(): fold.test for fold in target.folds if len(fold.test)}
-    places = {"test" if len(tests) == 1 else "some fold's test": [*tests.values()]}
-    for place, parts in (places | {n: [rows] for n, rows in target.cohorts.items()}).items():
-        found = [set(target.labels[rows].tolist()) for rows in parts]
-        if found and (lacking := absent(np.array([*set.intersection(*found)]), target.outputs)):
-            yield f"'{target.title}' is scored without {lacking} in {place}, which has none."
+    own = "test" if len(tests) == 1 else "some fold's test"
+    test_sets = {own: list(tests.values())} | {n: [rows] for n, rows in target.cohorts.items()}
+    for name, parts in test_sets.items():
+        if parts:
+            in_all = reduce(np.intersect1d, [target.labels[rows] for rows in parts])
+            if absent := _absent_classes(in_all, target.outputs):
+                yield f"'{target.title}' is scored without {absent} in {name}, which has none."
 
 
 def _check_classes(kind: TargetKind, labels: NDArray[Any], classes: int, least: int) -> None:
@@ -366,15 +333,15 @@ def _check_classes(kind: TargetKind, labels: NDArray[Any], classes: int, least: 
 def _strata(
     kind: TargetKind, labels: NDArray[Any], known: Mask, splitter: Splitter
 ) -> tuple[NDArray[np.intp], tuple[str, ...]]:
-    """Survival folds share out the events. Those of a regression are not stratified."""
+    """Returns strata and their names. Survival is stratified by event; regression is not."""
     if (split := splitter.task.split).kind == "kfold":
         censored = known & (labels[:, 1] == 0 if kind.has_times else False)
-        if (holders := splitter.holders(known & ~censored)) < split.folds:
+        if (count := splitter.count_groups(known & ~censored)) < split.folds:
             what = "an event" if kind.has_times else "a label"
             raise TargetSkipped(
-                f"{holders} {split.group}(s) have {what}, too few for {split.folds} folds"
+                f"{count} {split.group}(s) have {what}, too few for {split.folds} folds"
             )
-        if splitter.holders(censored) >= split.folds:
+        if splitter.count_groups(censored) >= split.folds:
             return np.where(known, censored, UNKNOWN).astype(np.intp), ("event", "censored")
     return np.where(known, 0, UNKNOWN).astype(np.intp), ("labelled",)
 
@@ -394,3 +361,35 @@ def _biomarker_folds(design: Design, genomics: Genomics, splitter: Splitter) -> 
         raise TargetSkipped("external cohorts need each `gene` named under `targets`")
     # No folds could be stratified by hundreds of labels at once.
     return splitter.folds(np.zeros(len(everyone), np.intp), ("unit",), panel_shift.NAME)
+
+
+def _large_groups(column: str, design: Design) -> dict[str, Mask]:
+    patients = np.array([unit.patient for unit in design.units], object)
+    groups = {
+        name: members
+        for name, members in groups_of(column, design.units).items()
+        if len(set(patients[members])) >= _MIN_GROUP
+    }
+    if left := len(patients) - sum(members.sum() for members in groups.values()):
+        design.notes.append(
+            f"{left} of {len(patients)} are in no group: their '{column}' is missing, or under "
+            f"{_MIN_GROUP} patients have it."
+        )
+    return groups
+
+
+def _groups_for(
+    target: Target, groups: dict[str, Mask] | None, units: int
+) -> Iterator[tuple[str | None, Mask]]:
+    if groups is None:
+        yield None, np.ones(units, bool)
+        return
+    by_meaning = {meaning(name): members for name, members in groups.items()}
+    within = {meaning(name): name for name in target.within}
+    for name in within.values() or groups:
+        yield name, by_meaning.get(meaning(name), np.zeros(units, bool))
+
+
+def _absent_classes(labels: Indices, classes: Classes) -> str:
+    present = set(labels.tolist())
+    return abbreviate(f"'{name}'" for index, name in enumerate(classes) if index not in present)

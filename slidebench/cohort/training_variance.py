@@ -1,8 +1,8 @@
-"""What a design adds so that the luck of its training patients can be measured.
+"""This module adds fits to finished splits, to measure the variance from the training set.
 
-One test set gets further fits on half-samples: a statistic varies between random halves of a
-sample about as much as it does between whole samples. Cross-validation needs no further fits.
-Each of its models also predicts patients whom the next one tests, to show how far they disagree.
+One test set gets further fits on half-samples: a statistic varies between random halves of a sample
+about as much as it does between whole samples. Cross-validation needs no further fits. Each of its
+models also predicts patients whom the next one tests, to show how far they disagree.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cohort.design import Design, TargetData
-from slidebench.cohort.folds import Fold, Indices, shuffled, stratified_folds, tuning_folds
+from slidebench.cohort.folds import (
+    Fold,
+    Indices,
+    join_train_val,
+    shuffled,
+    stratified_folds,
+    tuning_folds,
+)
 from slidebench.grouping import grouped
 
 HALF_SAMPLES = 8
@@ -25,8 +32,14 @@ _MOST_DRAW_OVERLAP = 0.5
 def with_training_variance(target: TargetData, design: Design) -> TargetData:
     folds, half_samples = target.folds, list(_half_samples(target, design))
     if not _have_one_test(folds):
-        folds = [*map(_with_cross_check, folds, folds[1:] + folds[:1])]
+        folds = list(map(_with_cross_check, folds, folds[1:] + folds[:1]))
     return replace(target, folds=folds, half_samples=half_samples)
+
+
+def overlap(folds: Sequence[Fold]) -> float:
+    """Returns the mean share of a fold's training units that another fold trains on too."""
+    counts = np.bincount(np.concatenate([fold.train for fold in folds]))
+    return float(counts @ (counts - 1) / (counts.sum() * (len(folds) - 1)))
 
 
 def _have_one_test(folds: Sequence[Fold]) -> bool:
@@ -54,12 +67,6 @@ def _half_samples(target: TargetData, design: Design) -> Iterator[Fold]:
             yield _half_of(last, number, patients, strata)
 
 
-def overlap(folds: Sequence[Fold]) -> float:
-    """The mean share of a fold's training units that another of `folds` trains on too."""
-    counts = np.bincount(np.concatenate([fold.train for fold in folds]))
-    return float(counts @ (counts - 1) / (counts.sum() * (len(folds) - 1)))
-
-
 def _half_of(fold: Fold, number: int, patients: NDArray[np.object_], strata: Indices) -> Fold:
     seed = f"half-sample {number}"
 
@@ -79,14 +86,10 @@ def _half_of(fold: Fold, number: int, patients: NDArray[np.object_], strata: Ind
     # A few-shot draw comes from the units that its split offers for pretraining.
     pool = fold.pretrain if fold.k else fold.train_val[:0]
     if fold.given_validation or not fold.refit:
-        fitted, validation = (
-            half(fold.train_val[fold.inner_folds[0][0]], pool),
-            half(fold.validation, pool[:0]),
-        )
-        train = np.concatenate([fitted, validation])
-        tuning = [(np.arange(len(fitted)), np.arange(len(fitted), len(train)))]
+        train = half(fold.train_val[fold.inner_folds[0][0]], pool)
+        train_val, inner = join_train_val(train, half(fold.validation, pool[:0]))
     else:
-        train = half(fold.train_val, pool)
-        classes = np.unique(strata[train], return_inverse=True)[1]
-        tuning = tuning_folds(classes, [patients[train].tolist()], seed)
-    return replace(fold, train_val=train, inner_folds=tuning, half_sample=number)
+        train_val = half(fold.train_val, pool)
+        classes = np.unique(strata[train_val], return_inverse=True)[1]
+        inner = tuning_folds(classes, [patients[train_val].tolist()], seed)
+    return replace(fold, train_val=train_val, inner_folds=inner, half_sample=number)

@@ -228,7 +228,7 @@ def test_given_folds_keep_a_patient_whole():
         39,
         40,
     )
-    assert found.notes[0].startswith("1 patient(s) on two sides")
+    assert found.notes[0].startswith("1 patient(s) in two sets")
 
 
 def test_a_protocol_skips_the_targets_that_it_cannot_fit():
