@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 
 import slidebench
 from made_up import feature_cohort, read_h5, slide_cohort, tissue, write_svs
+from processes import wait_for
 from slidebench.cache.store import Cache
 from slidebench.cluster import choice, pool
 from slidebench.cluster.dispatch import Stage
@@ -86,13 +87,6 @@ def workers():
     """Those of this test, whoever their parent is."""
     found = psutil.process_iter(["cmdline"])
     return [p for p in found if f"--folder {Path.cwd()}" in " ".join(p.info["cmdline"] or ())]
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def assert_like_a_local_run(results, monkeypatch, *arguments, **options):

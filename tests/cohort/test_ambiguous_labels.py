@@ -8,27 +8,22 @@ import pytest
 import yaml
 
 import slidebench
-from sheets import add_line, design, init, labels, spec, write_sheet, write_task
-from slidebench import UserError
+from sheets import (
+    DAYS,
+    SLIDES,
+    add_line,
+    cycle,
+    design,
+    init,
+    labels,
+    refusal,
+    sheet,
+    spec,
+    write_sheet,
+    write_task,
+)
 from slidebench.cohort.ambiguous_labels import One, one_means
 from slidebench.cohort.placeholders import doubtful_classes, doubtful_numbers, unknown_others
-
-SLIDES = [f"s{i:02}" for i in range(60)]
-DAYS = [40 + 37 * i for i in range(60)]
-
-
-def cycle(*values):
-    return [values[i % len(values)] for i in range(60)]
-
-
-def sheet(**columns):
-    write_sheet(slide=SLIDES, **columns)
-
-
-def refusal(match=None):
-    with pytest.raises(UserError, match=match) as raised:
-        design()
-    return str(raised.value)
 
 
 def survival(*events):

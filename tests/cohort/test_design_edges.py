@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import slidebench
-from made_up import write_table
+from made_up import external_cohort, outcome_cohort, run, write_table
+from sheets import design
 from slidebench.cohort.records import read_cohort
 from slidebench.evaluation.site_effects import site_designs
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
-from test_designs import cohort, design, external_cohort, run
 
 SITED = {"slide": "slide", "patient": "patient", "site": "site"}
 SURVIVAL = {"kind": "survival", "time": "months", "event": "dead"}
@@ -41,26 +41,28 @@ def test_external_positives_do_not_count_towards_the_least():
 
 
 def test_tables_that_are_all_external_are_explained():
-    cohort(table={"hospital_a": "labels.csv"})
+    outcome_cohort(table={"hospital_a": "labels.csv"})
     with pytest.raises(slidebench.UserError, match="only external cohorts"):
         design()
 
 
 def test_a_dash_is_no_status():
-    rows = cohort(targets=[SURVIVAL])
+    rows = outcome_cohort(targets=[SURVIVAL])
     write_table([rows[0] | {"dead": "-"}, *rows[1:]])
     assert np.isnan(design().targets[0].labels[0]).all()
 
 
 def test_too_few_events_are_called_that():
-    rows = cohort(targets=[SURVIVAL])
+    rows = outcome_cohort(targets=[SURVIVAL])
     write_table([row | {"dead": int(i < 3)} for i, row in enumerate(rows)])
     with pytest.raises(slidebench.UserError, match=r"3 patient\(s\) have an event"):
         design()
 
 
 def test_a_map_may_give_missing_cells_a_class():
-    rows = cohort(targets=[{"column": "label", "kind": "binary", "map": {"not reported": 0}}])
+    rows = outcome_cohort(
+        targets=[{"column": "label", "kind": "binary", "map": {"not reported": 0}}]
+    )
     write_table([row | {"label": row["label"] or "Not reported"} for row in rows])
     assert np.bincount(design().targets[0].labels).tolist() == [30, 30]
 
@@ -68,24 +70,24 @@ def test_a_map_may_give_missing_cells_a_class():
 def test_no_stray_cell_or_id_is_published():
     target = {"column": "label", "kind": "binary", "map": {"ask Dr Secret": None}}
     wanted = [f"p{i:03}" for i in range(60)]
-    rows = cohort(targets=[target], by="organ", where={"patient": [*wanted, "Secret-7"]})
+    rows = outcome_cohort(targets=[target], by="organ", where={"patient": [*wanted, "Secret-7"]})
     write_table([rows[0] | {"organ": "see Mrs Secret"}, *rows[1:]])
     published = (run().folders[0] / "result.json").read_text()
     assert "Secret" not in published and "1 of 60 are in no group" in published
 
 
 def test_a_misspelt_or_useless_group_is_explained():
-    cohort(by="organ", targets=[{"column": "label", "kind": "binary", "within": ["lugn"]}])
+    outcome_cohort(by="organ", targets=[{"column": "label", "kind": "binary", "within": ["lugn"]}])
     with pytest.raises(slidebench.UserError, match="Did you mean 'lung'"):
         design()
-    cohort(by="patient")
+    outcome_cohort(by="patient")
     with pytest.raises(slidebench.UserError, match="`by` needs a column of groups"):
         design()
 
 
 def test_given_folds_name_the_faulty_column_and_the_untested_class():
     target = {"column": "organ", "kind": "multiclass"}
-    rows = cohort(targets=[target], split={"kind": "given", "columns": ["split", "b"]})
+    rows = outcome_cohort(targets=[target], split={"kind": "given", "columns": ["split", "b"]})
     for tested in (2, 1):
         write_table([r | {"b": "test" if i < tested else "train"} for i, r in enumerate(rows)])
         if tested == 2:
@@ -95,13 +97,15 @@ def test_given_folds_name_the_faulty_column_and_the_untested_class():
 
 
 def test_site_effects_leave_out_a_given_test_side():
-    rows = cohort(columns=SITED, split={"kind": "given", "columns": ["split"]})
+    rows = outcome_cohort(columns=SITED, split={"kind": "given", "columns": ["split"]})
     expected = [row["patient"] for row in rows if row["split"] != "test"]
     assert [unit.id for unit in by_site().mixed.units] == expected
 
 
 def test_sites_mixed_and_held_out_have_as_many_folds_for_each_target():
-    rows = cohort(100, columns=SITED, targets=[{"column": c, "kind": "binary"} for c in "ab"])
+    rows = outcome_cohort(
+        100, columns=SITED, targets=[{"column": c, "kind": "binary"} for c in "ab"]
+    )
     write_table([r | {"a": r["label"], "b": r["label"] * (r["site"] < "site2")} for r in rows])
     found = by_site()
     for each in (found.mixed, found.held_out):
@@ -109,7 +113,7 @@ def test_sites_mixed_and_held_out_have_as_many_folds_for_each_target():
 
 
 def test_a_gene_target_has_site_effects():
-    cohort(columns=SITED, genomics="study", targets=[{"gene": "TP53"}])
+    outcome_cohort(columns=SITED, genomics="study", targets=[{"gene": "TP53"}])
     Path("study").mkdir()
     samples = "".join(f"p{i:03}\ts{i:03}\n" for i in range(60))
     Path("study/data_clinical_sample.txt").write_text("PATIENT_ID\tSAMPLE_ID\n" + samples)
@@ -120,7 +124,7 @@ def test_a_gene_target_has_site_effects():
 
 
 def test_a_failing_site_design_does_not_cost_the_scores():
-    cohort(columns=SITED, split={"kind": "fixed", "column": "split"})
+    outcome_cohort(columns=SITED, split={"kind": "fixed", "column": "split"})
     Path("picky.py").write_text(
         "from slidebench import ProtocolSpec, UserError\n"
         "def fit(data):\n"
@@ -136,7 +140,7 @@ def test_a_failing_site_design_does_not_cost_the_scores():
 def test_many_targets_get_a_mean_and_a_summary_of_the_skipped(cli):
     names = [f"t{i}" for i in range(15)]
     targets = [{"column": name, "kind": "binary"} for name in names]
-    rows = cohort(targets=targets, split={"folds": 2})
+    rows = outcome_cohort(targets=targets, split={"folds": 2})
     cells = np.random.default_rng(0).integers(2, size=(60, 15)) * (np.arange(15) < 5)
     write_table([r | dict(zip(names, c, strict=True)) for r, c in zip(rows, cells, strict=True)])
     outcome = cli("run --encoder mean:f --task task.yaml")

@@ -9,11 +9,8 @@ from scipy import stats
 from sklearn.metrics import r2_score, roc_auc_score
 
 import slidebench
-from made_up import feature_cohort, write_table, write_task
-from slidebench.cohort.records import keep_scorable, read_cohort
-from slidebench.cohort.splits import make_design
-from slidebench.specs.task import TaskSpec
-from slidebench.specs.yaml_file import read_yaml
+from made_up import external_cohort, feature_cohort, outcome_cohort, run, write_table
+from sheets import design
 
 SPY = """
 import numpy as np
@@ -29,46 +26,11 @@ SPEC = ProtocolSpec(name="spy", build=fit)
 """
 
 
-def cohort(patients=60, **keys):
-    random = np.random.default_rng(0)
-    features = random.normal(size=(patients, 8)).astype("float32")
-    features[:, 1] = np.arange(patients)
-    features[:, 0] += 1.5 * (np.arange(patients) % 2)
-    rows = [
-        {
-            "slide": f"s{i:03}",
-            "patient": f"p{i:03}",
-            "label": i % 2,
-            "value": round(float(2 * features[i, 2] + random.normal()), 2),
-            "months": round(float(random.exponential(10 * np.exp(-features[i, 3]))), 2),
-            "dead": int(i % 3 > 0),
-            "organ": ["lung", "colon", "skin"][i % 3],
-            "site": f"site{i // 2 % 5}",
-            "split": ["train", "train", "train", "val", "test"][i % 5],
-        }
-        for i in range(patients)
-    ]
-    np.savez("feats.npz", slide_id=[row["slide"] for row in rows], embedding=features)
-    write_table(rows)
-    write_task(**{"features": {"f": "feats.npz"}} | keys)
-    return rows
-
-
-def run(**arguments):
-    return slidebench.run("mean:f", "task.yaml", **arguments)
-
-
-def design():
-    task = read_yaml(Path("task.yaml")).parse(TaskSpec, name="task")
-    keep_scorable(task, found := read_cohort(task, Path), needs_labels=True)
-    return make_design(task, found, None, 0)
-
-
 def test_regression_and_survival_scores_follow_from_the_predictions():
     from lifelines.utils import concordance_index
 
     survival = {"name": "os", "kind": "survival", "time": "months", "event": "dead"}
-    cohort(100, targets=[{"column": "value", "kind": "regression"}, survival])
+    outcome_cohort(100, targets=[{"column": "value", "kind": "regression"}, survival])
     results = run()
     scores, found = results.scores.set_index("metric").value, results.predictions
     folds = [fold for _, fold in found[found.target == "value"].groupby("fold")]
@@ -95,7 +57,7 @@ def test_regression_and_survival_scores_follow_from_the_predictions():
     ],
 )
 def test_labels_are_derived_by_threshold_or_map(target, cells, expected):
-    rows = cohort(targets=[{"column": "label", "kind": "binary"} | target])
+    rows = outcome_cohort(targets=[{"column": "label", "kind": "binary"} | target])
     write_table([row | {"label": cells[i % 4]} for i, row in enumerate(rows)])
     found = design()
     labels = dict(zip((unit.id for unit in found.units), found.targets[0].labels, strict=True))
@@ -104,7 +66,7 @@ def test_labels_are_derived_by_threshold_or_map(target, cells, expected):
 
 @pytest.mark.parametrize("status", ["event", "censored"])
 def test_durable_response_is_unknown_when_censored_early(status):
-    rows = cohort(targets=[{"time": "months", status: "status", "threshold": 6}])
+    rows = outcome_cohort(targets=[{"time": "months", status: "status", "threshold": 6}])
     cases = [(5.9, 1), (5.9, 0), (6, 1), (6, 0)]
     for i, row in enumerate(rows):
         months, event = cases[i % 4]
@@ -122,14 +84,14 @@ def test_durable_response_is_unknown_when_censored_early(status):
     ],
 )
 def test_a_bad_follow_up_cell_is_named(column, cell, message):
-    rows = cohort(targets=[{"kind": "survival", "time": "months", "event": "dead"}])
+    rows = outcome_cohort(targets=[{"kind": "survival", "time": "months", "event": "dead"}])
     write_table([rows[0] | {column: cell}, *rows[1:]])
     with pytest.raises(slidebench.UserError, match=message):
         design()
 
 
 def test_by_fits_within_each_group_and_skips_rare_ones():
-    rows = cohort(90, by="organ", min_positives=6)
+    rows = outcome_cohort(90, by="organ", min_positives=6)
     write_table(
         [
             r | {"label": int(r["label"] and (r["organ"] != "skin" or r["slide"] < "s030"))}
@@ -142,14 +104,6 @@ def test_by_fits_within_each_group_and_skips_rare_ones():
     for target in found.targets:
         used = np.concatenate([np.r_[fold.train_val, fold.test] for fold in target.folds])
         assert {rows[row]["organ"] for row in used} == {target.group}
-
-
-def external_cohort(**keys):
-    rows = cohort(80, table={"train": "dev.csv", "test": "test.csv", "far": "far.csv"}, **keys)
-    rows[40]["patient"] = rows[0]["patient"]
-    for name, part in {"dev": rows[:40], "test": rows[40:60], "far": rows[60:]}.items():
-        write_table(part, f"{name}.csv")
-    return rows
 
 
 def test_fold_models_are_averaged_on_each_external_cohort():
@@ -181,12 +135,12 @@ def test_an_external_cohort_changes_nothing_else(kind):
 
 def test_an_optional_cohort_may_be_absent():
     tables = {"train": "labels.csv", "far": {"file": "far.csv", "optional": True}}
-    cohort(table=tables)
+    outcome_cohort(table=tables)
     assert "The cohort far is left out: far.csv is absent." in run().records[0].notes
 
 
 def test_repeats_test_everyone_again_in_other_folds():
-    cohort(split={"folds": 3, "repeats": 2})
+    outcome_cohort(split={"folds": 3, "repeats": 2})
     results = run()
     folds = [fold for _, fold in results.predictions.groupby("fold")]
     assert len({frozenset(fold.unit) for fold in folds}) == 6
@@ -202,7 +156,7 @@ def test_repeats_test_everyone_again_in_other_folds():
 
 @pytest.mark.parametrize("sides", [{"column": "split"}, {}])
 def test_few_shot_draws_are_nested_and_never_fit_on_validation(sides):
-    rows = cohort(split={"kind": "few_shot", "k": [1, 4, 50], "draws": 3} | sides)
+    rows = outcome_cohort(split={"kind": "few_shot", "k": [1, 4, 50], "draws": 3} | sides)
     found = design()
     (target,) = found.targets
     assert [fold.k for fold in target.folds] == [1, 1, 1, 4, 4, 4] and "k = 50" in found.notes[0]
@@ -216,7 +170,7 @@ def test_few_shot_draws_are_nested_and_never_fit_on_validation(sides):
 
 
 def test_given_folds_keep_a_patient_whole():
-    rows = cohort(unit="slide", split={"kind": "given", "columns": ["a", "b"]})
+    rows = outcome_cohort(unit="slide", split={"kind": "given", "columns": ["a", "b"]})
     for i, row in enumerate(rows):
         row |= {"a": "test" if i < 20 else "train", "b": "test" if i >= 40 else "train"}
     rows[30]["patient"] = rows[0]["patient"]
@@ -232,7 +186,7 @@ def test_given_folds_keep_a_patient_whole():
 
 
 def test_a_protocol_skips_the_targets_that_it_cannot_fit():
-    cohort(
+    outcome_cohort(
         targets=[{"column": "label", "kind": "binary"}, {"column": "value", "kind": "regression"}]
     )
     Path("spy.py").write_text(SPY)
@@ -243,7 +197,7 @@ def test_a_protocol_skips_the_targets_that_it_cannot_fit():
 
 
 def test_a_label_that_only_the_site_explains_is_exposed():
-    rows = cohort(120, columns={"slide": "slide", "patient": "patient", "site": "site"})
+    rows = outcome_cohort(120, columns={"slide": "slide", "patient": "patient", "site": "site"})
     sites = np.arange(120) % 12
     signatures = np.random.default_rng(1).normal(size=(12, 64))
     features = signatures[sites] + np.random.default_rng(2).normal(size=(120, 64))
@@ -259,7 +213,7 @@ def test_a_label_that_only_the_site_explains_is_exposed():
 
 
 def test_the_command_in_a_record_has_only_its_own_settings_and_no_path(tmp_path):
-    cohort(features={"f": {"path": "feats.npz", "trained_on": "TCGA"}}, source="TCGA")
+    outcome_cohort(features={"f": {"path": "feats.npz", "trained_on": "TCGA"}}, source="TCGA")
     results = slidebench.run("mean:f", tmp_path / "task.yaml", options={"c": 0.5})
     record = json.loads((results.folders[0] / "result.json").read_text())
     command = "run --encoder mean:f --task task.yaml --protocol linear --set c=0.5 --seed 0"

@@ -16,13 +16,13 @@ NAMED = {"slide": "slide", "patient": "case_id"}
 PAIRS = {(i, i + 1) for i in range(0, 60, 2)}
 
 
-def each(template):
+def filled(template):
     """{p} is the patient, {b} the block and {i} the slide."""
     return [template.format(p=i // 2 + 1, b=i % 2 + 1, i=i) for i in range(60)]
 
 
 def sheet(**templates):
-    columns = {name: each(text) for name, text in ({"slide": "scan{i}"} | templates).items()}
+    columns = {name: filled(text) for name, text in ({"slide": "scan{i}"} | templates).items()}
     write_sheet(**columns, y=[i // 2 % 2 for i in range(60)])
     return columns["slide"]
 
@@ -84,7 +84,9 @@ def test_a_named_column_is_checked_against_every_other_sign(columns, better):
 def test_a_sign_counts_across_tables():
     for side, block in (("train", 0), ("test", 1)):
         columns = {"slide": "s{i}", "case_id": "S20-{i}", ["MRN", "mrn"][block]: "00{p}"}
-        write_sheet(f"{side}.csv", **{c: each(t)[block::2] for c, t in columns.items()}, y=[0] * 30)
+        write_sheet(
+            f"{side}.csv", **{c: filled(t)[block::2] for c, t in columns.items()}, y=[0] * 30
+        )
     write_task(table={"train": "train.csv", "test": "test.csv"})
     assert {record.partition.name for record in cohort().records} == {"TEST"}
     write_task(table={"train": "train.csv", "test": "test.csv"}, columns=NAMED)
@@ -94,18 +96,18 @@ def test_a_sign_counts_across_tables():
 
 def test_columns_that_are_no_ids_of_people_stop_nothing():
     others = {"block_id": "A{b}", "project_id": "X", "MRN": "removed", "sample_id": "{p}-{b}"}
-    columns = {name: each(text) for name, text in others.items()}
+    columns = {name: filled(text) for name, text in others.items()}
     columns["subject_id"] = [f"u{i // 2}" if i < 20 else ["NA", "-"][i % 2] for i in range(60)]
     columns |= {"batch_id": [i // 6 for i in range(60)], "tile number": [i // 4 for i in range(60)]}
     ids = [["P1-{}", "P2{}", "1.1{}"][i // 2 % 3].format(i // 6) for i in range(60)]
-    write_sheet(slide=each("s{i}"), case_id=ids, **columns, y=[0] * 60)
+    write_sheet(slide=filled("s{i}"), case_id=ids, **columns, y=[0] * 60)
     write_task(columns=NAMED)
     assert {record.patient for record in cohort().records} == set(ids)
 
 
 def respelt(first, second):
-    ids = [pair[i % 2] for i, pair in enumerate(zip(each(first), each(second), strict=True))]
-    write_sheet(slide=each("s{i}"), case_id=ids, y=[i // 2 % 2 for i in range(60)])
+    ids = [pair[i % 2] for i, pair in enumerate(zip(filled(first), filled(second), strict=True))]
+    write_sheet(slide=filled("s{i}"), case_id=ids, y=[i // 2 % 2 for i in range(60)])
     write_task(columns=NAMED)
 
 
@@ -151,7 +153,7 @@ def test_an_id_that_may_be_the_same_is_asked_about(spellings, answer, count):
     with pytest.raises(UserError, match="may be one patient"):
         cohort()
     add_line(problem, "identity", answer)
-    assert len(patients(each("s{i}"))) == count
+    assert len(patients(filled("s{i}"))) == count
 
 
 def test_recode_merges_two_ids():
@@ -178,7 +180,7 @@ def test_a_study_may_tell_whose_the_slides_are(has_patients):
     header = "Hugo_Symbol\tTumor_Sample_Barcode\tVariant_Classification\n"
     rows = "".join(f"TP53\t{slide}\tMissense_Mutation\n" for slide in slides)
     Path("study/data_mutations.txt").write_text(header + rows)
-    owners = each("p{p}") if has_patients else slides
+    owners = filled("p{p}") if has_patients else slides
     rows = "".join(f"{slide}\t{owner}\n" for slide, owner in zip(slides, owners, strict=True))
     Path("study/data_clinical_sample.txt").write_text("SAMPLE_ID\tPATIENT_ID\n" + rows)
     write_task(genomics="study")
@@ -228,15 +230,15 @@ def test_an_accession_does_not_beat_a_patient_column(name, each_has):
 
 @pytest.mark.parametrize("first", ["", "C3L-0001", "17"])
 def test_barcodes_count_whatever_the_first_row_has(first):
-    slides = each("s{i}")
-    write_sheet(slide=slides, case_id=each("S{i}"), old=[first, *each(BARCODE)[1:]], y=[0] * 60)
+    slides = filled("s{i}")
+    write_sheet(slide=slides, case_id=filled("S{i}"), old=[first, *filled(BARCODE)[1:]], y=[0] * 60)
     write_task(columns=NAMED)
     follow(stop(), "patient")
     assert patients(slides) > PAIRS - {(0, 1)}
 
 
 def test_a_few_barcodes_among_remarks_are_not_the_patient_column():
-    write_sheet(slide=each("s{i}"), remark=[""] * 59 + ["like TCGA-AB-1234"], y=[0, 1] * 30)
+    write_sheet(slide=filled("s{i}"), remark=[""] * 59 + ["like TCGA-AB-1234"], y=[0, 1] * 30)
     assert (init(target="y").problems, len(cohort().records)) == ([], 60)
 
 
@@ -277,11 +279,11 @@ def test_a_copy_of_the_slides_id_is_no_sign(slide, columns):
 
 
 def test_a_full_column_comes_before_a_half_empty_one():
-    slides, numbers = each("s{i}"), each("7{p}")[:30] + [""] * 30
-    write_sheet(slide=slides, MRN=numbers, case_id=[*each("c{p}")[:-1], "c99"], y=[0] * 60)
+    slides, numbers = filled("s{i}"), filled("7{p}")[:30] + [""] * 30
+    write_sheet(slide=slides, MRN=numbers, case_id=[*filled("c{p}")[:-1], "c99"], y=[0] * 60)
     write_task()
     assert (len(cohort().records), len(patients(slides))) == (60, 31)
-    write_sheet(slide=slides, MRN=numbers, case_id=each("c{i}"), y=[0, 0, 1, 1] * 15)
+    write_sheet(slide=slides, MRN=numbers, case_id=filled("c{i}"), y=[0, 0, 1, 1] * 15)
     (problem,) = init(target="y").problems
     assert re.search(r"`patient: MRN`.*leaves out the slides with no ID there: 30", problem)
 
@@ -289,12 +291,12 @@ def test_a_full_column_comes_before_a_half_empty_one():
 @pytest.mark.parametrize("text", ["ND", "n.d.", "removed", "no consent", "0", "-1", "9999"])
 @pytest.mark.parametrize("template", ["P{p}", "1{p:02}"])
 def test_a_placeholder_is_no_patient(text, template):
-    slides, ids = each("s{i}"), [text] * 4 + each(template)[4:]
+    slides, ids = filled("s{i}"), [text] * 4 + filled(template)[4:]
     write_sheet(slide=slides, patient=ids, y=[0, 0, 1, 1] * 15)
     write_task()
     assert patients(slides) == PAIRS - {(0, 1), (2, 3)}
     assert (init(target="y").problems, spec().unit) == ([], "patient")
-    assert [each.reason for each in cohort().excluded] == ["no patient ID"] * 4
+    assert [filled.reason for filled in cohort().excluded] == ["no patient ID"] * 4
 
 
 @pytest.mark.parametrize(
@@ -315,17 +317,19 @@ def test_ids_that_are_like_the_rest_are_patients(ids):
 def test_each_suggested_identity_keeps_what_the_task_had(start):
     ids = [f"{'0' * (i % 2)}{i // 2 + 1}" for i in range(60)]
     others = {name: [i % 20 + 1 for i in range(60)] for name in ("Case #", "MRN")}
-    write_sheet(slide=each("s{i}"), patient=ids, **others, y=[0] * 60)
+    write_sheet(slide=filled("s{i}"), patient=ids, **others, y=[0] * 60)
     write_task(columns={"slide": "slide", "patient": "patient"}, **start)
     for _ in range(3):
         follow(stop(), "identity")
-    assert patients(each("s{i}")) == PAIRS
+    assert patients(filled("s{i}")) == PAIRS
     assert ("old, no" in spec().identity.ignore) == bool(start.get("identity"))
 
 
 def test_a_column_that_one_file_lacks_is_not_suggested():
-    write_sheet("a.csv", slide=each("a{i}"), case_id=each("A{i}"), MRN=each("{p}"), y=[0] * 60)
-    write_sheet("b.csv", slide=each("b{i}"), case_id=each("B{i}"), y=[0] * 60)
+    write_sheet(
+        "a.csv", slide=filled("a{i}"), case_id=filled("A{i}"), MRN=filled("{p}"), y=[0] * 60
+    )
+    write_sheet("b.csv", slide=filled("b{i}"), case_id=filled("B{i}"), y=[0] * 60)
     write_task(table={"train": "a.csv", "test": "b.csv"}, columns=NAMED)
     assert "give them one ID" in stop() and "`patient:" not in stop()
 

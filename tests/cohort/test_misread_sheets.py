@@ -7,28 +7,24 @@ from pathlib import Path
 import pytest
 
 import slidebench
-from sheets import add_line, design, init, labels, spec, write_sheet, write_task
+from sheets import (
+    DAYS,
+    SLIDES,
+    add_line,
+    cycle,
+    design,
+    init,
+    labels,
+    refusal,
+    sheet,
+    spec,
+    write_task,
+)
 from slidebench import UserError
 from slidebench.cohort.placeholders import doubtful_classes, doubtful_numbers
 
-SLIDES = [f"s{i:02}" for i in range(60)]
-DAYS = [40 + 37 * i for i in range(60)]
 DEAD = [int(i % 3 == 0) for i in range(60)]
 SURVIVAL = {slide: [days, dead] for slide, days, dead in zip(SLIDES, DAYS, DEAD, strict=True)}
-
-
-def cycle(*values):
-    return [values[i % len(values)] for i in range(60)]
-
-
-def sheet(name="t.csv", **columns):
-    write_sheet(name, slide=SLIDES, **columns)
-
-
-def refusal(match):
-    with pytest.raises(UserError, match=match) as raised:
-        design()
-    return raised.value
 
 
 def survival_task(**keys):

@@ -7,14 +7,9 @@ import yaml
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import slidebench
-from made_up import COLUMNS, SPLIT, tsv, write_task
+from made_up import COLUMNS, SPLIT, run, tsv, write_task
 from made_up import panel_cohort as cohort
 from slidebench.results import predictions
-
-
-def run(encoders="mean:f", **options):
-    return slidebench.run(encoders, "task.yaml", **options)
-
 
 SPY = """
 import json, pathlib, numpy as np, torch, slidebench

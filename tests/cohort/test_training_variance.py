@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import slidebench
-from made_up import feature_cohort
+from made_up import feature_cohort, normal
 from slidebench.cohort.training_variance import overlap
 from slidebench.evaluation.score import Scorer, training_share
 from slidebench.results.evidence import evidence_of
@@ -28,10 +28,6 @@ def studies():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
         return importlib.import_module("simulated_studies")
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape)
 
 
 def test_half_samples_and_overlapping_draws_add_their_variance():

@@ -20,12 +20,11 @@ import pytest
 import torch
 
 from made_up import slide_cohort
+from processes import live_readers, wait_for
 from slidebench.cli import main
 from slidebench.extraction import readers
 from slidebench.files import new_folder, write_bytes
 from slidebench.training import loop
-from test_cluster import wait_for
-from test_readers import live_readers
 
 LINE = ["run", "--encoder", "abmil:tiny.py", "--task", "task.yaml", "--set", "epochs=3"]
 PHASES = {"extraction": "/features", "training": "/training", "writing": "/results"}

@@ -11,13 +11,17 @@ from scipy.stats import bootstrap
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import slidebench
-from made_up import feature_cohort, glass, slide_cohort, tissue, write_svs, write_table, write_task
-
-FIXED = {"kind": "fixed", "column": "split"}
-
-
-def run(encoders="mean:f", **options):
-    return slidebench.run(encoders, "task.yaml", **options)
+from made_up import (
+    FIXED,
+    feature_cohort,
+    glass,
+    run,
+    slide_cohort,
+    tissue,
+    write_svs,
+    write_table,
+    write_task,
+)
 
 
 def test_scores_follow_from_the_predictions(cli):

@@ -12,31 +12,11 @@ from torch import nn
 from torchvision import transforms
 
 import slidebench
+from devices import DEVICES
 from made_up import damage, glass, read_h5, tissue, write_svs
 from slidebench.extraction import engine
 from slidebench.slides.tiles import Decoding
-
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
-
-
-def plugin(name, forward, **spec):
-    """A tile encoder without weights, whose forward pass is one expression of `x`."""
-    Path(f"{name}.py").write_text(
-        "import torch, slidebench\n"
-        "class Model(torch.nn.Module):\n"
-        f"    def forward(self, x):\n        return {forward}\n"
-        f"SPEC = slidebench.TileEncoderSpec(name={name!r}, build=Model, **{spec!r})\n"
-    )
-    return f"{name}.py"
-
-
-def features(encoder, slide="a.svs", **options):
-    (status,) = slidebench.extract(slide, encoder, "out", **options)
-    assert status.reason is None
-    return read_h5(status.file)["features"]
+from tile_plugins import features, plugin
 
 
 @pytest.mark.parametrize("device", DEVICES)

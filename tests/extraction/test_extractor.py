@@ -14,15 +14,14 @@ from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import slidebench
+from devices import DEVICES, needs_cuda
 from made_up import cosine, read_h5, tissue, write_svs
 from slidebench.extraction import engine, runners
 from slidebench.extraction.runners import resize_by_matrices
 from slidebench.extraction.summary import ExtractionSummary
 from slidebench.extraction.tile_model import TileModel, repeated_blocks
 from slidebench_plugins.tile_encoders import TIMM
-from test_extract import DEVICES, plugin
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+from tile_plugins import plugin
 
 
 @pytest.fixture

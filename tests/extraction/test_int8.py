@@ -12,31 +12,10 @@ from torch import fx, nn
 import slidebench
 from made_up import cosine, read_h5, slide_cohort
 from slidebench.extraction.int8 import in_int8, suits_int8
+from tile_plugins import NETWORK, STEADY
 
 pytestmark = pytest.mark.skipif(not suits_int8(torch.device("cpu")), reason="needs AVX2")
 
-NETWORK = """
-import slidebench, torch
-from torch import nn
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.patches, self.mix = nn.Conv2d(3, 64, 4, 4), nn.Linear(64, 64)
-
-    def forward(self, x):
-        x = self.patches(x).flatten(2).transpose(1, 2)
-        y = self.mix(x)
-        return {output}
-
-SPEC = slidebench.TileEncoderSpec(
-    name="net",
-    build=Model,
-    input_px=32,
-    weights=slidebench.Weights(file="net.safetensors"),
-)
-"""
-STEADY = "y.relu().mean(1)"
 TOUCHY = "(y[:, 1] - x[:, 1] @ self.mix.weight.T - self.mix.bias) * 1000 + y[:, 0]"
 
 

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 import slidebench
+from devices import DEVICES
 from made_up import (
     cosine,
     feature_cohort,
@@ -27,8 +28,7 @@ from slidebench.extraction.slide_job import spread
 from slidebench.features import slide_model
 from slidebench.models.device import agrees
 from slidebench.slides.tiles import Decoding
-from test_extract import DEVICES, features, plugin
-from test_int8 import NETWORK, STEADY
+from tile_plugins import NETWORK, STEADY, features, plugin
 
 
 @pytest.fixture

@@ -7,25 +7,17 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 import slidebench
 from made_up import slide_cohort, tissue, write_svs
+from processes import live_readers, wait_for
 from slidebench.errors import SlideError
 from slidebench.extraction import readers, supply
 from slidebench.extraction.readers import reader_pool
 from slidebench.parallel import stop_if_unwanted
-from test_cluster import wait_for
 
 STEPS = ["digest", "header", "overview", "tile"]
-
-
-def live_readers():
-    """Those of this test, whoever their parent is."""
-    found = psutil.process_iter(["cmdline", "cwd"])
-    here = (p for p in found if p.info["cwd"] == str(Path.cwd()))
-    return [p for p in here if "reader_process" in " ".join(p.info["cmdline"] or ())]
 
 
 @pytest.mark.parametrize(("fault", "said"), [("hang", "did not return in 2 s"), ("crash", "-11")])

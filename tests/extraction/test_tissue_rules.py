@@ -18,7 +18,7 @@ from made_up import read_h5, tissue, write_svs, write_task
 from slidebench.cache.store import Cache
 from slidebench.evaluation.stored import StoredResult
 from slidebench.extraction.tile_model import TileModel
-from test_extract import plugin
+from tile_plugins import plugin
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -15,7 +15,7 @@ from lifelines.statistics import logrank_test
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import slidebench
-from made_up import feature_cohort, panel_cohort, write_table
+from made_up import external_cohort, feature_cohort, panel_cohort, write_table
 from made_up_results import made_up_record, made_up_records, write_records
 from slidebench.report.board.build import build_board
 from slidebench.report.figures import write_figures
@@ -28,7 +28,6 @@ from slidebench.report.figures.scores import draw_biomarkers
 from slidebench.report.figures.survival import draw_survival, halves_of, splits_of
 from slidebench.report.p_values import p_clause
 from slidebench.terminal import SIMULATED
-from test_designs import external_cohort
 
 
 def texts_in(svg):

@@ -8,16 +8,10 @@ import numpy as np
 import pytest
 
 import slidebench
-from made_up import feature_cohort, write_table
+from made_up import FIXED, feature_cohort, run, write_table
 from slidebench.cache.keys import key_of
 from slidebench.results.resamples import Resamples
 from slidebench.stats.intervals import patient_resamples
-
-FIXED = {"kind": "fixed", "column": "split"}
-
-
-def run(encoder="mean:f", **arguments):
-    return slidebench.run(encoder, "task.yaml", **arguments)
 
 
 def explained(score, counts):

@@ -13,7 +13,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from made_up import damage, glass, tissue
+from made_up import damage, difference, glass, tissue
 from odd_slides import claim, philips_description, write_dicom
 from slidebench import Tiling
 from slidebench.errors import SlideError
@@ -64,10 +64,6 @@ def write_pages(*pages, path="a.tif"):
         for image, options in pages:
             writer.write(image, **{"metadata": None} | TILED | options)
     return Path(path)
-
-
-def difference(a, b):
-    return np.abs(a.astype(float) - b).mean()
 
 
 def assert_reads(path, images, reading, within=0.0):
@@ -464,3 +460,18 @@ def test_dicom_levels_of_ycbcr_that_are_called_rgb_have_their_true_colours():
         assert np.array_equal(slide.read(0, 0, 0, 384, 256), A) and slide.reading == "colours"
         pixels = slide.read(1, 0, 0, 200, 128)
         assert difference(pixels[:, :192], reduced(A, 2)) < 6 and (pixels[:, 192:] == 255).all()
+
+
+@pytest.mark.parametrize("px", [64, 90, 200])
+@pytest.mark.parametrize("at", [None, (192, 7.5)], ids=["side by side", "touching"])
+def test_each_scene_is_tiled_as_it_would_be_alone(px, at):
+    tiles = GridTiles(
+        write_ome(series(A, at=(0, 0)), series(B, at=at)), 0.5, Tiling(px=px, mpp=0.5)
+    )
+    expected = [
+        image[y : y + px, x : x + px].tobytes()
+        for image in (A, B)
+        for y in range(0, image.shape[0] - px + 1, px)
+        for x in range(0, image.shape[1] - px + 1, px)
+    ]
+    assert [tiles.read(i, Decoding.DIRECT).tobytes() for i in range(tiles.count)] == expected

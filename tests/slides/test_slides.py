@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from made_up import damage, glass, tissue, write_svs
+from made_up import damage, difference, glass, tissue, write_svs
 from slidebench import Tiling
 from slidebench.errors import SlideError
 from slidebench.slides import blocks
@@ -22,10 +22,6 @@ from slidebench.slides.tiles import Decoding, GridTiles
 
 def tiles_of(path, scanned_at=0.5, **tiling):
     return GridTiles(Path(path), scanned_at, Tiling(**tiling))
-
-
-def difference(a, b):
-    return np.abs(a.astype(float) - b).mean()
 
 
 def by_openslide(path, tiles, index, level=0):

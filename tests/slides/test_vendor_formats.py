@@ -14,7 +14,7 @@ import tifffile
 from PIL import Image
 
 import slidebench
-from made_up import tissue, write_table
+from made_up import difference, tissue, write_table
 from slidebench import SlideError, Tiling
 from slidebench.slides.formats import open_slide
 from slidebench.slides.slide import on_white
@@ -33,10 +33,6 @@ def shrunk(image, by):
     height, width = (side // by for side in image.shape[:2])
     part = image[: height * by, : width * by]
     return cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA)
-
-
-def difference(a, b):
-    return cv2.absdiff(a, b).mean()
 
 
 @pytest.mark.parametrize("compression", ["jpegxr", "zstd", "none"])

@@ -8,6 +8,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 
+from made_up import normal
 from slidebench.stats import rank_tests
 from slidebench.stats.intervals import corrected_interval, least_margin, score_interval
 from slidebench.stats.paired import (
@@ -21,10 +22,6 @@ from slidebench.stats.paired import (
 from slidebench.targets.metrics import AUROC, BALANCED_ACCURACY, C_INDEX, MSE
 
 PAIR = pair_contrasts(2)
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape)
 
 
 def one_test_set(seed):

@@ -8,11 +8,14 @@ import numpy as np
 import tifffile
 import yaml
 
+import slidebench
+
 GLASS = 243
 PANELS = {"OLD": ["A1", "A2"], "MID": ["A1", "A2", "B1"], "NEW": ["A1", "A2", "B1", "C1", "C2"]}
 SPLIT = {"kind": "panel_shift", "pretrain": ["OLD", "MID"], "new": "NEW"}
 SPLIT |= {"val": 0.3, "test": 0.3, "k": [3, 40], "draws": 2}
 COLUMNS = {"slide": "slide", "patient": "patient", "sample": "sample"}
+FIXED = {"kind": "fixed", "column": "split"}
 
 
 def tissue(height, width, seed=0, strength=1.0):
@@ -147,3 +150,50 @@ def read_h5(path):
 
 def cosine(a, b):
     return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
+
+
+def outcome_cohort(patients=60, **keys):
+    random = np.random.default_rng(0)
+    features = random.normal(size=(patients, 8)).astype("float32")
+    features[:, 1] = np.arange(patients)
+    features[:, 0] += 1.5 * (np.arange(patients) % 2)
+    rows = [
+        {
+            "slide": f"s{i:03}",
+            "patient": f"p{i:03}",
+            "label": i % 2,
+            "value": round(float(2 * features[i, 2] + random.normal()), 2),
+            "months": round(float(random.exponential(10 * np.exp(-features[i, 3]))), 2),
+            "dead": int(i % 3 > 0),
+            "organ": ["lung", "colon", "skin"][i % 3],
+            "site": f"site{i // 2 % 5}",
+            "split": ["train", "train", "train", "val", "test"][i % 5],
+        }
+        for i in range(patients)
+    ]
+    np.savez("feats.npz", slide_id=[row["slide"] for row in rows], embedding=features)
+    write_table(rows)
+    write_task(**{"features": {"f": "feats.npz"}} | keys)
+    return rows
+
+
+def external_cohort(**keys):
+    rows = outcome_cohort(
+        80, table={"train": "dev.csv", "test": "test.csv", "far": "far.csv"}, **keys
+    )
+    rows[40]["patient"] = rows[0]["patient"]
+    for name, part in {"dev": rows[:40], "test": rows[40:60], "far": rows[60:]}.items():
+        write_table(part, f"{name}.csv")
+    return rows
+
+
+def run(encoders="mean:f", **options):
+    return slidebench.run(encoders, "task.yaml", **options)
+
+
+def difference(a, b):
+    return np.abs(a.astype(float) - b).mean()
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape)

@@ -5,13 +5,18 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 
 import slidebench
+from slidebench import UserError
 from slidebench.cohort.records import keep_scorable, read_cohort
 from slidebench.cohort.splits import make_design
 from slidebench.specs.yaml_file import read_yaml
 from slidebench.tasks.loading import parse_task
+
+SLIDES = [f"s{i:02}" for i in range(60)]
+DAYS = [40 + 37 * i for i in range(60)]
 
 
 def write_sheet(name="t.csv", **columns):
@@ -63,3 +68,17 @@ def add_line(message, key, which=0):
     """Does as a message says, and adds the line that it quotes to the task."""
     line = re.findall(f"`({key}: .*?)`", str(message))[which]
     Path("task.yaml").write_text(f"{Path('task.yaml').read_text()}{line}\n")
+
+
+def cycle(*values):
+    return [values[i % len(values)] for i in range(60)]
+
+
+def sheet(name="t.csv", **columns):
+    write_sheet(name, slide=SLIDES, **columns)
+
+
+def refusal(match=None):
+    with pytest.raises(UserError, match=match) as raised:
+        design()
+    return str(raised.value)

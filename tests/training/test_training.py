@@ -10,18 +10,14 @@ from safetensors.torch import load_file
 from torch import nn
 
 import slidebench
-from made_up import feature_cohort, write_table, write_task
+from devices import DEVICES
+from made_up import FIXED, feature_cohort, write_table, write_task
 from slidebench.features.bags import StoredBag
 from slidebench.training import loop
 from slidebench.training.cases import BagStore, Cases
 from slidebench.training.context import TrainContext
 from slidebench.training.loop import Trainer
 from slidebench.training.schedule import Schedule
-
-FIXED = {"kind": "fixed", "column": "split"}
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-)
 
 
 class Source:
@@ -153,7 +149,7 @@ def needle_cohort():
 QUICK = {"learning_rate": 3e-3, "epochs": 15, "min_batches": 8}
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("device", DEVICES)
 def test_attention_finds_what_a_mean_cannot(device):
     needle_cohort()
     scores = slidebench.run(["abmil:f", "mean:f"], "task.yaml", options=QUICK, device=device).scores
