@@ -256,7 +256,7 @@ def test_the_number_of_threads_changes_no_digit(monkeypatch):
         threads.add(threading.current_thread())
         return fit_logistic(*arguments)
 
-    monkeypatch.setattr(linear, "fit", watched)
+    monkeypatch.setattr(linear, "fit_logistic", watched)
     feature_cohort(width=200)
     found = {}
     for cores in (1, 3):

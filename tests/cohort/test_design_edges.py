@@ -9,6 +9,7 @@ import slidebench
 from made_up import external_cohort, outcome_cohort, run, write_table
 from sheets import design
 from slidebench.cohort.records import read_cohort
+from slidebench.cohort.splits import make_design
 from slidebench.evaluation.site_effects import site_designs
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
@@ -42,8 +43,10 @@ def test_external_positives_do_not_count_towards_the_least():
 
 def test_tables_that_are_all_external_are_explained():
     outcome_cohort(table={"hospital_a": "labels.csv"})
+    # Loading the task would refuse it sooner.
+    task = read_yaml(Path("task.yaml")).parse(TaskSpec, name="task")
     with pytest.raises(slidebench.UserError, match="only external cohorts"):
-        design()
+        make_design(task, read_cohort(task, Path), None, 0)
 
 
 def test_a_dash_is_no_status():

@@ -115,7 +115,7 @@ def test_touched_files_need_no_write_to_the_cache(two_patients, monkeypatch):
     first = slidebench.embed("mean:clam", "task.yaml").embeddings
     for file in Path("clam").rglob("*.h5"):
         file.touch()
-    monkeypatch.delattr("slidebench.cache.store.Shelf.put")
+    monkeypatch.delattr("slidebench.cache.store.Namespace.put")
     assert (slidebench.embed("mean:clam", "task.yaml").embeddings == first).all()
 
 
