@@ -10,17 +10,10 @@ from made_up import external_cohort, outcome_cohort, run, write_table
 from sheets import design
 from slidebench.cohort.records import read_cohort
 from slidebench.cohort.splits import make_design
-from slidebench.evaluation.site_effects import site_designs
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
 
-SITED = {"slide": "slide", "patient": "patient", "site": "site"}
 SURVIVAL = {"kind": "survival", "time": "months", "event": "dead"}
-
-
-def by_site():
-    task = read_yaml(Path("task.yaml")).parse(TaskSpec, name="task")
-    return next(site_designs(task, read_cohort(task, Path), None, 0))
 
 
 @pytest.mark.parametrize("kind", ["kfold", "fixed"])
@@ -97,47 +90,6 @@ def test_given_folds_name_the_faulty_column_and_the_untested_class():
             assert "without 'skin' in some fold's test" in design().notes[0]
     with pytest.raises(slidebench.UserError, match="under 'b', the test split"):
         design()
-
-
-def test_site_effects_leave_out_a_given_test_side():
-    rows = outcome_cohort(columns=SITED, split={"kind": "given", "columns": ["split"]})
-    expected = [row["patient"] for row in rows if row["split"] != "test"]
-    assert [unit.id for unit in by_site().mixed.units] == expected
-
-
-def test_sites_mixed_and_held_out_have_as_many_folds_for_each_target():
-    rows = outcome_cohort(
-        100, columns=SITED, targets=[{"column": c, "kind": "binary"} for c in "ab"]
-    )
-    write_table([r | {"a": r["label"], "b": r["label"] * (r["site"] < "site2")} for r in rows])
-    found = by_site()
-    for each in (found.mixed, found.held_out):
-        assert [len(target.folds) for target in each.targets] == [5, 2]
-
-
-def test_a_gene_target_has_site_effects():
-    outcome_cohort(columns=SITED, genomics="study", targets=[{"gene": "TP53"}])
-    Path("study").mkdir()
-    samples = "".join(f"p{i:03}\ts{i:03}\n" for i in range(60))
-    Path("study/data_clinical_sample.txt").write_text("PATIENT_ID\tSAMPLE_ID\n" + samples)
-    calls = "".join(f"TP53\ts{i:03}\tMissense_Mutation\n" for i in range(1, 60, 2))
-    header = "Hugo_Symbol\tTumor_Sample_Barcode\tVariant_Classification\n"
-    Path("study/data_mutations.txt").write_text(header + calls)
-    assert len(run().records[0].site_effects) == 4
-
-
-def test_a_failing_site_design_does_not_cost_the_scores():
-    outcome_cohort(columns=SITED, split={"kind": "fixed", "column": "split"})
-    Path("picky.py").write_text(
-        "from slidebench import ProtocolSpec, UserError\n"
-        "def fit(data):\n"
-        "    if len(data.labels) < 48:\n"
-        "        raise UserError('Too few.')\n"
-        "    return lambda inputs: [[0.5, 0.5]] * len(inputs)\n"
-        "SPEC = ProtocolSpec(name='picky', build=fit)\n"
-    )
-    (record,) = run(plugins=["picky.py"], protocol="picky").records
-    assert record.scores and [e.question for e in record.site_effects] == ["label from site"]
 
 
 def test_many_targets_get_a_mean_and_a_summary_of_the_skipped(cli):

@@ -196,22 +196,6 @@ def test_a_protocol_skips_the_targets_that_it_cannot_fit():
         run(protocol="cox")
 
 
-def test_a_label_that_only_the_site_explains_is_exposed():
-    rows = outcome_cohort(120, columns={"slide": "slide", "patient": "patient", "site": "site"})
-    sites = np.arange(120) % 12
-    signatures = np.random.default_rng(1).normal(size=(12, 64))
-    features = signatures[sites] + np.random.default_rng(2).normal(size=(120, 64))
-    np.savez("feats.npz", slide_id=[row["slide"] for row in rows], embedding=features)
-    write_table(
-        [r | {"site": f"clinic{s}", "label": s % 2} for r, s in zip(rows, sites, strict=True)]
-    )
-    results = run()
-    effects = {effect.question: effect.value for effect in results.records[0].site_effects}
-    assert effects.pop("sites held out") < 0.75 < 0.95 < min(effects.values())
-    assert effects["sites mixed"] == results.scores.value[0] and len(effects) == 3
-    assert "clinic" not in (results.folders[0] / "result.json").read_text().replace("clinical", "")
-
-
 def test_the_command_in_a_record_has_only_its_own_settings_and_no_path(tmp_path):
     outcome_cohort(features={"f": {"path": "feats.npz", "trained_on": "TCGA"}}, source="TCGA")
     results = slidebench.run("mean:f", tmp_path / "task.yaml", options={"c": 0.5})

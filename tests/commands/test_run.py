@@ -321,3 +321,15 @@ def test_files_of_rows_that_where_drops_are_not_reported(cli):
     write_table(rows[2:])
     outcome = cli("run --encoder mean:f --task task.yaml --dry-run")
     assert "2 in feats.npz have no row: slide-000a, slide-000b." in outcome.err
+
+
+def test_one_bad_slide_is_left_out_for_every_encoder_and_the_summary_says_so(tiny, cli):
+    rows = slide_cohort(features={"f": "feats.npz"})
+    embedding = np.random.default_rng(0).normal(size=(12, 8))
+    np.savez("feats.npz", slide_id=[row["slide"] for row in rows], embedding=embedding)
+    write_svs("slides/s03.svs", tissue(256, 512) // 8)
+    outcome = cli(f"run --encoder mean:f --encoder mean:{tiny} --task task.yaml")
+    assert outcome.code == 0 and "Left out 1 (not a brightfield scan): s03" in outcome.err
+    records = [json.loads(file.read_text()) for file in Path("results").rglob("result.json")]
+    assert [record["excluded"] for record in records] == [{"not a brightfield scan": 1}] * 2
+    assert {score["n"] for record in records for score in record["scores"]} == {11}

@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import cv2
 import h5py
 import numpy as np
 import openslide
@@ -14,8 +15,9 @@ from torchvision import transforms
 import slidebench
 from devices import DEVICES
 from made_up import damage, glass, read_h5, tissue, write_svs
+from odd_slides import write_scn
 from slidebench.extraction import engine
-from slidebench.slides.tiles import Decoding
+from slidebench.slides.tiles import Decoding, GridTiles
 from tile_plugins import features, plugin
 
 
@@ -220,3 +222,40 @@ def test_a_wrong_resolution_yields_only_to_an_override(tiny, caplog):
     write_svs("a.svs", tissue(512, 1024), 0.25)
     assert len(features(tiny, mpp=0.5)) == 2 and "--override-mpp" in caplog.text
     assert len(features(tiny, mpp=0.5, override_mpp=True)) == 8
+
+
+def test_one_scene_from_four_scanners_gives_close_features(tiny):
+    scene = tissue(540, 800)
+    scene[:, 256:512] = tissue(540, 256, strength=2)
+    scanners = {0.22: (1, 4, 16), 0.25: (1, 2, 4), 0.265: (1, 2, 4), 0.5: (1,)}
+    for number, (mpp, levels) in enumerate(scanners.items()):
+        scan = cv2.resize(scene, None, fx=0.5 / mpp, fy=0.5 / mpp, interpolation=cv2.INTER_CUBIC)
+        write_svs(f"slides/{number}.svs", scan, mpp, levels)
+    found = np.stack([read_h5(s.file)["features"] for s in slidebench.extract("slides", tiny, "o")])
+    assert found.shape == (4, 6, 16)
+    between_tiles = np.linalg.norm(found[0, 0] - found[0, 1])
+    assert np.linalg.norm(found - found[0], axis=2).max() < 0.02 * between_tiles
+
+
+def test_a_scan_at_an_offset_keeps_openslides_frame_and_its_surround_is_glass(tiny):
+    image = tissue(512, 640)
+    path = write_scn("a.scn", image, (1024, 256))
+    assert openslide.OpenSlide(path).properties["openslide.bounds-x"] == "1024"
+    (status,) = slidebench.extract(path, tiny, "out")
+    corners = [[x, y] for y in (256, 512) for x in (1024, 1280, 1536)]
+    assert read_h5(status.file)["coords"].tolist() == corners
+    last = GridTiles(path, 0.5, slidebench.Tiling()).read(5, Decoding.DIRECT)
+    assert np.abs(last[:, :128] - image[256:, 512:].astype(float)).mean() < 3
+    assert (last[:, 128:] == 255).all()
+
+
+def test_features_that_are_not_finite_in_any_type_are_never_stored():
+    write_svs("a.svs", tissue(256, 256))
+    Path("endless.py").write_text(
+        "import torch, slidebench\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x): return x.mean((2, 3)) / 0\n"
+        "SPEC = slidebench.TileEncoderSpec(name='endless', build=Model, input_px=8)\n"
+    )
+    (status,) = slidebench.extract("a.svs", "endless.py", "out")
+    assert "not finite" in status.reason and not list(Path().rglob("*.h5"))

@@ -216,3 +216,20 @@ def test_no_real_bag_is_implausible(shared):
     for bags in cohorts:
         values = {i: summarise(np.atleast_2d(bag)) for i, bag in enumerate(bags)}
         assert implausible(values, bags[0].shape[-1]) == {}
+
+
+def test_coordinates_in_another_unit_than_the_tile_size_are_not_trusted():
+    cells = np.mgrid[:5, :4].reshape(2, -1).T
+    for step, size in {1: None, 102: 512, 512: 512}.items():
+        with h5py.File("a.h5", "w") as file:
+            file["features"], file["coords"] = np.ones((20, 4)), cells * step
+            file["coords"].attrs["patch_size_level0"] = 512
+        assert read_bag(Path("a.h5")).tile_size == size
+
+
+def test_slides_that_all_embed_alike_get_a_warning(cli):
+    rows = feature_cohort(4)
+    line = "embed --encoder mean:f --task task.yaml --out e.h5"
+    assert "alike" not in cli(line).err
+    np.savez("feats.npz", slide_id=[row["slide"] for row in rows], embedding=np.ones((8, 3)))
+    assert "embeds all units alike" in cli(line).err

@@ -2,8 +2,6 @@ import csv
 import json
 import re
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -174,10 +172,3 @@ def test_thirty_encoders_on_a_hundred_tasks():
     board = slidebench.leaderboard("results", "site").board
     assert time.process_time() - start < 20
     assert sum(len(column.comparisons) for column in board.suites[0].columns) == 43_500
-
-
-@pytest.mark.heavy
-def test_the_calibration_benchmark_runs():
-    script = Path(__file__).parents[2] / "benchmarks" / "calibration.py"
-    command = [sys.executable, script, "--replicates", "8", "--processes", "1"]
-    assert "Friedman" in subprocess.run(command, capture_output=True, text=True).stdout

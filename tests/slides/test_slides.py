@@ -7,8 +7,9 @@ import numpy as np
 import openslide
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageCms
 
+import slidebench
 from made_up import damage, difference, glass, tissue, write_svs
 from slidebench import Tiling
 from slidebench.errors import SlideError
@@ -318,3 +319,47 @@ def test_folders_of_images_are_tiles_unless_the_table_names_the_images():
     }
     by_image = discover(Path("root"), lambda name: name in ("2", "10"))
     assert {slide.name for slide in by_image} == {"2", "10", "b", "c", "m"}
+
+
+@pytest.mark.parametrize(("levels", "side"), [((1, 2, 4), 64), ((1, 4, 16), 128)])
+def test_each_pyramid_serves_its_own_nearest_level(levels, side):
+    path = write_svs("a.svs", tissue(512, 512), 0.2527, levels)
+    tiles = GridTiles(path, 0.2527, slidebench.Tiling(px=64, mpp=0.5))
+    assert len(tiles.read(0, Decoding.REFERENCE)) == pytest.approx(side, abs=1)
+
+
+PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB")).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.svs", {"compression": 33005}),
+        ("a.svs", {"iccprofile": PROFILE}),
+        ("a.tif", {"compression": "jpeg"}),
+        ("a.tif", {"compression": "jpeg", "compressionargs": {"outcolorspace": "rgb"}}),
+        ("a.tif", {"compression": "zlib", "iccprofile": PROFILE}),
+    ],
+    ids=["JPEG 2000", "ICC", "YCbCr TIFF", "RGB JPEG TIFF", "ICC TIFF"],
+)
+def test_colours_are_openslides_and_as_stored_on_every_path(name, options):
+    image = tissue(512, 512)
+    if name == "a.svs":
+        write_svs(name, image, 0.25, levels=(1,), tile=256, **options)
+    else:
+        tifffile.imwrite(name, image, tile=(256, 256), **options)
+    expected = np.asarray(openslide.OpenSlide(name).read_region((0, 0), 0, (512, 512)))[..., :3]
+    assert np.abs(expected - image.astype(float)).mean() < 3
+    tiles = GridTiles(Path(name), 0.25, slidebench.Tiling())
+    assert (tiles.read(0, Decoding.REFERENCE) == expected).all()
+    assert (tiles.read(0, Decoding.DIRECT) == expected).all()
+    scaled = tiles.read(0, Decoding.SCALED)
+    assert scaled.mean((0, 1)) == pytest.approx(expected.mean((0, 1)), abs=0.5)
+
+
+def test_a_ring_of_ink_is_left_out_and_the_tumour_in_it_is_kept():
+    image = glass(1280, 1280)
+    cv2.circle(image, (640, 640), 500, (40, 110, 90), 200)
+    image[512:768, 512:768] = tissue(256, 256)
+    tiles = GridTiles(write_svs("a.svs", image), 0.5, slidebench.Tiling())
+    assert tiles.coords.tolist() == [[512, 512]]
