@@ -68,7 +68,7 @@ def time_case(name, scale):
         line = job.line.format(out="cli").split()
         for _ in range(1 + job.is_warm):
             cli = measure("-m", "slidebench", *line, cwd=folder, SLIDEBENCH_CACHE="cli-cache")
-            plain = measure("-m", "plain", job.baseline, cwd=folder, PYTHONPATH=HERE)
+            plain = measure("-m", "plain", job.baseline, cwd=folder)
             if job.function:
                 api, bare = in_new_process(call, job, folder, "api"), plain.output.split()[-1]
             else:
@@ -83,7 +83,9 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the paths' names")
     parser.add_argument("--scale", choices=SCALES, help="default: both")
     options = parser.parse_args()
-    os.environ["PYTHONPATH"] = HERE  # Where the fork server finds cases.py.
+    # So that the fork server finds cases.py, and the plain scripts their package.
+    paths = [HERE, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in paths if path)
     known = in_new_process(case_names)
     if not (names := [name for name in known if any(part in name for part in options.only)]):
         parser.error(f"--only matches none of: {', '.join(known)}")

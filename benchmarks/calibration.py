@@ -3,7 +3,7 @@
     python benchmarks/calibration.py [--replicates 500] [--processes 2] [--seed 0] [STUDY ...]
 
 Each replicate draws a new cohort and goes through the real splits, protocols, scoring and tests.
-The truth is the mean over all replicates, so the luck of the training set counts as error. A rate
+The truth is the mean over all replicates, so the training set's variance counts as error. A rate
 that misses its bar exits 1. calibration_clinical.py does the same for the clinical analyses.
 """
 
@@ -107,9 +107,9 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
         simulation = Simulation(study, [seed, zlib.crc32(name.encode()), number])
         chosen = BUILT_IN.get(simulation.task.metric)
         scorer = Scorer(simulation.task, simulation.design, chosen, is_published=False)
-        # Of a design with an external cohort, the last answer is that cohort's.
-        answers = [own[-study.targets :] for own in simulation.answers()]
-        scored = [scorer.score(own) for own in answers]
+        # Of a design with an external cohort, the last predictions are that cohort's.
+        by_encoder = [own[-study.targets :] for own in simulation.predict()]
+        scored = [scorer.score(own) for own in by_encoder]
     by_score = grouped((s for own in scored for s in own.scores), lambda s: (s.target, s.metric))
     found, ranked = [], []
     for (target, metric), scores in by_score.items():
@@ -127,7 +127,7 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
     if study.kind == "biomarkers":
         found += single_biomarkers(name, simulation, scored)
     if study.kind == "skewed":
-        found = [*without_the_labels_luck(found, answers[0][0])]
+        found = [*without_label_variance(found, by_encoder[0][0])]
     return found, ranked[0]
 
 
@@ -141,29 +141,33 @@ def single_biomarkers(name: str, simulation: Simulation, scored: list[Scores]) -
             yield row, counted[place], of_differences(evidence.estimate(CONTRASTS))
 
 
-def without_the_labels_luck(found: list, answer) -> Iterator:
+def without_label_variance(found: list, predictions) -> Iterator:
     """A mean of skewed errors is itself too often too low to serve as the truth. The labels' true
     mean square is known, so the truth is corrected by how far the tested ones fall short of it."""
-    shortfall = np.exp(2 * SKEW**2) - np.mean(answer.target.labels[answer.tested] ** 2)
+    shortfall = np.exp(2 * SKEW**2) - np.mean(predictions.target.labels[predictions.tested] ** 2)
     for row, quantity, table in found:
         if row[1] == "mse":
             table[0, 2:] += shortfall
         yield row, quantity, table
 
 
-def across_tasks(title: str, lots: list[list], replicates: int) -> Iterator:
+def across_tasks(title: str, studies: list[list], replicates: int) -> Iterator:
     """Each suite is a random choice of the replicates above, which share no patient."""
     random = np.random.default_rng(0)
     for _ in range(replicates):
-        picks = [random.choice(len(lot), TASKS // len(lots), replace=False) for lot in lots]
+        picks = [
+            random.choice(len(study), TASKS // len(studies), replace=False) for study in studies
+        ]
         chosen = [
-            lot[i] for own in zip(*picks, strict=True) for lot, i in zip(lots, own, strict=True)
+            study[i]
+            for own in zip(*picks, strict=True)
+            for study, i in zip(studies, own, strict=True)
         ]
         for count in (2, TASKS):
-            terms = [Term(each, 1 / count, str(i), i) for i, each in enumerate(chosen[:count])]
+            terms = [Term(task, 1 / count, str(i), i) for i, task in enumerate(chosen[:count])]
             found = outcome(pooled_estimate(terms, CONTRASTS))
             yield (f"{count} {title}", "auroc", ""), "", found
-        scores = np.transpose([each.values for each in chosen])
+        scores = np.transpose([task.values for task in chosen])
         table = np.array([*hodges_lehmann(CONTRASTS @ scores), wilcoxon_p(CONTRASTS @ scores)])
         table[1:3, 2:] = np.nan
         yield (f"{TASKS} {title}", "auroc", "Wilcoxon"), "", table

@@ -125,7 +125,7 @@ def design_of(columns: dict, count: int, is_fixed: bool, target: dict, seed: int
 
 
 def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:
-    """Yields each design's name, analysis and answer, and the models that made its scores."""
+    """Yields each design's name, analysis and predictions, and the models that made the scores."""
     embedding = columns["embedding"]
     for is_fixed in (False, True):
         task, design = design_of(columns, len(embedding) // 2, is_fixed, target, seed)
@@ -146,15 +146,15 @@ def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:
                     FoldPredictions(tested, models[-1](embedding[tested]), len(fold.train_val))
                 )
             first, *external = answers_of(replace(target_data, half_samples=[]), fits)
-            answers = {"fixed": first}
+            by_design = {"fixed": first}
             if not is_fixed:
                 once = Predictions(
                     replace(target_data, folds=target_data.folds[:FOLDS]), first.fits[:FOLDS]
                 )
-                answers = {"k-fold": once, "k-fold, repeated": first, "external": external[0]}
-            found = analyse(task.clinical, design, list(answers.values()))
-            for (name, answer), analysis in zip(answers.items(), found, strict=True):
-                yield name, analysis, answer, models
+                by_design = {"k-fold": once, "k-fold, repeated": first, "external": external[0]}
+            found = analyse(task.clinical, design, list(by_design.values()))
+            for (name, predictions), analysis in zip(by_design.items(), found, strict=True):
+                yield name, analysis, predictions, models
 
 
 def pooled(fits: list[FoldPredictions]) -> np.ndarray:
@@ -170,20 +170,23 @@ def outcomes_of(columns: dict, kind: str) -> np.ndarray:
 
 
 def truths_of(
-    answer: Predictions, models: list, columns: dict, population: dict
+    predictions: Predictions, models: list, columns: dict, population: dict
 ) -> dict[str, float]:
     """Returns what these very models give on a large population. Each of its patients is scored
     by the same folds as one of the tested patients."""
-    kind, trains = answer.target.kind.name, [fold.train_val for fold in answer.target.folds]
-    twins = np.resize(answer.tested, len(population["age"]))
-    if len(answer.fits) == 1:
+    kind, trains = (
+        predictions.target.kind.name,
+        [fold.train_val for fold in predictions.target.folds],
+    )
+    twins = np.resize(predictions.tested, len(population["age"]))
+    if len(predictions.fits) == 1:
         mean = np.mean([model(population["embedding"]) for model in models], axis=0)
         fits, trains = (
             [FoldPredictions(np.arange(len(twins)), mean, 0)],
             [np.unique(np.concatenate(trains))],
         )
     else:
-        parts = [np.flatnonzero(np.isin(twins, fit.units)) for fit in answer.fits]
+        parts = [np.flatnonzero(np.isin(twins, fit.units)) for fit in predictions.fits]
         pairs = zip(parts, models, strict=False)
         fits = [
             FoldPredictions(rows, model(population["embedding"][rows]), 0) for rows, model in pairs
@@ -235,9 +238,9 @@ def replicate(name: str, size: int, index: int, real=None) -> Iterator[tuple[str
     nulls = {"crp", "smoker"}
     if not signal:
         nulls |= {"adjusted score"} if scenario.known else {"adjusted score", "median split", "age"}
-    for design, analysis, answer, models in analysed(columns, target, index):
+    for design, analysis, predictions, models in analysed(columns, target, index):
         try:
-            truths = truths_of(answer, models, columns, population) if population else {}
+            truths = truths_of(predictions, models, columns, population) if population else {}
         except NotEstimable:
             continue  # The score is constant, and the analyses say so.
         for figure, estimate, p, probability in figures_of(analysis):
@@ -250,8 +253,8 @@ def replicate(name: str, size: int, index: int, real=None) -> Iterator[tuple[str
             elif p is not None and name == "weak":
                 yield design, figure, "power", p < 0.05
         if name in ("noise", "weak"):
-            times, events = outcomes_of(columns, "survival")[answer.tested].T
-            p = log_rank(times, events, above_median(pooled(answer.fits))) or 1
+            times, events = outcomes_of(columns, "survival")[predictions.tested].T
+            p = log_rank(times, events, above_median(pooled(predictions.fits))) or 1
             for rate in ["power"] if signal else ["p < 0.05", "p < 0.005"]:
                 yield design, USUAL, rate, p < (0.005 if rate == "p < 0.005" else 0.05)
 

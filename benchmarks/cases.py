@@ -73,8 +73,8 @@ def _bags(scale, split=None):
     for name in names:
         with h5py.File(f"bags/{name}.h5", "w") as file:
             file["features"] = features + random.standard_normal(BAG_WIDTH, "float32")
-    sides = ["train", "train", "train", "val", "test"]
-    rows = [(name, i % 2, sides[i % 5]) for i, name in enumerate(names)]
+    partitions = ["train", "train", "train", "val", "test"]
+    rows = [(name, i % 2, partitions[i % 5]) for i, name in enumerate(names)]
     write_csv(Path("labels.csv"), ["slide", "label", "split"], rows)
     task = {
         "table": "labels.csv",

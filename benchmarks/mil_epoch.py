@@ -47,8 +47,8 @@ def our_epoch(files, labels, tiles, width, device, budget):
     rows, data = np.arange(len(files)), TrainingData(np.empty(0), labels, 2, [], 0, kind="classes")
     model = Classifier(construct(ABMIL, ([width],), 0), 512, cases, data, rows)
     options = next(spec.options for spec in PROTOCOLS if spec.trains_encoder)
-    schedule, setting = Schedule(**options | {"epochs": 1}), TrainContext(device, dtype, 0)
-    trainer = Trainer(model, cases, rows, schedule, setting, is_additive=True)
+    schedule, context = Schedule(**options | {"epochs": 1}), TrainContext(device, dtype, 0)
+    trainer = Trainer(model, cases, rows, schedule, context, is_additive=True)
     return lambda: trainer.train("epoch")
 
 

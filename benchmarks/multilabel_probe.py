@@ -27,7 +27,7 @@ from tabulate import tabulate
 from threadpoolctl import threadpool_limits
 
 from slidebench import TrainingData
-from slidebench_plugins.protocols.linear import fit
+from slidebench_plugins.protocols.linear import fit_logistic
 
 T = TypeVar("T")
 Embeddings, Labels = NDArray[np.float32], NDArray[np.int8]
@@ -92,7 +92,7 @@ def main() -> None:
     results = {}
     with threadpool_limits(arguments.threads):
         for name, (data, strength) in runs.items():
-            seconds, predict = timed(clock, partial(fit, data, strength, True))
+            seconds, predict = timed(clock, partial(fit_logistic, data, strength, True))
             results[name] = seconds, predict(test)[:, sample]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     gigabytes = peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)

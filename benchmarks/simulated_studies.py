@@ -34,7 +34,7 @@ class Study:
     patients: int = 200
     """For training, or for cross-validation."""
     tested: int = 0
-    """On the test side. With `split` left as cross-validation, they are an external cohort."""
+    """In the test partition. With `split` left as cross-validation, they are an external cohort."""
     split: dict = field(default_factory=dict)
     signal: float = 1.2
     """Between two classes in A's embedding, in standard deviations. With 0, C is no better."""
@@ -67,7 +67,7 @@ class Simulation:
         if study.npv:
             spec["clinical"] = {"npv": study.npv}
         self.task = TaskSpec.model_validate(spec)
-        self.design = Design([self._unit(*each) for each in enumerate(self.owners)])
+        self.design = Design([self._unit(i, owner) for i, owner in enumerate(self.owners)])
         # Targets correlate at 0.8 on the latent scale.
         common, signals = 2 * self._normal(self.count), []
         for target in range(study.targets):
@@ -77,10 +77,10 @@ class Simulation:
             signals.append(signal)
         self.embeddings = self._embeddings(np.mean(signals, axis=0)[self.owners])
 
-    def answers(self) -> list[list[Predictions]]:
+    def predict(self) -> list[list[Predictions]]:
         """For A, B and C."""
         return [
-            [answer for each in self.design.targets for answer in self._answers(each, own)]
+            [found for target in self.design.targets for found in self._predict(target, own)]
             for own in self.embeddings
         ]
 
@@ -110,9 +110,9 @@ class Simulation:
         kind = self.study.kind
         if kind in ("binary", "multiclass"):
             cuts = [1 - self.study.prevalence] if kind == "binary" else np.cumsum(CLASS_SHARES)[:-1]
-            sides = np.split(latent, [self.study.patients])
+            partitions = np.split(latent, [self.study.patients])
             labels = np.concatenate(
-                [np.searchsorted(np.quantile(s, cuts), s) for s in sides if len(s)]
+                [np.searchsorted(np.quantile(s, cuts), s) for s in partitions if len(s)]
             )
             return labels, np.eye(len(cuts) + 1)[labels][:, 1:] - 0.5
         if kind == "biomarkers":
@@ -143,8 +143,8 @@ class Simulation:
             kind = "regression" if kind == "skewed" else kind
             return TargetData(name, KINDS[kind], outputs, labels, folds, cohorts=cohorts)
         folds = [replace(fold, inner_folds=fold.inner_folds[:1], refit=False) for fold in folds]
-        sides = [rows for fold in folds for rows in (fold.validation, fold.test)]
-        counts = np.all([labels[rows].any(axis=0) for rows in sides], axis=0)
+        partitions = [rows for fold in folds for rows in (fold.validation, fold.test)]
+        counts = np.all([labels[rows].any(axis=0) for rows in partitions], axis=0)
         outputs = tuple(map(str, range(labels.shape[1])))
         return TargetData(
             name, KINDS[kind], outputs, labels, folds, {"all": np.flatnonzero(counts)}
@@ -174,7 +174,7 @@ class Simulation:
         found[..., : signal.shape[2]] += strengths[..., None] * signal
         return found.astype(np.float32)
 
-    def _answers(self, target: TargetData, embeddings: np.ndarray) -> list[Predictions]:
+    def _predict(self, target: TargetData, embeddings: np.ndarray) -> list[Predictions]:
         seed = int(self.random.integers(2**30))
         fits = [
             as_fit(target, fold, self._predict(target, fold, embeddings, seed))

@@ -39,13 +39,13 @@ def cases_of(embeddings: np.ndarray) -> Cases:
 
 def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:
     torch.set_num_threads(1)
-    setting = TrainContext(torch.device("cpu"), torch.float32, data.seed)
+    context = TrainContext(torch.device("cpu"), torch.float32, data.seed)
 
     def start() -> nn.Module:
-        with setting.seeded(1):
+        with context.seeded(1):
             return Network(nn.Linear(data.embeddings.shape[1], HIDDEN), nn.ReLU())
 
-    finetuning = Finetuning(cases_of(data.embeddings), start, setting)
+    finetuning = Finetuning(cases_of(data.embeddings), start, context)
     return finetune.finetune_encoder(replace(data, finetuning=finetuning), **SCHEDULE)(
         cases_of(tested)
     )

@@ -13,8 +13,10 @@ from slidebench_plugins.slide_encoders import ABMIL
 
 
 def main():
-    names, labels, sides = np.loadtxt("labels.csv", str, delimiter=",", skiprows=1, unpack=True)
-    files, is_training = np.array([Path("bags", f"{n}.h5") for n in names]), sides == "train"
+    names, labels, partitions = np.loadtxt(
+        "labels.csv", str, delimiter=",", skiprows=1, unpack=True
+    )
+    files, is_training = np.array([Path("bags", f"{n}.h5") for n in names]), partitions == "train"
     width = read_bag(files[0]).shape[1]
     usual_epoch(files[is_training], labels[is_training].astype(int), width, "cpu")
     # The epoch keeps its model to itself. Another of the same shape takes as long.

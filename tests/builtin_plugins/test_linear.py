@@ -222,7 +222,7 @@ def test_a_biomarker_that_an_inner_fold_cannot_fit_is_fitted_at_the_others_stren
         test
     )
     fits = (one_fit_a_label(train, labels, test, c / 120, True) for c in linear.BIOMARKER_PATH)
-    assert any(np.abs(tuned - each).max() < 1e-3 for each in fits)
+    assert any(np.abs(tuned - fit).max() < 1e-3 for fit in fits)
 
 
 def test_validation_without_a_positive_leaves_the_default_strength():

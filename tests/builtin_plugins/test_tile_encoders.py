@@ -166,7 +166,7 @@ def test_head_count_and_layer_norm_epsilon(name, heads):
         assert model.blocks[0].attn.num_heads == heads
     else:
         assert model.config.num_attention_heads == heads
-    assert {each.eps for each in model.modules() if isinstance(each, nn.LayerNorm)} == {1e-6}
+    assert {layer.eps for layer in model.modules() if isinstance(layer, nn.LayerNorm)} == {1e-6}
 
 
 @pytest.mark.parametrize(("name", "first_patch"), [("virchow", 1), ("virchow2", 5)])

@@ -62,10 +62,13 @@ def sizes(target):
     return [len(fold.train_val) - fold.given_validation, fold.given_validation, len(fold.test)]
 
 
-def less_overlap(*sides):
-    """Each side's rows, given as their patients, less those who are also on a later side."""
-    later = [set().union(*sides[i + 1 :]) for i in range(len(sides))]
-    return [sum(p not in taken for p in side) for side, taken in zip(sides, later, strict=True)]
+def less_overlap(*partitions):
+    """Counts each partition's rows, given as patients, less those who are also in a later one."""
+    later = [set().union(*partitions[i + 1 :]) for i in range(len(partitions))]
+    return [
+        sum(p not in taken for p in partition)
+        for partition, taken in zip(partitions, later, strict=True)
+    ]
 
 
 def test_every_task_is_valid_and_fits_a_screen(registry):
@@ -100,9 +103,9 @@ def test_bracs_runs_by_slide_and_reports_its_overlap(shared, cli):
 def test_bracs_split(shared, design_of):
     rows = rows_of(shared / "labels/bracs/BRACS.csv")
     sets = ("Training", "Validation", "Testing")
-    sides = [[row["Patient Id"] for row in rows if row["Set"] == name] for name in sets]
+    partitions = [[row["Patient Id"] for row in rows if row["Set"] == name] for name in sets]
     (target,) = design_of("bracs", shared / "labels")[0].targets
-    assert sizes(target) == less_overlap(*sides)
+    assert sizes(target) == less_overlap(*partitions)
     assert len(target.outputs) == 7
 
 

@@ -64,14 +64,14 @@ def test_ctrl_c_does_not_wait_for_a_long_read():
     assert isinstance(endless.exception(), CancelledError)
 
 
-def test_a_damaged_label_hides_no_shelf(cli):
+def test_a_damaged_label_hides_no_namespace(cli):
     namespace = Cache().namespace("features", "key", "name")
     namespace.put("entry", {"values": [1]}, {})
     (namespace.folder / "label.json").write_text("")
     assert "(unnamed)" in cli("cache info").out
 
 
-def test_facts_are_read_while_the_entry_is_open_and_not_from_a_damaged_one():
+def test_metadata_is_read_while_the_entry_is_open_and_not_from_a_damaged_one():
     namespace = Cache().namespace("features", "key", "label")
     namespace.put("a", {"x": [1]}, {"name": "é"})
     with open_hdf5(namespace.path("a")):

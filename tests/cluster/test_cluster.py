@@ -129,9 +129,11 @@ def test_our_cluster_lets_no_stranger_in_and_passes_errors_on():
         assert [batch for batch, _ in done.replies] == [[3], [2], [1]]
         (worker,) = workers()
         assert {reply.outcome for _, reply in done.replies} == {worker.pid}
-        sockets = [each for p in (psutil.Process(), worker) for each in p.net_connections()]
-        listening = [each.laddr for each in sockets if each.status == "LISTEN"]
-        assert [each.ip for each in listening] == ["127.0.0.1"] * 2  # So, no HTTP.
+        sockets = [
+            connection for p in (psutil.Process(), worker) for connection in p.net_connections()
+        ]
+        listening = [connection.laddr for connection in sockets if connection.status == "LISTEN"]
+        assert [connection.ip for connection in listening] == ["127.0.0.1"] * 2  # So, no HTTP.
         anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
         for address in listening:
@@ -283,9 +285,9 @@ def test_time_limits_are_read_as_slurm_does(text, seconds):
 
 def test_only_time_lost_with_nothing_saved_counts_against_a_job():
     def is_given_up(*cuts):
-        saved, launcher = (each for _, each in cuts), SimpleNamespace(time_limit_s=100)
-        fleet = WorkerPool(launcher, "", Path(), [], deque(("job", seconds) for seconds, _ in cuts))
-        return bool(list(fleet.outlasting(lambda _: next(saved))))
+        saved, launcher = (saved_work for _, saved_work in cuts), SimpleNamespace(time_limit_s=100)
+        pool = WorkerPool(launcher, "", Path(), [], deque(("job", seconds) for seconds, _ in cuts))
+        return bool(list(pool.outlasting(lambda _: next(saved))))
 
     assert is_given_up(*[(99, 0)] * 3) and not is_given_up(*[(99, 0)] * 2)
     assert not is_given_up(*[(5, 0)] * 20)

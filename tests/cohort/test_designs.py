@@ -99,7 +99,7 @@ def test_by_fits_within_each_group_and_skips_rare_ones():
         ]
     )
     found = design()
-    assert [q.group for q in found.targets] == ["colon", "lung"]
+    assert [target.group for target in found.targets] == ["colon", "lung"]
     assert "5 positive(s)" in str(found.skipped["label in skin"])
     for target in found.targets:
         used = np.concatenate([np.r_[fold.train_val, fold.test] for fold in target.folds])

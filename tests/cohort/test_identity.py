@@ -1,4 +1,4 @@
-"""No patient is on both sides. Each simulated sheet has 30 patients with two slides each."""
+"""No patient is in two partitions. Each simulated sheet has 30 patients with two slides each."""
 
 import re
 import shutil

@@ -43,7 +43,9 @@ def labels(found):
 def test_recode_in_any_letter_case_and_with_missing_values():
     found = cohort(recode="{Y: {wt: 0, FAIL: , '*': 1}}")
     assert labels(found) == {"p1": "1", "p2": "0"}
-    assert [(each.slide, each.reason) for each in found.excluded] == [("control", "no label")]
+    assert [(exclusion.slide, exclusion.reason) for exclusion in found.excluded] == [
+        ("control", "no label")
+    ]
 
 
 def test_a_pattern_need_not_fit_the_rows_that_where_drops():
@@ -62,7 +64,7 @@ def test_a_patient_of_an_external_cohort_is_not_trained_on():
     assert {r.slide: (r.partition, r.cohort) for r in found.records if r.patient == "p2"} == {
         "P2-b": (Partition.TEST, "Oslo")
     }
-    assert [each.slide for each in found.excluded] == ["P2-a.svs", "control"]
+    assert [exclusion.slide for exclusion in found.excluded] == ["P2-a.svs", "control"]
 
 
 def test_one_join_gives_the_id_for_the_next():

@@ -23,7 +23,7 @@ def test_groups_stay_whole_in_any_row_order(rows, folds, seed, random):
 def test_single_patients_spread_evenly(counts, folds):
     labels = np.repeat(np.arange(len(counts)), counts)
     fold_of = stratified_folds(labels, [str(i) for i in range(len(labels))], folds, 0)
-    for chosen in [*(labels == each for each in range(len(counts))), slice(None)]:
+    for chosen in [*(labels == label for label in range(len(counts))), slice(None)]:
         assert np.ptp(np.bincount(fold_of[chosen], minlength=folds)) <= 1
 
 

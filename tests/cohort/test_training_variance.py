@@ -1,4 +1,4 @@
-"""Intervals and tests count the luck of the training patients. All data is simulated."""
+"""Intervals and tests count the variance from the training patients. All data is simulated."""
 
 import importlib
 from dataclasses import replace
@@ -98,7 +98,7 @@ def test_equal_encoders_on_a_fixed_split_are_seldom_told_apart(studies):
         scores = [scorer.score(own).scores[0] for own in simulation.answers()[:2]]
         evidence = evidence_of(scores)
         given_the_models = replace(evidence, half_samples=None)
-        called.append([each.estimate(PAIR).p[0] < 0.05 for each in (evidence, given_the_models)])
+        called.append([kind.estimate(PAIR).p[0] < 0.05 for kind in (evidence, given_the_models)])
     now, before = np.mean(called, axis=0)
     assert now <= 0.05 and before > 0.12
 
@@ -144,7 +144,7 @@ def test_a_protocol_that_cannot_fit_a_half_keeps_its_score_and_says_so():
 
 
 @pytest.mark.parametrize("k", [1, 2, 3])
-def test_a_single_draw_of_very_few_shots_still_shows_its_luck(studies, k):
+def test_a_single_draw_of_very_few_shots_still_shows_its_variance(studies, k):
     split = {"kind": "few_shot", "column": "side", "k": [k], "draws": 1}
     (target,) = studies.Simulation(studies.Study("binary", 60, 20, split), [2]).design.targets
     assert len({half.train_val.tobytes() for half in target.half_samples}) > 2

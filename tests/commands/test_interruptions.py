@@ -117,11 +117,11 @@ def moments(tiny):
     assert ended(start("clean")) == 0, said("clean")
     writes = json.loads(Path("clean.writes").read_text())
 
-    def draw(each):
+    def draw(per_phase):
         chosen = []
         for mark in PHASES.values():
             numbers = [n for n, path in enumerate(writes) if mark in path]
-            chosen += random.Random(0).sample([n for n in numbers if n > 3], each)
+            chosen += random.Random(0).sample([n for n in numbers if n > 3], per_phase)
         return chosen
 
     return draw
@@ -138,9 +138,9 @@ def killing(at):
     return on_write
 
 
-@pytest.mark.parametrize("each", [1, pytest.param(10, marks=heavy)])
-def test_a_killed_run_resumes_to_the_clean_predictions(moments, each):
-    for at in moments(each):
+@pytest.mark.parametrize("per_phase", [1, pytest.param(10, marks=heavy)])
+def test_a_killed_run_resumes_to_the_clean_predictions(moments, per_phase):
+    for at in moments(per_phase):
         assert ended(start(f"at{at}", killing(at))) == -signal.SIGKILL
         wait_for(lambda: not live_readers(), 5)
         assert_resumes(f"at{at}")
@@ -156,12 +156,12 @@ def test_training_that_is_killed_resumes_at_its_snapshot(moments):
     assert "Resuming after epoch" in said("resumed")
 
 
-@pytest.mark.parametrize(("each", "skip"), [(1, 2), pytest.param(5, 0, marks=heavy)])
-def test_a_full_disk_is_named_and_costs_nothing(moments, each, skip):
+@pytest.mark.parametrize(("per_phase", "skip"), [(1, 2), pytest.param(5, 0, marks=heavy)])
+def test_a_full_disk_is_named_and_costs_nothing(moments, per_phase, skip):
     def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    for at in moments(each)[skip:]:
+    for at in moments(per_phase)[skip:]:
 
         def fill(number, _, at=at):
             if number == at:

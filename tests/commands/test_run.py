@@ -103,7 +103,7 @@ def test_the_fixed_interval_resamples_patients():
     assert len(score.replicates) == 1000
 
 
-def test_a_patient_on_two_sides_stays_nearest_to_test():
+def test_a_patient_in_two_partitions_stays_nearest_to_test():
     rows = feature_cohort(split=FIXED)
     rows[1]["split"] = "Testing"
     write_table(rows)

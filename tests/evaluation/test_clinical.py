@@ -168,7 +168,9 @@ def test_cross_validated_noise_is_seldom_significant(width, folds, repeats):
             SURVIVAL, scores, [Covariate("age", random.random(100))], follow_up, 1
         ).terms
         marker = with_marker(SURVIVAL, "m", scores, random.random(100), np.ones(100), follow_up, 1)
-        missed = [not each.ci_low <= 1 <= each.ci_high for each in (split.hazard_ratio, term.ratio)]
+        missed = [
+            not ratio.ci_low <= 1 <= ratio.ci_high for ratio in (split.hazard_ratio, term.ratio)
+        ]
         missed += [not marker.score_alone.ci_low <= 0.5 <= marker.score_alone.ci_high]
         calibrated.append([split.log_rank_p < 0.05, term.p < 0.05, *missed])
         usual.append(median_split(scores, follow_up, 0).log_rank_p < 0.05)

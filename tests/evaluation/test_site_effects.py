@@ -18,7 +18,7 @@ def by_site():
     return next(site_designs(task, read_cohort(task, Path), None, 0))
 
 
-def test_site_effects_leave_out_a_given_test_side():
+def test_site_effects_leave_out_a_given_test_partition():
     rows = outcome_cohort(columns=SITED, split={"kind": "given", "columns": ["split"]})
     expected = [row["patient"] for row in rows if row["split"] != "test"]
     assert [unit.id for unit in by_site().mixed.units] == expected
@@ -30,8 +30,8 @@ def test_sites_mixed_and_held_out_have_as_many_folds_for_each_target():
     )
     write_table([r | {"a": r["label"], "b": r["label"] * (r["site"] < "site2")} for r in rows])
     found = by_site()
-    for each in (found.mixed, found.held_out):
-        assert [len(target.folds) for target in each.targets] == [5, 2]
+    for site_design in (found.mixed, found.held_out):
+        assert [len(target.folds) for target in site_design.targets] == [5, 2]
 
 
 def test_a_gene_target_has_site_effects():

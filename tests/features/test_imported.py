@@ -140,7 +140,7 @@ def test_pooling_on_arrays_equals_its_module(reduction):
 
     random = np.random.default_rng(0)
     features = [random.normal(5, 1, (3000, width)).astype("float16") for width in (3, 4)]
-    bags = [slidebench.Bag(torch.tensor(each).float()) for each in features]
+    bags = [slidebench.Bag(torch.tensor(tiles).float()) for tiles in features]
     assert pool(features, reduction) == pytest.approx(Pooling([3, 4], reduction)(bags), rel=1e-6)
 
 

@@ -193,5 +193,5 @@ def test_elf_brings_its_own_tiling():
 
     elf, ablation = Resolver(Cache()).encoders(["elf", "mean:virchow2@10x@256px"])
     assert (elf.name, len(elf.inputs)) == ("elf", 5)
-    tilings = {each.model.spec.tiling for each in (*elf.inputs, *ablation.inputs)}
+    tilings = {source.model.spec.tiling for source in (*elf.inputs, *ablation.inputs)}
     assert tilings == {slidebench.Tiling(px=256, mpp=1.0)}

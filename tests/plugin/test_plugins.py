@@ -143,7 +143,7 @@ def test_check_catches(kind, forward, failing, cli):
 )
 def test_built_in_models_keep_the_contract(name):
     for findings in slidebench.check(name, random_weights=True).values():
-        assert len(findings) >= 6 and [each for each in findings if not each.passed] == []
+        assert len(findings) >= 6 and [finding for finding in findings if not finding.passed] == []
 
 
 def test_random_weights_are_refused(cli):

@@ -18,7 +18,9 @@ def pair(task="lung", **options):
 
 
 def tables(records):
-    return {s.title: [each.row for each in s.standings] for s in build_board(records).suites}
+    return {
+        s.title: [standing.row for standing in s.standings] for s in build_board(records).suites
+    }
 
 
 def test_one_target_is_ranked_on_its_own_test():
@@ -48,9 +50,9 @@ def test_rank_tests_across_tasks_match_scipy():
     by_name = {f"encoder{i}": row for i, row in enumerate(scores)}
     (suite,) = build_board(records).suites
     assert len(suite.wilcoxon) == 3
-    for each in suite.wilcoxon:
-        assert each.test == "Wilcoxon signed-rank across tasks"
-        assert each.p == pytest.approx(stats.wilcoxon(by_name[each.a], by_name[each.b]).pvalue)
+    for test in suite.wilcoxon:
+        assert test.test == "Wilcoxon signed-rank across tasks"
+        assert test.p == pytest.approx(stats.wilcoxon(by_name[test.a], by_name[test.b]).pvalue)
     assert suite.friedman.p == pytest.approx(stats.friedmanchisquare(*scores).pvalue)
     places = dict(zip(by_name, stats.rankdata(-scores, axis=0).mean(1), strict=True))
     for standing in suite.standings:
@@ -61,7 +63,7 @@ def test_rank_tests_across_tasks_match_scipy():
 def test_the_papers_wilcoxon_is_shown_on_request_and_not_ranked_on():
     assert not build_board(pair(targets="uvwxyz")).suites[0].wilcoxon
     (suite,) = build_board(pair(targets="uvwxyz"), paper_statistics=True).suites
-    assert [each.test for each in suite.wilcoxon] == [
+    assert [test.test for test in suite.wilcoxon] == [
         "Wilcoxon signed-rank across targets, as if independent"
     ]
     assert "Wilcoxon" not in suite.test and suite.friedman is None
@@ -165,7 +167,7 @@ def test_an_external_cohort_has_its_own_mark():
 def test_biomarker_shares_are_the_papers_one_sided_tests():
     records = pair(split="panel_shift", k=(100,), metrics=["balanced_accuracy"], noise=0.04)
     found = build_board(records, paper_statistics=True).tasks["lung"].biomarkers
-    (new,) = [each for each in found if each.group == "out-of-distribution"]
+    (new,) = [group for group in found if group.group == "out-of-distribution"]
     a, b = (np.array(record.biomarker_scores[0].values)[:, 30:] for record in records)
     assert (new.a, new.biomarkers[0]) == ("a", "GENE30 mutation")
     assert 0 < new.better == np.mean(stats.ttest_rel(a, b, alternative="greater").pvalue < 0.05)
@@ -198,7 +200,7 @@ def flat_record(task, encoder, level):
 
 def test_perfect_folds_make_no_mean_or_difference_certain():
     levels = {"a": 1.0, "b": 1.0, "constant": 0.5}
-    board = build_board(flat_record(t, *each) for t in ("x", "y") for each in levels.items())
+    board = build_board(flat_record(t, *level) for t in ("x", "y") for level in levels.items())
     (column,), (suite,) = board.tasks["x"].columns, board.suites
     tie, gap, _ = column.comparisons
     arm = 1 - column.entries[0].ci_low

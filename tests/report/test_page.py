@@ -88,8 +88,8 @@ def suite_named(board, name):
 
 def test_the_first_view_is_the_largest_real_ranking(visit, board):
     page, standings = visit(), suite_named(board, "main").standings
-    assert visit.cells("ranking", "name") == [each.row for each in standings]
-    assert visit.cells("ranking", "letters") == [each.letters for each in standings]
+    assert visit.cells("ranking", "name") == [standing.row for standing in standings]
+    assert visit.cells("ranking", "letters") == [standing.letters for standing in standings]
     assert visit.cells("ranking", "score") == [
         *(f"{s.mean:.3f} {s.ci_low:.3f} to {s.ci_high:.3f}" for s in standings[:3]),
         "–",  # noqa: RUF001
@@ -103,7 +103,7 @@ def test_sorting_and_filtering_survive_a_reload(visit, board):
     page = visit(view="ranking")
     page.get_by_role("button", name="Params").press("Enter")
     by_size = sorted(
-        (each.row for each in suite_named(board, "main").standings),
+        (standing.row for standing in suite_named(board, "main").standings),
         key=lambda row: board.rows[row].cost.parameters,
     )
     assert visit.cells("ranking", "name") == by_size
@@ -130,7 +130,7 @@ def test_a_task_shows_scores_site_effects_and_commands(visit, board):
     assert [text[:5] for text in visit.cells("sites", "score")[:4]] == [
         *("0.880", "0.780", "0.700", "0.950")
     ]
-    assert visit.cells("commands", "command code") == [each.command for each in task.results]
+    assert visit.cells("commands", "command code") == [result.command for result in task.results]
     page.get_by_role("button", name="Copy").first.click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     spans = [bar.bounding_box() for bar in page.locator("#scores .span").all()]

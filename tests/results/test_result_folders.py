@@ -100,14 +100,14 @@ def test_a_kill_at_any_step_keeps_the_result_and_the_users_files(patients, monke
     def found():
         """By number of patients, and each with its own predictions."""
         records = read_records("results")
-        for file, each in records.items():
+        for file, saved in records.items():
             assert (
                 file.with_name("predictions.csv").read_bytes()
-                == predictions[each.counts["patients"]]
+                == predictions[saved.counts["patients"]]
             )
         assert [file.read_bytes() for file in own] == [b"mine"] * 2
         assert earlier in [file.read_bytes() for file in Path("results").rglob("predictions.csv")]
-        return [each.counts["patients"] for each in records.values()]
+        return [saved.counts["patients"] for saved in records.values()]
 
     for step in count():
         shutil.rmtree("results")

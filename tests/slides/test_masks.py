@@ -201,7 +201,7 @@ def test_polygons_are_filled_as_matplotlib_fills_them():
     parts = [[outer.tolist(), hole.tolist()], [other[::-1].tolist()]]
     geojson({"type": "MultiPolygon", "coordinates": parts})
     centres = (np.indices((80, 60)).T.reshape(-1, 2) + 0.5) * 50
-    inside = [Outline(each).contains_points(centres) for each in (outer, hole, other)]
+    inside = [Outline(points).contains_points(centres) for points in (outer, hole, other)]
     expected = (inside[0] & ~inside[1] | inside[2]).reshape(30, 2, 40, 2).mean(axis=(1, 3)) * 255
     assert np.abs(read("a.geojson") - expected).max() <= 1
 

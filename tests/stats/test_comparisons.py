@@ -104,7 +104,7 @@ def test_wilcoxons_interval_ends_where_its_test_turns(tasks):
     differences = normal(tasks, 1, tasks)
     shift, low, high = rank_tests.hodges_lehmann(differences)[:, 0]
     shifts = low - 1e-9, low + 1e-9, shift, high - 1e-9, high + 1e-9
-    rejected = [stats.wilcoxon(differences[0] - each).pvalue < 0.05 for each in shifts]
+    rejected = [stats.wilcoxon(differences[0] - shift).pvalue < 0.05 for shift in shifts]
     assert rejected == [True, False, False, False, True]
 
 
@@ -138,14 +138,14 @@ def test_letters_are_few_and_go_on_past_the_alphabet():
 
 def test_the_mean_of_targets_is_resampled_together():
     targets = [one_test_set(0), one_test_set(0), one_test_set(1)]
-    found = pooled_estimate([Term(each, 1 / 3, "same", 0) for each in targets], PAIR)
-    mean = np.mean([each.replicates[0] - each.replicates[1] for each in targets], axis=0)
+    found = pooled_estimate([Term(target, 1 / 3, "same", 0) for target in targets], PAIR)
+    mean = np.mean([target.replicates[0] - target.replicates[1] for target in targets], axis=0)
     assert (found.values[0], found.errors[0]) == pytest.approx((0.02, mean.std(ddof=1)))
 
 
 def test_errors_add_within_a_cohort_and_in_quadrature_across_cohorts():
     targets = one_test_set(0), one_test_set(1)
-    errors = [each.estimate(PAIR).errors[0] / 2 for each in targets]
+    errors = [target.estimate(PAIR).errors[0] / 2 for target in targets]
     for cohorts, expected in (((0, 0), sum(errors)), ((0, 1), np.hypot(*errors))):
         terms = [Term(targets[i], 0.5, str(i), cohorts[i]) for i in (0, 1)]
         assert pooled_estimate(terms, PAIR).errors[0] == pytest.approx(expected)

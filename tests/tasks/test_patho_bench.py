@@ -26,8 +26,8 @@ def write_folder(config=CONFIG, features="panda", classes=4):
     FOLDER.mkdir(parents=True)
     rows = [["case_id", "slide_id", "isup", "fold_10", "fold_2"]]
     for i in range(48):
-        sides = ["test" if i // 8 == fold else "train" for fold in (1, 0)]
-        rows.append([f"{i // 2:03}", f"s{i}", i // 2 % classes, *sides])
+        partitions = ["test" if i // 8 == fold else "train" for fold in (1, 0)]
+        rows.append([f"{i // 2:03}", f"s{i}", i // 2 % classes, *partitions])
     (FOLDER / "k=all.tsv").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
     if config:
         (FOLDER / "config.yaml").write_text(config)

@@ -52,9 +52,9 @@ class Regression(nn.Module):
 def trainer(model, tiles=(3,) * 12, budget=10**9, snapshot=None, **schedule):
     store = BagStore([Source(tiles)], False, torch.float32, budget)
     cases = Cases(store, [(str(i),) for i in range(len(tiles))], np.array(tiles))
-    setting = TrainContext(torch.device("cpu"), torch.float32, 0, snapshot)
+    context = TrainContext(torch.device("cpu"), torch.float32, 0, snapshot)
     schedule = Schedule(**{"epochs": 6, "learning_rate": 0.1} | schedule)
-    return Trainer(model, cases, np.arange(len(tiles)), schedule, setting, is_additive=True)
+    return Trainer(model, cases, np.arange(len(tiles)), schedule, context, is_additive=True)
 
 
 def weights(model):
@@ -119,9 +119,9 @@ def test_a_stored_snapshot_resumes_to_the_weights_that_its_release_reached():
 
 def test_a_cohort_larger_than_memory_streams_to_the_same_weights():
     roomy, tight = trainer(Regression()), trainer(Regression(), budget=2 * 3 * 4 * 4)
-    for each in (roomy, tight):
-        each.train("test")
-    assert [each.cases.store.sources[0].reads for each in (roomy, tight)] == [12, 2 + 6 * 10]
+    for trained in (roomy, tight):
+        trained.train("test")
+    assert [trained.cases.store.sources[0].reads for trained in (roomy, tight)] == [12, 2 + 6 * 10]
     assert torch.equal(weights(roomy.objective), weights(tight.objective))
 
 
