@@ -23,10 +23,10 @@ from slidebench.extraction.headers import (
     read_headers,
 )
 from slidebench.extraction.summary import ExtractionSummary
-from slidebench.features.bags import MIN_EMBEDDING_WIDTH, BagMetadata, BagSource, implausible
+from slidebench.features.bags import MIN_EMBEDDING_WIDTH, BagMetadata, BagSource
 from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
-from slidebench.features.imported import FeatureFolder, open_features
+from slidebench.features.imported import FeatureFolder, implausible, open_features
 from slidebench.features.mode import Mode
 from slidebench.models.model import Model
 from slidebench.slides.discover import discover

@@ -1,1 +1,1 @@
-"""Tile features, extracted or imported, and the embeddings made from them."""
+"""This package gives tile features, extracted or imported, and the embeddings made from them."""

@@ -1,4 +1,4 @@
-"""One vector a unit, cached by the content of the unit's bags."""
+"""This module embeds each unit as one vector, which is cached by the content of the unit's bags."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ Vectors = dict[str, NDArray[np.float32]]
 
 _SAVE_EVERY_S = 60
 MAX_READERS = 8
-"""Each holds a unit's bags."""
+"""Threads are limited because each holds a unit's bags in memory."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """An encoder's tile features for a list of units."""
+    """A slide encoder's inputs are the tile features of a list of units, from each source."""
 
     sources: Sequence[BagSource]
     metadata: Sequence[Mapping[str, BagMetadata]]
@@ -55,23 +55,24 @@ class Inputs:
 class Embedded:
     vectors: NDArray[np.float32]
     key: str
-    """Stands for all of them."""
+    """This one cache key identifies all the vectors together."""
     precision: str
 
 
 def embed_units(
     model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, device_name: str, exact: bool
 ) -> Embedded:
-    """All in one precision: one in which the cache has them all, or else the device's."""
+    """Embed all units in one precision: one in which all are cached, or else the device's."""
     state, wanted = model.key(inputs.widths), set(inputs.keys)
-    for precision in _precisions(exact):
+    for precision in _allowed_precisions(exact):
         vectors = _read_packs(_namespace(cache, model, state_in(precision, state)), wanted)
         if len(vectors) == len(wanted):
             break
     else:
         rows = range(len(inputs.units))
         precision, vectors = embed_rows(model, inputs, rows, cache, device_name, exact)
-        state = model.key(inputs.widths) if model.checkpoint else state
+        if model.checkpoint:  # A download may have brought other weights.
+            state = model.key(inputs.widths)
     embeddings = np.stack([vectors[key] for key in inputs.keys])
     spread = np.ptp(embeddings, axis=0).max()
     if len(embeddings) > 1 and spread <= 1e-4 * np.abs(embeddings[0]).max():
@@ -87,7 +88,7 @@ def embed_rows(
     device_name: str,
     exact: bool,
 ) -> tuple[str, Vectors]:
-    """Fills the cache for these units. The precision follows from all of `inputs`."""
+    """Embed and cache the units at `rows`. The precision is chosen from all of `inputs`."""
     precision, embed = _embedder(model, inputs, device_name, exact)
     # The key is taken now, since a download may bring other weights than the cache remembered.
     namespace = _namespace(cache, model, state_in(precision, model.key(inputs.widths)))
@@ -114,11 +115,24 @@ def embed_rows(
 
 
 def state_in(precision: str, state: str) -> str:
-    """The key of a slide encoder that runs in this precision."""
+    """Return the cache key of a slide encoder that runs in this precision."""
     return state if precision == "float32" else key_of(state, precision)
 
 
-def _precisions(exact: bool) -> list[str]:
+def unembedded(
+    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, exact: bool, in_one: bool
+) -> list[int]:
+    """Return the rows of the units that the cache has in no precision. With `in_one`, return those
+    that may have to be embedded before it has all units in a single precision."""
+    state, wanted = model.key(inputs.widths), set(inputs.keys)
+    states = [state_in(precision, state) for precision in _allowed_precisions(exact)]
+    cached = [set(_read_packs(_namespace(cache, model, key), wanted)) for key in states]
+    needs_all = in_one and wanted not in cached
+    done = set.intersection(*cached) if needs_all else set.union(*cached)
+    return [row for row, key in enumerate(inputs.keys) if key not in done]
+
+
+def _allowed_precisions(exact: bool) -> list[str]:
     return ["float32"] if exact else ["float32", "float16"]
 
 
@@ -148,24 +162,12 @@ def _embedder(
     return "float32", on_all_cores
 
 
-def unembedded(
-    model: Model[SlideEncoderSpec], inputs: Inputs, cache: Cache, exact: bool, in_one: bool
-) -> list[int]:
-    """The rows of the units that the cache has in no precision. With `in_one`, those that may have
-    to be embedded before it has them all in one."""
-    state, wanted = model.key(inputs.widths), set(inputs.keys)
-    namespaces = [_namespace(cache, model, state_in(name, state)) for name in _precisions(exact)]
-    kept = [set(_read_packs(namespace, wanted)) for namespace in namespaces]
-    done = set.intersection(*kept) if in_one and wanted not in kept else set.union(*kept)
-    return [row for row, key in enumerate(inputs.keys) if key not in done]
-
-
 def _namespace(cache: Cache, model: Model[SlideEncoderSpec], state: str) -> Namespace:
     return cache.namespace("embeddings", state, model.spec.name)
 
 
 def _write_pack(namespace: Namespace, pack: Vectors) -> None:
-    """Many units to a file: a file each would cost more to open than a mean does to compute."""
+    """Write many units to one file, since opening a file costs more than computing a mean."""
     if pack:
         arrays = {"keys": np.array(list(pack), "S"), "embeddings": np.stack(list(pack.values()))}
         namespace.put(key_of(list(pack)), arrays, {"units": len(pack)})

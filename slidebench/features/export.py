@@ -1,4 +1,4 @@
-"""Cached features as files that CLAM, TRIDENT and Patho-Bench read."""
+"""This module writes cached features as the files that CLAM, TRIDENT and Patho-Bench read."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -35,9 +35,10 @@ def export_thumbnail(source: Extracted, slide: str, path: Path) -> None:
 
 
 def thumbnail(source: Extracted, slide: str, draw: Callable[..., bytes]) -> bytes | None:
-    """The cached overview as a JPEG, with the tiles that `draw` has put on it."""
+    """Return the cached overview as a JPEG, on which `draw` has marked the tiles."""
     entry, geometry = source.entry(slide), source.geometry(slide)
-    if stored := source.namespace.arrays(entry, "overview", *(["coords"] if geometry else [])):
+    names = ["overview", "coords"] if geometry else ["overview"]
+    if stored := source.namespace.arrays(entry, *names):
         return draw(stored["overview"].tobytes(), stored.get("coords", ()), geometry)
     return None
 
@@ -51,17 +52,17 @@ def is_own(path: Path) -> bool:
     return path.exists() and bool(_key_in(path))
 
 
+def remove_outdated(source: Extracted, slide: str, path: Path) -> None:
+    """Remove our own file for a slide that has since been replaced by one without features."""
+    if slide not in source.failures and is_own(path):
+        path.unlink()
+
+
 def _key_in(path: Path) -> str | None:
-    """None for a file that another tool wrote."""
+    """Return the cache key in an exported file, or None if another tool wrote the file."""
     try:
         with open_hdf5(path) as file:
             key: str | None = file.attrs.get(KEY_ATTRIBUTE)
             return key
     except OSError:
         return "damaged"
-
-
-def remove_outdated(source: Extracted, slide: str, path: Path) -> None:
-    """Our own file for a slide that has since been replaced by one without features."""
-    if slide not in source.failures and is_own(path):
-        path.unlink()

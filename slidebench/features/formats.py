@@ -1,4 +1,4 @@
-"""One slide's features as CLAM, TRIDENT, STAMP or a bare tensor file hold them."""
+"""This module reads one slide's features from a file of CLAM, TRIDENT, STAMP or bare tensors."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,12 +25,13 @@ _MAX_STEPS_A_TILE = 20
 def read_bag(path: Path) -> StoredBag:
     try:
         if path.suffix.lower() in _TORCH_SUFFIXES:
-            return _bag_of(_torch_arrays(path), dict)
+            return _bag_from(_torch_arrays(path), dict)
         with open_hdf5(path) as file:
-            # Once each: for a small bag, looking names up takes longer than reading it.
+            # Each name is looked up once, since for a small bag that takes longer than reading it.
             arrays = {name: file[name] if name in _ARRAY_NAMES else None for name in file}
-            check_unpacked(path, sum(each.nbytes for each in arrays.values() if each is not None))
-            return _bag_of(arrays, lambda: _attributes(file))
+            size = sum(array.nbytes for array in arrays.values() if array is not None)
+            check_unpacked(path, size)
+            return _bag_from(arrays, lambda: _attributes(file))
     except SlideError:
         raise
     except (OSError, UserError, TypeError, ValueError, AttributeError, KeyError) as error:
@@ -38,11 +39,11 @@ def read_bag(path: Path) -> StoredBag:
 
 
 def tile_microns(path: Path) -> float | None:
-    """A tile's side, for a file whose positions are in microns and not in level-0 pixels."""
+    """Return a tile's side if the file's positions are in microns and not in level-0 pixels."""
     if path.suffix.lower() in _TORCH_SUFFIXES:
         return None
     with open_hdf5(path) as file:
-        return _microns(_attributes(file))
+        return _stated_microns(_attributes(file))
 
 
 def is_from_extract(path: Path) -> bool:
@@ -52,16 +53,8 @@ def is_from_extract(path: Path) -> bool:
         return KEY_ATTRIBUTE in file.attrs
 
 
-def _attributes(file: Any) -> dict[str, Any]:
-    return dict(file.attrs) | (dict(file["coords"].attrs) if "coords" in file else {})
-
-
-def _microns(attributes: Mapping[str, Any]) -> float | None:
-    return float(attributes.get("tile_size_um", attributes.get("tile_size", 0))) or None
-
-
-def checked(features: NDArray[Any]) -> NDArray[np.floating]:
-    """As [tiles, width]. A single vector is a bag of one."""
+def as_feature_matrix(features: NDArray[Any]) -> NDArray[np.floating]:
+    """Check the features and return them as [tiles, width]. A single vector is a bag of one."""
     if features.ndim == 3 and len(features) == 1:
         features = features[0]
     if features.ndim not in (1, 2) or features.dtype.kind not in "fiub":
@@ -71,6 +64,14 @@ def checked(features: NDArray[Any]) -> NDArray[np.floating]:
     if not _is_finite(features):
         raise SlideError("features are not finite")
     return np.atleast_2d(features)
+
+
+def _attributes(file: Any) -> dict[str, Any]:
+    return dict(file.attrs) | (dict(file["coords"].attrs) if "coords" in file else {})
+
+
+def _stated_microns(attributes: Mapping[str, Any]) -> float | None:
+    return float(attributes.get("tile_size_um", attributes.get("tile_size", 0))) or None
 
 
 def _is_finite(features: NDArray[Any]) -> bool:
@@ -86,7 +87,7 @@ def _torch_arrays(path: Path) -> dict[str, Any]:
 
     content = read_tensors(path)
     named = content if isinstance(content, Mapping) else {"features": content}
-    tensors = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+    tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     # A view can repeat one stored number any number of times.
     check_unpacked(path, sum(tensor.nbytes for tensor in tensors.values()))
     return {
@@ -95,18 +96,19 @@ def _torch_arrays(path: Path) -> dict[str, Any]:
     }
 
 
-def _bag_of(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any]]) -> StoredBag:
+def _bag_from(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any]]) -> StoredBag:
     name = next((name for name in _FEATURE_NAMES if name in arrays), None)
     if name is None:
         found = abbreviate(arrays) or "no array"
         raise SlideError("no features in the file", f"it holds {found}, not `features` or `feats`")
-    features = checked(arrays[name][()])
+    features = as_feature_matrix(arrays[name][()])
     coords = arrays["coords"][()] if "coords" in arrays else None
     if coords is not None and coords.shape != (len(features), 2):
         coords = None  # A slide-level vector, saved beside its tiles' positions.
     if "augmented" in arrays:
         original = ~arrays["augmented"][()].astype(bool)
-        features, coords = checked(features[original]), None if coords is None else coords[original]
+        features = as_feature_matrix(features[original])
+        coords = None if coords is None else coords[original]
     if coords is None:
         return StoredBag(features)
     stated = attributes()
@@ -117,9 +119,9 @@ def _bag_of(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any
 def _in_pixels(
     coords: NDArray[Any], attributes: Mapping[str, Any]
 ) -> tuple[NDArray[np.int64], int | None]:
-    """Positions and a tile's side, in one unit."""
+    """Return the positions and a tile's side in the same unit."""
     size = attributes.get("patch_size_level0")
-    if microns := _microns(attributes):
+    if microns := _stated_microns(attributes):
         size = attributes.get("tile_size_px", _STAMP_TILE_PX)
         coords = coords.astype(float) * (size / microns)
     elif size is None and {"patch_size", "downsample"} <= set(attributes):
@@ -128,11 +130,11 @@ def _in_pixels(
     if size is None:
         return whole, _grid_step(whole)
     side = round(float(size))
-    return whole, side if _fit_together(whole[:256], side) else None
+    return whole, side if _side_fits_coords(whole[:256], side) else None
 
 
-def _fit_together(coords: NDArray[np.int64], side: int) -> bool:
-    """Rows and columns beside a side in pixels, say, would heap all tiles on one spot."""
+def _side_fits_coords(coords: NDArray[np.int64], side: int) -> bool:
+    """Tell whether both are in one unit. Row and column numbers would heap all tiles on a spot."""
     if side < 1:
         return False
     if (_grid_step(coords) or side) * _MAX_STEPS_A_TILE >= side:
@@ -141,7 +143,7 @@ def _fit_together(coords: NDArray[np.int64], side: int) -> bool:
 
 
 def _grid_step(coords: NDArray[np.int64]) -> int | None:
-    """CLAM's and early STAMP's files state no size: take the usual gap between neighbours."""
+    """Return the usual gap between neighbours, since CLAM and early STAMP state no tile size."""
     gaps = []
     for along, across in ((0, 1), (1, 0)):
         steps = np.diff(coords[np.lexsort((coords[:, along], coords[:, across]))], axis=0)

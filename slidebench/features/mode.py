@@ -1,4 +1,4 @@
-"""How much accuracy a run may give up for speed."""
+"""A run's mode says how much accuracy it may give up for speed."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -8,21 +8,23 @@ from slidebench.errors import UserError
 
 class Mode(StrEnum):
     EXACT = "exact"
-    """Float32, and the reference readers and resizing."""
+    """The exact mode uses float32, and the reference readers and resizing."""
     DEFAULT = "default"
-    """The same pixels, and half precision where the device has it and the features keep."""
+    """The default mode reads the same pixels, and uses half precision where features agree."""
     FAST = "fast"
-    """Also int8, and decoding at a reduced size."""
+    """The fast mode also uses int8, and decodes tiles at a reduced size."""
 
     @classmethod
     def of(cls, exact: bool, fast: bool) -> "Mode":
         if exact and fast:
             raise UserError("--exact and --fast are opposites. Give only one.")
-        return cls.EXACT if exact else cls.FAST if fast else cls.DEFAULT
+        if exact:
+            return cls.EXACT
+        return cls.FAST if fast else cls.DEFAULT
 
 
 class Cosine(NamedTuple):
-    """Between a mode's features and the exact ones."""
+    """These are the cosine similarities between a mode's features and the exact ones."""
 
     median: float
     worst: float

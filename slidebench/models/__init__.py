@@ -1,1 +1,1 @@
-"""Weights, devices, and building a model from its spec."""
+"""This package finds weights, chooses a device, and builds a model from its spec."""

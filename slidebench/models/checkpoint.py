@@ -1,4 +1,4 @@
-"""Reading a checkpoint without running code from it, and loading it strictly."""
+"""This module reads a checkpoint without running code from it, and loads it strictly."""
 
 import pickle
 import re
@@ -26,14 +26,11 @@ _NUMPY_SCALARS: list[Any] = [
     *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8", "?")),
 ]
 torch.serialization.add_safe_globals(_NUMPY_SCALARS)
-_DAMAGED = (
-    *(SafetensorError, zipfile.BadZipFile),
-    *(OSError, RuntimeError, EOFError, LookupError, ValueError),
-)
+_READ_ERRORS = (OSError, RuntimeError, EOFError, LookupError, ValueError)
 
 
 def read_tensors(path: Path) -> Any:
-    """The content of a safetensors or torch file."""
+    """Return the content of a safetensors or torch file."""
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
@@ -46,7 +43,7 @@ def read_tensors(path: Path) -> Any:
                 "Save plain tensors instead."
             ) from error
         raise UserError(f"{path} is damaged, or is not a file of plain tensors.") from error
-    except _DAMAGED as error:
+    except (SafetensorError, zipfile.BadZipFile, *_READ_ERRORS) as error:
         raise UserError(f"{path} is damaged, or is not a file of tensors: {error}") from error
 
 
@@ -59,8 +56,8 @@ def load_checkpoint(model: torch.nn.Module, path: Path, weights: Weights) -> Non
         except UserError as error:
             raise UserError(f"{path} does not fit the model: {error}") from error
     wanted = model.state_dict()
-    if faults := _faults(state, wanted, weights.ignore):
-        raise UserError(f"{path} does not fit the model: {'; '.join(faults)}.")
+    if mismatches := _mismatches(state, wanted, weights.ignore):
+        raise UserError(f"{path} does not fit the model: {'; '.join(mismatches)}.")
     model.load_state_dict(
         {key: state.get(key, tensor).to(tensor.dtype) for key, tensor in wanted.items()},
         assign=True,
@@ -79,7 +76,7 @@ def _unwrap(content: Any, layers: tuple[str, ...], path: Path) -> dict[str, torc
     return {key: value for key, value in content.items() if isinstance(value, torch.Tensor)}
 
 
-def _faults(
+def _mismatches(
     state: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor], ignore: tuple[str, ...]
 ) -> list[str]:
     # Older batch-norm checkpoints lack the step counter, which no forward pass reads.

@@ -1,4 +1,4 @@
-"""The device, the precision that it offers and the room that it has."""
+"""This module chooses the device, and judges whether faster arithmetic keeps a model's output."""
 
 import platform
 from collections.abc import Iterator
@@ -16,6 +16,21 @@ from torch.nn.functional import interpolate
 from slidebench.errors import UserError
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+_MIN_HALVED_WIDTH = 768
+_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
+"""These are the optical densities of haematoxylin and eosin (Ruifrok and Johnston, 2001)."""
+
+
+class Bounds(NamedTuple):
+    median: float
+    worst: float
+
+
+PROMISED = Bounds(0.999, 0.99)
+"""Default features keep these cosine similarities to float32."""
+CLOSE = Bounds(0.9996, 0.998)
+"""A check on a few synthetic tiles is stricter, to leave room for the real ones."""
 
 
 def pick_device(name: str) -> torch.device:
@@ -36,7 +51,7 @@ def describe(device: torch.device) -> str:
 
 
 def half_types(device: torch.device, preferred: str) -> list[torch.dtype]:
-    """The half-precision types that the hardware runs natively, in the order to try them."""
+    """Return the half-precision types that the hardware runs natively, the preferred one first."""
     if device.type == "cpu":
         # ATEN_CPU_CAPABILITY may have switched off what the processor has.
         is_on = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -65,7 +80,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """cuDNN rounds float32 convolutions to TF32 unless told not to."""
+    """Stop cuDNN from rounding float32 convolutions to TF32, as it does by default."""
     before = torch.backends.cudnn.allow_tf32
     torch.backends.cudnn.allow_tf32 = False
     try:
@@ -84,25 +99,6 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-# @@ Judging whether a faster arithmetic keeps a model's output.
-
-
-_MIN_HALVED_WIDTH = 768
-_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
-"""Optical densities of haematoxylin and eosin (Ruifrok and Johnston, 2001)."""
-
-
-class Bounds(NamedTuple):
-    median: float
-    worst: float
-
-
-PROMISED = Bounds(0.999, 0.99)
-"""The cosines to float32 that default features keep."""
-CLOSE = Bounds(0.9996, 0.998)
-"""A check on a few drawn tiles leaves room for the real ones."""
-
-
 def cosines(ours: NDArray[np.floating], theirs: NDArray[np.floating]) -> NDArray[np.float64]:
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -116,17 +112,19 @@ def agrees(
     bounds: Bounds = CLOSE,
     columns: tuple[int, int] | None = None,
 ) -> bool:
-    """Also in the `columns` that are kept, and in each half of a wide output: that is often two
-    vectors side by side, and another encoder may take just one of them from the cache."""
+    """Tell whether two outputs agree as a whole, in the `columns` that are kept, and in each half.
+    A wide output is often two vectors side by side, and an encoder may take just one of them."""
     width = reference.shape[1]
     halves = [(0, width // 2), (width // 2, width)] if width >= _MIN_HALVED_WIDTH else []
-    parts = (slice(*part) for part in {(0, width), columns or (0, width), *halves})
-    by_part = (cosines(ours[:, part], reference[:, part]) for part in parts)
-    return all(np.median(row) >= bounds.median and row.min() >= bounds.worst for row in by_part)
+    for start, stop in {(0, width), columns or (0, width), *halves}:
+        found = cosines(ours[:, start:stop], reference[:, start:stop])
+        if not (np.median(found) >= bounds.median and found.min() >= bounds.worst):  # NaN fails.
+            return False
+    return True
 
 
 def drawn_tiles(count: int, side: int) -> Tensor:
-    """Blotches of the two stains at several strengths, as [count, 3, side, side] in [0, 1]."""
+    """Return synthetic tiles, blotches of the two stains, as [count, 3, side, side] in [0, 1]."""
     random = torch.Generator().manual_seed(0)
     blotches = torch.rand(count, 2, 28, 28, generator=random) ** 3
     amounts = interpolate(blotches, (side, side), mode="bilinear")

@@ -1,4 +1,8 @@
-"""Files on the Hugging Face hub. One that is already on this machine costs no request."""
+"""This module fetches files from the Hugging Face hub. One that is already here costs no request.
+
+Weights go by two usual file names. `downloaded`, `download_size` and `hub_file` take the other name
+if the repository lacks the declared one.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,11 +24,9 @@ def page_of(weights: Weights) -> str:
 
 
 def downloaded(weights: Weights) -> Path | None:
-    """Like `download_size` and `hub_file`, it takes the other of the two usual names for weights
-    if the repository lacks the declared one."""
     found = _in_cache(weights)
     # The other file serves only once the hub has said that this one is absent.
-    if found is not None and not isinstance(found, str) and (other := _renamed(weights)):
+    if found is not None and not isinstance(found, str) and (other := _under_other_name(weights)):
         found = _in_cache(other)
     return Path(found) if isinstance(found, str) else None
 
@@ -35,21 +37,12 @@ def download_size(weights: Weights) -> int:
 
 
 def is_cached(weights: Weights) -> bool:
-    """Whether the file with just this name is on this machine."""
+    """Tell whether the file with exactly this name is on this machine."""
     return isinstance(_in_cache(weights), str)
 
 
-def _in_cache(weights: Weights) -> object:
-    """The path, None if the hub was never asked, or the library's mark for an absent file."""
-    from huggingface_hub import try_to_load_from_cache
-
-    return try_to_load_from_cache(
-        str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
-    )
-
-
 def file_size(weights: Weights) -> int:
-    """Of the file with just this name."""
+    """Ask the hub for the size of the file with exactly this name."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
@@ -85,25 +78,34 @@ def hub_file(weights: Weights) -> Path:
     return path
 
 
-def _renamed(weights: Weights) -> Weights | None:
+def _in_cache(weights: Weights) -> object:
+    """Return the path, None if the hub was never asked, or the library's mark for no file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return try_to_load_from_cache(
+        str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
+    )
+
+
+def _under_other_name(weights: Weights) -> Weights | None:
     name = _OTHER_NAME.get(weights.file)
     return weights.model_copy(update={"file": name}) if name else None
 
 
 def _locate(weights: Weights) -> tuple[Weights, int]:
-    """The weights under the name that the repository has, and their size."""
+    """Return the weights under the name that the repository has, and their size."""
     try:
         return weights, file_size(weights)
     except MissingHubFile:
-        if other := _renamed(weights):
+        if other := _under_other_name(weights):
             with suppress(MissingHubFile):
                 return other, file_size(other)
         raise
 
 
 def _mark_absent(name: str, snapshot: Path) -> None:
-    """In the hub cache's own layout. The library does it only if a 404 names its commit, which a
-    mirror's may not."""
+    """Record in the hub's cache that a file does not exist. The library does so only if a 404 names
+    its commit, which a mirror's may not."""
     mark = snapshot.parent.parent / ".no_exist" / snapshot.name / name
     mark.parent.mkdir(parents=True, exist_ok=True)
     mark.touch()
@@ -113,16 +115,12 @@ def _download(weights: Weights) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(
-            hf_hub_download(
-                str(weights.repo),
-                weights.file,
-                revision=weights.revision,
-                repo_type=weights.repo_type,
-            )
+        path = hf_hub_download(
+            str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
         )
     except Exception as error:
         raise _explain(error, weights) from error
+    return Path(path)
 
 
 def _explain(error: Exception, weights: Weights) -> UserError:

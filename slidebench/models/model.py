@@ -1,4 +1,4 @@
-"""A spec together with the checkpoint that it will run with."""
+"""A model is a spec together with the checkpoint that it will run with."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -26,7 +26,7 @@ class Model(Generic[SpecT]):
         return self.checkpoint.digest() if self.checkpoint else None
 
     def key(self, *arguments: Any) -> str:
-        """Stands for what the model computes. Unseen weights give a key with nothing cached."""
+        """Return the cache key of the model's output. Unseen weights give a key with no entries."""
         if self.checkpoint is None and self.spec.version is None and not self._is_random:
             # Its code may load weights from a file that the spec does not name.
             from slidebench.models.build import state_digest
@@ -41,7 +41,7 @@ class Model(Generic[SpecT]):
         return build_model(self.spec, file, *arguments)
 
     def start(self, *arguments: Any, seed: int) -> "nn.Module":
-        """The model as training finds it, which may be with random weights."""
+        """Build the model that training starts from, whose weights may be random."""
         from slidebench.models.build import construct
 
         if self._is_random:

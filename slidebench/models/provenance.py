@@ -1,7 +1,7 @@
-"""Our checkpoints remember what they were trained on, by salted hashes of its content.
+"""Our checkpoints record what they were trained on, as salted hashes of its content.
 
-IDs can be guessed, so no hash of one is in the file: those stay in the private cache. The first
-format had them in the file, and nothing of the content.
+IDs can be guessed, so their hashes stay in the private cache and out of the file. The first format
+had them in the file, and nothing of the content.
 """
 
 import hashlib
@@ -22,9 +22,9 @@ _KEY = "slidebench"
 _HASHES = {1: "seen", 2: "contents"}
 
 People = Mapping[str, Collection[str]]
-"""Each patient's slides."""
+"""This maps each patient to their slides."""
 Marks = Mapping[str, Collection[str]]
-"""Digests of each slide's content."""
+"""This maps each slide to the digests of its content."""
 
 
 def metadata(about: Mapping[str, Any], marks: Iterable[str], salt: str) -> dict[str, str]:
@@ -33,7 +33,7 @@ def metadata(about: Mapping[str, Any], marks: Iterable[str], salt: str) -> dict[
 
 
 def remember_ids(people: People, salt: str, cache: Cache) -> None:
-    """Only an ID shows that a slide which the weights never saw is of a patient whom they did."""
+    """Cache the IDs' hashes, since only an ID ties an unseen slide to a patient who was seen."""
     file = ids_file(salt, cache)
     write_json(file, sorted(id_hashes(people, salt) | _read_ids(file)))
 
@@ -43,7 +43,7 @@ def ids_file(salt: str, cache: Cache) -> Path:
 
 
 def provenance_of(path: Path) -> dict[str, Any] | None:
-    """None for a checkpoint that something else wrote."""
+    """Return a checkpoint's record of its training, or None if another program wrote it."""
     try:
         with safe_open(path, "np") as file:
             text = (file.metadata() or {}).get(_KEY)
@@ -52,20 +52,22 @@ def provenance_of(path: Path) -> dict[str, Any] | None:
     if not text:
         return None
     try:
-        found = dict(json.loads(text))
-        if found["format"] > FORMAT:
+        provenance = dict(json.loads(text))
+        if provenance["format"] > FORMAT:
             raise UserError(f"{path} is from a newer slidebench. Upgrade to use it.")
-        if isinstance(found["salt"], str) and isinstance(found[_HASHES[found["format"]]], list):
-            return found | {"genomics": bool(found["genomics"])}
+        hashes = provenance[_HASHES[provenance["format"]]]
+        if isinstance(provenance["salt"], str) and isinstance(hashes, list):
+            return provenance | {"genomics": bool(provenance["genomics"])}
     except (ValueError, TypeError, KeyError):
         pass
     raise UserError(f"{path} is damaged: it no longer says what it was trained on.")
 
 
 def history_of(path: Path) -> dict[str, Any]:
-    """What a file from `pretrain` says of itself, less what it saw."""
-    found = provenance_of(path) or {}
-    return {key: value for key, value in found.items() if key not in ("salt", *_HASHES.values())}
+    """Return what a file from `pretrain` says of itself, without the hashes of what it saw."""
+    provenance = provenance_of(path) or {}
+    hidden = ("salt", *_HASHES.values())
+    return {key: value for key, value in provenance.items() if key not in hidden}
 
 
 def refuse_overlap(
@@ -76,28 +78,30 @@ def refuse_overlap(
     cache: Cache | None = None,
     marks_of: Callable[[list[str]], Marks] | None = None,
 ) -> None:
-    """`labels_held_out` are off limits only to a pretraining that saw genomics."""
-    if (found := provenance_of(path)) is None:
+    """Refuse weights that were trained on held-out patients. Those in `labels_held_out` are barred
+    only from a pretraining that saw genomics."""
+    if (provenance := provenance_of(path)) is None:
         return
-    salt, barred = found["salt"], {**held_out, **(labels_held_out if found["genomics"] else {})}
-    ids = set(found.get("seen", ())) | _read_ids(ids_file(salt, cache or Cache()))
+    salt = provenance["salt"]
+    barred = {**held_out, **labels_held_out} if provenance["genomics"] else held_out
+    ids = set(provenance.get("seen", ())) | _read_ids(ids_file(salt, cache or Cache()))
     shared = [patient for patient in barred if ids & id_hashes({patient: barred[patient]}, salt)]
-    sign = "IDs"
-    if not shared and marks_of and (contents := set(found.get("contents", ()))):
+    evidence = "IDs"
+    if not shared and marks_of and (contents := set(provenance.get("contents", ()))):
         marks = marks_of([slide for slides in barred.values() for slide in slides])
         seen = {slide for slide in marks if contents & _hashes(marks[slide], salt)}
         shared = [patient for patient in barred if not seen.isdisjoint(barred[patient])]
-        sign = "slides' content"
+        evidence = "slides' content"
     if shared:
         raise UserError(
             f"{path} was trained on {len(shared)} of the patients that '{task}' holds out, going "
-            f"by their {sign} ({abbreviate(sorted(shared), 3)}). Pretrain on other patients, or leave "
-            "--weights out so that the run pretrains inside each split."
+            f"by their {evidence} ({abbreviate(sorted(shared), 3)}). Pretrain on other patients, "
+            "or leave --weights out so that the run pretrains inside each split."
         )
 
 
 def id_hashes(people: People, salt: str) -> set[str]:
-    """Slides too, because a task without a patient column knows its patients by no other name."""
+    """Hash patients' and slides' IDs. A task without a patient column has only the slides'."""
     names = [f"patient:{patient}" for patient in people]
     return _hashes(map(str.casefold, names), salt) | slide_hashes(people, salt)
 

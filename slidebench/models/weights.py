@@ -1,4 +1,4 @@
-"""Which checkpoint a model uses, and whether it can be had."""
+"""This module says which checkpoint a model uses, and fetches it if it can be had."""
 
 import hashlib
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Checkpoint:
     weights: Weights
     cache: Cache
     given: Path | None = None
-    """The user's own file, in place of the published one."""
+    """The user's own file takes the place of the published one."""
 
     @classmethod
     def of(cls, spec: ModelSpec, cache: Cache, given: Path | None = None) -> "Checkpoint | None":
@@ -44,7 +44,7 @@ class Checkpoint:
         return path if path.is_file() else None
 
     def digest(self) -> str | None:
-        """The file's digest. It is remembered, so cached features serve where the file is not."""
+        """Return the file's digest, which is stored so that cached features serve without it."""
         origin = [self.weights.repo or self.weights.url, self.weights.file, self.weights.revision]
         if (path := self.local()) is None:
             remembered: str | None = self.cache.metadata.get("weights", origin)
@@ -55,7 +55,7 @@ class Checkpoint:
         return digest
 
     def check(self) -> int:
-        """The bytes still to download. Raises, with the fix, where the file cannot be had."""
+        """Return the bytes still to download, or raise an error that says how to get the file."""
         if self.local():
             return 0
         option = f"--weights {self.model}=FILE"

@@ -9,8 +9,8 @@ import torch
 import slidebench
 from made_up import feature_cohort, write_table, write_task
 from slidebench.errors import SlideError
-from slidebench.features.bags import implausible, summarise
-from slidebench.features.formats import checked, read_bag
+from slidebench.features.formats import as_feature_matrix, read_bag
+from slidebench.features.imported import implausible, summarise
 
 FEATURES = np.arange(12, dtype="float32").reshape(4, 3)
 CELLS = np.array([[0, 0], [1, 0], [0, 1], [5, 3]])
@@ -146,10 +146,10 @@ def test_pooling_on_arrays_equals_its_module(reduction):
 
 def test_every_float16_is_told_as_finite_or_not():
     values = np.arange(2**16, dtype="uint16").view("float16")
-    checked(values[np.isfinite(values)])
+    as_feature_matrix(values[np.isfinite(values)])
     for value in values[~np.isfinite(values)]:
         with pytest.raises(SlideError, match="not finite"):
-            checked(np.array([1, value], "float16"))
+            as_feature_matrix(np.array([1, value], "float16"))
 
 
 def save_bags(bags, container):
