@@ -1,5 +1,5 @@
-"""Tuning of the memory allocator. It lasts as long as the process, so only our own processes ask
-for it: the command line and the cluster's workers."""
+"""This module tunes the memory allocator. That lasts as long as the process, so only our own
+processes ask for it: the command line and the cluster's workers."""
 
 import ctypes
 import platform

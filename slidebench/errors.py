@@ -1,4 +1,4 @@
-"""Errors that a user can act on, and helpers for wording them."""
+"""This module holds the errors that a user can act on, and helpers for wording them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
@@ -9,7 +9,7 @@ Outcome = TypeVar("Outcome")
 
 
 class UserError(Exception):
-    """A mistake in what the user gave. The message names the cause and the fix."""
+    """This is a mistake in what the user gave. The message names the cause and the fix."""
 
 
 class DataAbsent(UserError):
@@ -25,32 +25,32 @@ class SlideError(UserError):
         self.reason, self.detail, self.is_final = reason, detail, is_final
 
     def bare(self) -> "SlideError":
-        """A copy to keep: the traceback would hold on to the slide's pixels."""
+        """Returns a copy to keep, since the traceback would hold on to the slide's pixels."""
         return SlideError(self.reason, self.detail, self.is_final)
 
 
+class Problems(UserError):
+    """This error lists several mistakes at once, so that one round of fixes is enough."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        listed = f"{len(self.problems)} problems:" + "".join(f"\n- {p}" for p in self.problems)
+        super().__init__(listed if len(self.problems) > 1 else self.problems[0])
+
+
 def abbreviate(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and how many more there are."""
+    """Lists the first few items, and says how many more there are."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else the known names."""
+    """Returns a sentence that offers the nearest known name, or else the known names."""
     names = {name.casefold(): name for name in known}
     if close := get_close_matches(word.casefold(), names, n=1):
         return f"Did you mean '{names[close[0]]}'?"
     return f"Choose from: {abbreviate(names.values(), 30)}." if names else "There are none."
-
-
-class Problems(UserError):
-    """Several mistakes at once, so that one round of fixes is enough."""
-
-    def __init__(self, problems: Sequence[str]) -> None:
-        self.problems = list(dict.fromkeys(problems))
-        listed = f"{len(self.problems)} problems:" + "".join(f"\n- {p}" for p in self.problems)
-        super().__init__(listed if len(self.problems) > 1 else self.problems[0])
 
 
 def problems_of(error: UserError) -> list[str]:

@@ -1,4 +1,4 @@
-"""How slides and their feature files are named on disk."""
+"""This module knows how slides and their feature files are named on disk."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,13 +7,11 @@ from pathlib import Path
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff")
 OPENSLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".bif", ".svslide", ".avs", ".dcm")
+_OTHER_SUFFIXES = (".ome.tif", ".ome.tiff", ".mrxs", ".vms", ".vmu", ".czi", ".vsi")
+_UNREAD_SUFFIXES = (".isyntax", ".kfb", ".sdpc")
+"""Nothing here reads these. They are listed so that they get a reason, not silence."""
 SLIDE_SUFFIXES = (
-    *(".ome.tif", ".ome.tiff", ".mrxs", ".vms", ".vmu", ".czi", ".vsi"),
-    *IMAGE_SUFFIXES,
-    *TIFF_SUFFIXES,
-    *OPENSLIDE_SUFFIXES,
-    # Nothing here reads these. They are listed so that they get a reason, not silence.
-    *(".isyntax", ".kfb", ".sdpc"),
+    _OTHER_SUFFIXES + IMAGE_SUFFIXES + TIFF_SUFFIXES + OPENSLIDE_SUFFIXES + _UNREAD_SUFFIXES
 )
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".pth")
 _suffixes: tuple[str, ...] = SLIDE_SUFFIXES + FEATURE_SUFFIXES
@@ -34,7 +32,7 @@ def without_suffix(name: str) -> str:
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder below `root` with its visible files, in order, following links once."""
+    """Yields each folder below `root` with its visible files, in order, following links once."""
     seen = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         if (place := os.path.realpath(folder)) in seen:

@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees all of one or none of it, under a safe name."""
+"""This module writes files so that a reader sees all of one or none, and reads them safely."""
 
 import csv
 import errno
@@ -24,6 +24,10 @@ PARTIAL = ".partial"
 _ABANDONED_AFTER_S = 3_600
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+\.?\d*([eE][+-]?\d+)?")
+MAX_RATIO = 200
+ALWAYS_ALLOWED_BYTES = 100_000_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""The first that fits wins, as the library's own ranking reads UTF-8's ≥ as three letters."""
 
 
 class DiskFull(OSError):
@@ -32,20 +36,6 @@ class DiskFull(OSError):
             f"{self.strerror}: cannot write {self.filename}. "
             "Make room and run again; finished work is kept."
         )
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    """Errors name the file that was meant, and not its draft."""
-    try:
-        yield
-    except OSError as error:
-        kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else OSError
-        raise kind(error.errno, error.strerror, str(path)) from error
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
 
 
 def ensure_folder(folder: Path | str) -> Path:
@@ -82,7 +72,7 @@ def new_folder(folder: Path, own: Collection[str] = (), last: str = "") -> Itera
     with _writing(folder):
         draft.mkdir(parents=True)
     try:
-        with _in_turn(folder.parent):
+        with _locked(folder.parent):
             yield draft
             with _writing(folder):
                 _move_in(draft, folder, own, last)
@@ -90,41 +80,15 @@ def new_folder(folder: Path, own: Collection[str] = (), last: str = "") -> Itera
         shutil.rmtree(draft, ignore_errors=True)
 
 
-@contextmanager
-def _in_turn(folder: Path) -> Iterator[None]:
-    """The system frees this lock when its holder dies, so none is ever left to clear."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Some cluster file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _move_in(draft: Path, folder: Path, own: Collection[str], last: str) -> None:
-    if not folder.exists():
-        try:
-            draft.rename(folder)
-            return
-        except OSError as error:  # A writer on another machine may have got there first.
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-    names = sorted((file.name for file in draft.iterdir()), key=lambda name: name == last)
-    for name in set(own) - set(names):
-        (folder / name).unlink(missing_ok=True)
-    for name in names:
-        (draft / name).replace(folder / name)
-
-
 def remove_abandoned(drafts: Iterable[Path], after_s: float = _ABANDONED_AFTER_S) -> int:
-    """Remove those files or folders that have long been untouched. Returns the bytes freed."""
+    """Removes the files or folders that have long been untouched, and returns the bytes freed."""
     freed = 0
     for draft in list(drafts):
         with suppress(FileNotFoundError):  # Its writer may finish at any moment.
             if time.time() - draft.stat().st_mtime > after_s:
                 freed += sum(f.stat().st_size for f in (draft, *draft.rglob("*")) if f.is_file())
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+                remove = shutil.rmtree if draft.is_dir() else os.unlink
+                remove(draft)
     return freed
 
 
@@ -157,7 +121,7 @@ def open_hdf5(path: Path) -> Any:
 
 
 def hdf5_text(path: Path, attribute: str) -> bytes:
-    """One of the file's text attributes, in half the time that `open_hdf5` would take."""
+    """Reads one of the file's text attributes, in half the time that `open_hdf5` would take."""
     import h5py
     import numpy as np
 
@@ -171,7 +135,7 @@ def hdf5_text(path: Path, attribute: str) -> bytes:
 
 
 def folder_name(text: str) -> str:
-    """`text` if it is a safe name, else a readable stand-in that no other text shares."""
+    """Returns `text` if it is a safe name, or else a readable one that no other text shares."""
     if re.fullmatch(r"\w[\w.+@-]{0,99}", text):
         return text
     readable = re.sub(r"[^\w.+@-]+", "_", text).strip("._-")[:80]
@@ -183,22 +147,8 @@ def as_written(cell: str) -> str:
     return cell[1:] if _as_text(cell[1:]) == cell else cell
 
 
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a user's text as a formula."""
-    if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
-        return f"'{cell}"
-    return cell
-
-
-# @@ A small file must not unpack to more than memory holds.
-
-
-MAX_RATIO = 200
-ALWAYS_ALLOWED_BYTES = 100_000_000
-
-
 def check_unpacked(path: Path, size: int) -> None:
-    """Real features and weights hardly compress, so this holds at any honest size."""
+    """Refuses a small file that unpacks to a huge one. Real features hardly compress."""
     if size > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size):
         raise UserError(
             f"{path} would unpack to {size // 10**6:,} MB, over the limit of {MAX_RATIO} times "
@@ -212,15 +162,8 @@ def check_archive(path: Path) -> None:
             check_unpacked(path, sum(member.file_size for member in archive.infolist()))
 
 
-# @@ Text as Excel and Notepad save it.
-
-
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-"""In order of preference: the library's own ranking reads UTF-8's ≥ as three Windows letters."""
-
-
 def read_text(path: Path, content: bytes | None = None) -> str:
-    """`content` is what the file unpacks to, if it is an archive."""
+    """Reads text as Excel and Notepad save it. `content` is what an archive unpacked to."""
     from charset_normalizer import from_bytes
 
     # Tables of IDs and codes look like noise, so no amount of it rules an encoding out.
@@ -228,7 +171,55 @@ def read_text(path: Path, content: bytes | None = None) -> str:
     fitting = from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
     )
-    found = min(fitting, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if found is None or "\0" in (text := str(found)):
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return text
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """Errors name the file that was meant, and not its draft."""
+    try:
+        yield
+    except OSError as error:
+        kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else OSError
+        raise kind(error.errno, error.strerror, str(path)) from error
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system frees this lock when its holder dies, so none is ever left to clear."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _move_in(draft: Path, folder: Path, own: Collection[str], last: str) -> None:
+    if not folder.exists():
+        try:
+            draft.rename(folder)
+            return
+        except OSError as error:  # A writer on another machine may have got there first.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+    names = sorted((file.name for file in draft.iterdir()), key=lambda name: name == last)
+    for name in set(own) - set(names):
+        (folder / name).unlink(missing_ok=True)
+    for name in names:
+        (draft / name).replace(folder / name)
+
+
+def _as_text(cell: object) -> object:
+    """Keeps a spreadsheet from running a user's text as a formula."""
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell

@@ -1,4 +1,4 @@
-"""Items by a key, in the order in which the keys first come."""
+"""`grouped` collects items by a key, in the order in which the keys first come."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar

@@ -1,4 +1,5 @@
-"""Threads for work that releases the interpreter lock: reading, decoding and torch."""
+"""This module runs threads for work that releases the interpreter lock: reading, decoding,
+torch."""
 
 import os
 import sys
@@ -24,14 +25,14 @@ _this_thread = local()
 
 
 def core_count() -> int:
-    """The cores that this process may use, which under a scheduler are not all there are."""
+    """Returns the cores that this process may use, which under a scheduler are not all."""
     if given := count_in(CORES):
         return given
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def sharers() -> int:
-    """How many of a run's workers share this machine's memory."""
+    """Returns how many of a run's workers share this machine's memory."""
     return count_in(SHARERS) or 1
 
 
@@ -65,20 +66,20 @@ def thread_pool(workers: int) -> Iterator[Executor]:
 
 
 def stop_if_unwanted() -> None:
-    """For long loops in a pool's thread, which Ctrl-C would otherwise have to wait for."""
+    """Raises if the thread's pool is closing. Long loops call it, so that Ctrl-C need not wait."""
     if check := getattr(_this_thread, "check", None):
         check()
 
 
 def on_stop_checks(check: Callable[[], None]) -> None:
-    """What `stop_if_unwanted` does in this thread."""
+    """Sets what `stop_if_unwanted` does in this thread."""
     _this_thread.check = check
 
 
 def map_ahead(
     pool: Executor, work: Callable[[Item], Outcome], items: Iterable[Item], ahead: int
 ) -> Iterator[Outcome]:
-    """Like `pool.map`, but at most `ahead` items are under way, so memory stays flat."""
+    """Works like `pool.map` with at most `ahead` items under way, so that memory stays flat."""
     pending: deque[Future[Outcome]] = deque()
     for item in items:
         pending.append(pool.submit(work, item))

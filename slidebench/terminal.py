@@ -1,4 +1,4 @@
-"""What is shown in the terminal: the log, progress bars and tables."""
+"""This module holds what the terminal shows: the log, progress bars and tables."""
 
 import logging
 import time
@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# @@ Progress and warnings, on standard error.
-
-
 log = logging.getLogger("slidebench")
 
 _LOG_EVERY_S = 30
 
 listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
 """Where it is set, it hears of all progress and nothing is shown."""
+SIMULATED = "SIMULATED DATA: these scores say nothing about real slides."
 
 
 @contextmanager
@@ -43,25 +41,6 @@ def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
         yield lambda amount: bar.advance(task, amount)
 
 
-def _logging_counter(label: str, total: int) -> Callable[[float], None]:
-    done, last = 0.0, time.monotonic()
-
-    def advance(amount: float) -> None:
-        nonlocal done, last
-        done += amount
-        if time.monotonic() - last > _LOG_EVERY_S:
-            last = time.monotonic()
-            log.info("%s: %d of %d", label, done, total)
-
-    return advance
-
-
-# @@ Tables for the terminal.
-
-
-SIMULATED = "SIMULATED DATA: these scores say nothing about real slides."
-
-
 def printable(text: str) -> str:
     """A user's text must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
@@ -86,3 +65,16 @@ def duration_text(seconds: float) -> str:
     if seconds < 120:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _logging_counter(label: str, total: int) -> Callable[[float], None]:
+    done, last = 0.0, time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal done, last
+        done += amount
+        if time.monotonic() - last > _LOG_EVERY_S:
+            last = time.monotonic()
+            log.info("%s: %d of %d", label, done, total)
+
+    return advance

@@ -1,1 +1,1 @@
-"""Content-addressed files: nothing is computed twice, and nothing stale is served."""
+"""This package caches work by its content: nothing is computed twice, and nothing stale is used."""

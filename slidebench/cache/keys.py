@@ -1,4 +1,4 @@
-"""Cache keys. Changing what goes into one discards every user's cached work."""
+"""This module makes the cache keys. Changing what goes into one discards users' cached work."""
 
 import json
 import sys
@@ -16,9 +16,6 @@ from slidebench.plugin.code import source_of
 from slidebench.plugin.local import LOCAL_PLUGINS, further_helpers, keyed_code
 from slidebench.plugin.specs import CodeSpec
 from slidebench.plugin.tracking import refuse_untracked
-
-# @@ Keeping cache keys independent of the modules in which built-in code lives.
-
 
 _PACKAGE = "slidebench_plugins"
 # The first release keyed these builders by their references, and users' caches hold those keys.
@@ -49,18 +46,6 @@ _FIRST_REFERENCES = {
     "fit_as_elf_authors": "protocols.elf_authors:fit",
     "finetune_encoder": "protocols.finetune:fit",
 }
-
-
-def keyed_reference(reference: str) -> str:
-    """A built-in builder is known by its own name alone, so no two may share one."""
-    module, _, name = reference.partition(":")
-    if module.partition(".")[0] != _PACKAGE:
-        return reference
-    if name in _FIRST_REFERENCES:
-        return f"{_PACKAGE}.{_FIRST_REFERENCES[name]}"
-    return f"{_PACKAGE}:{name}"
-
-
 _CHUNK = 1 << 22
 _SOURCES: dict[str, str] = {}
 
@@ -74,7 +59,7 @@ def digest_of(content: bytes | memoryview) -> str:
 
 
 def files_digest(paths: Sequence[Path]) -> str:
-    """The content of the files, in order. Their names and places do not count."""
+    """Digests the content of the files, in order. Their names and places do not count."""
     state = xxhash.xxh3_128()
     for path in paths:
         with path.open("rb") as file:
@@ -88,13 +73,13 @@ def spec_key(spec: CodeSpec) -> str:
     """Fields at their defaults stay out, so that a field added later changes no key."""
     skipped = {*spec.descriptive, "weights"}
     fields = spec.model_dump(mode="json", exclude=skipped, exclude_defaults=True)
-    fields["build"] = keyed_reference(spec.build)
+    fields["build"] = _keyed_reference(spec.build)
     for option in getattr(spec, "places", ()):
         fields.get("options", {}).pop(option, None)
     if (weights := getattr(spec, "weights", None)) and weights.unwrap:
         fields["unwrap"] = weights.unwrap
     if spec.version is None:
-        fields["source"] = _source_digest(source_of(spec.build), _module_of(spec.build))
+        fields["source"] = _source_digest(source_of(spec.build), spec.build.partition(":")[0])
     if (code := keyed_code(spec)) and (helpers := helper_digests(code, spec.options)):
         fields["helpers"] = helpers
     refuse_untracked(spec)
@@ -104,10 +89,6 @@ def spec_key(spec: CodeSpec) -> str:
 def helper_digests(references: Sequence[str], options: Mapping[str, Any]) -> list[tuple[str, str]]:
     files = {module.file for module in further_helpers(references, options) if module.file}
     return sorted((file.name, _source_digest(file)) for file in files)
-
-
-def _module_of(reference: str) -> str:
-    return reference.partition(":")[0]
 
 
 def _source_digest(file: Path, module: str | None = None) -> str:
@@ -129,7 +110,7 @@ def _is_imported(file: Path) -> bool:
 
 
 def _is_newer_than_its_bytecode(file: Path) -> bool:
-    """It tells of an edit between an import and the first run, as in a notebook."""
+    """Detects an edit between an import and the first run, as in a notebook."""
     import psutil
 
     with suppress(OSError):
@@ -137,3 +118,13 @@ def _is_newer_than_its_bytecode(file: Path) -> bool:
         compiled = Path(cache_from_source(str(file))).stat().st_mtime
         return bool(max(started, compiled) < edited) and not sys.dont_write_bytecode
     return False
+
+
+def _keyed_reference(reference: str) -> str:
+    """A built-in builder is known by its own name alone, so no two may share one."""
+    module, _, name = reference.partition(":")
+    if module.partition(".")[0] != _PACKAGE:
+        return reference
+    if name in _FIRST_REFERENCES:
+        return f"{_PACKAGE}.{_FIRST_REFERENCES[name]}"
+    return f"{_PACKAGE}:{name}"

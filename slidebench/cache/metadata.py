@@ -1,4 +1,4 @@
-"""Small facts that are slow to find again, such as a large file's digest."""
+"""This module remembers small values that are slow to find again, such as a large file's digest."""
 
 import json
 import os
@@ -21,13 +21,8 @@ def state_of(paths: Sequence[Path]) -> str:
     return key_of([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
 
 
-def _absolute(path: Path) -> str:
-    """`str(path.absolute())`, without parsing the path again for each slide of a cohort."""
-    return str(path) if path.is_absolute() else os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
-
-
 class MetadataStore:
-    """A key-value store in a few JSON files. Two writers can cost a note, never corrupt one."""
+    """This is a key-value store in JSON files. Two writers can lose a value, never corrupt one."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -56,16 +51,16 @@ class MetadataStore:
                 self.save()
 
     def about_files(self, topic: str, paths: Sequence[Path], find: Callable[[], Any]) -> Any:
-        """What `find` returns, unless None, remembered until one of the files changes or moves."""
+        """Returns what `find` does. Unless None, it is kept until a file changes or moves."""
         state = state_of(paths)
-        if (note := self.get(topic, _absolute(paths[0]))) and note["state"] == state:
-            return note["value"]
+        if (entry := self.get(topic, _absolute(paths[0]))) and entry["state"] == state:
+            return entry["value"]
         if (value := find()) is not None:
             self.put_about(topic, paths, state, value)
         return value
 
     def put_about(self, topic: str, paths: Sequence[Path], state: str, value: Any) -> None:
-        """`state` is the files' from before they were read."""
+        """Stores a value about the files, whose `state` was taken before they were read."""
         self.put(topic, _absolute(paths[0]), {"state": state, "value": value})
 
     def digest(self, paths: Sequence[Path]) -> str:
@@ -80,8 +75,8 @@ class MetadataStore:
         with self._lock, suppress(OSError):
             self._saved_at = time.monotonic()
             while self._unsaved:
-                name, notes = next(iter(self._unsaved.items()))
-                write_json(self.folder / f"{name}.json", self._read(name) | notes)
+                name, entries = next(iter(self._unsaved.items()))
+                write_json(self.folder / f"{name}.json", self._read(name) | entries)
                 del self._unsaved[name]
 
     def _shard(self, name: str) -> dict[str, Any]:
@@ -94,3 +89,8 @@ class MetadataStore:
             return dict(json.loads((self.folder / f"{name}.json").read_bytes()))
         except (OSError, ValueError):
             return {}
+
+
+def _absolute(path: Path) -> str:
+    """Returns `str(path.absolute())` without parsing the path again for each slide."""
+    return str(path) if path.is_absolute() else os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118

@@ -1,4 +1,4 @@
-"""The cache folder: shelves of HDF5 entries, each named by what it was computed from."""
+"""The cache folder holds namespaces of HDF5 entries, each named by what it was computed from."""
 
 import json
 import os
@@ -16,15 +16,19 @@ from platformdirs import user_cache_path
 from slidebench.cache.metadata import MetadataStore
 from slidebench.files import PARTIAL, hdf5_text, new_hdf5, open_hdf5, remove_abandoned, write_json
 
-LAYOUT = "v1"
-LABEL_FILE = "label.json"
+_LAYOUT = "v1"
+_LABEL_FILE = "label.json"
 _LABELLING = Lock()
 _DAMAGED = (OSError, KeyError, TypeError, ValueError, RuntimeError)
+_DAY_S = 86_400
+_SNAPSHOT_ABANDONED_AFTER_S = 90 * _DAY_S
+_RUN_ABANDONED_AFTER_S = 30 * _DAY_S
+"""A run may wait long in a queue."""
 
 
 @dataclass(frozen=True)
 class Namespace:
-    """All that one model, or one protocol, has computed. A damaged entry counts as absent."""
+    """A namespace holds all that one model or protocol computed. A damaged entry is absent."""
 
     folder: Path
     label: str
@@ -42,7 +46,7 @@ class Namespace:
             return None
 
     def arrays(self, key: str, *names: str) -> dict[str, Any] | None:
-        """The named arrays, or all of them."""
+        """Returns the named arrays, or all of them."""
         try:
             with open_hdf5(self.path(key)) as file:
                 return {name: file[name][()] for name in names or file}
@@ -51,8 +55,8 @@ class Namespace:
 
     def put(self, key: str, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
         with _LABELLING:
-            if not (self.folder / LABEL_FILE).exists():
-                write_json(self.folder / LABEL_FILE, self.label)
+            if not (self.folder / _LABEL_FILE).exists():
+                write_json(self.folder / _LABEL_FILE, self.label)
         with new_hdf5(self.path(key)) as file:
             file.attrs["facts"] = json.dumps(metadata)
             for name, values in arrays.items():
@@ -63,15 +67,15 @@ class Cache:
     def __init__(self, root: Path | str | None = None) -> None:
         chosen = root or os.environ.get("SLIDEBENCH_CACHE") or user_cache_path("slidebench")
         self.root = Path(chosen).expanduser()
-        self.folder = self.root / LAYOUT
+        self.folder = self.root / _LAYOUT
         self.metadata = MetadataStore(self.folder / "notes")
         self.runs = self.folder / "runs"
-        """A folder for each run that has a cluster, while it lasts."""
+        """Each run that has a cluster keeps a folder here while it lasts."""
 
     def namespace(self, kind: str, key: str, label: str) -> Namespace:
         folder = self.folder / kind / key
         with suppress(OSError):
-            os.utime(folder / LABEL_FILE)  # `prune` reads this as the time of last use.
+            os.utime(folder / _LABEL_FILE)  # `prune` reads this as the time of last use.
         return Namespace(folder, label)
 
     def __enter__(self) -> Self:
@@ -79,15 +83,6 @@ class Cache:
 
     def __exit__(self, *_: object) -> None:
         self.metadata.save()
-
-
-# @@ What the cache holds, and removing from it.
-
-
-_DAY_S = 86_400
-_SNAPSHOT_ABANDONED_AFTER_S = 90 * _DAY_S
-_RUN_ABANDONED_AFTER_S = 30 * _DAY_S
-"""A run may wait long in a queue."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +100,7 @@ class NamespaceUsage:
 
 def usage(cache: Cache) -> list[NamespaceUsage]:
     uses = []
-    for label in cache.folder.glob(f"*/*/{LABEL_FILE}"):
+    for label in cache.folder.glob(f"*/*/{_LABEL_FILE}"):
         sizes = [entry.stat().st_size for entry in label.parent.glob("*.h5")]
         idle_days = (time.time() - label.stat().st_mtime) / _DAY_S
         try:
@@ -117,7 +112,7 @@ def usage(cache: Cache) -> list[NamespaceUsage]:
 
 
 def prune(cache: Cache, namespaces: Sequence[NamespaceUsage]) -> int:
-    """Remove these shelves and what killed runs left half written. Returns the bytes freed."""
+    """Removes the namespaces and what killed runs left half written. Returns the bytes freed."""
     freed = sum(namespace.size for namespace in namespaces)
     for namespace in namespaces:
         shutil.rmtree(namespace.folder)

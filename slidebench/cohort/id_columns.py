@@ -1,4 +1,4 @@
-"""What a column's name and its cells say about whose IDs it holds."""
+"""This module tells from a column's name and cells whether it holds patients' IDs."""
 
 import math
 import re
@@ -13,7 +13,9 @@ from slidebench.cohort.labels import is_missing
 from slidebench.cohort.table import words
 from slidebench.genomics.tcga import patient_barcode
 
-# @@ What a column's name says about whose IDs it holds.
+
+def _any(choices: set[str]) -> str:
+    return f"(?:{'|'.join(sorted(choices))})"
 
 
 _NUMBER_WORDS = {"no", "nr", "num", "number"}
@@ -35,10 +37,6 @@ _MEASURES = {"age", "weight", "height", "bmi", "count", "score", "date", "dob", 
 _MEASURES |= {"days", "months", "year", "years"}
 
 
-def _any(choices: set[str]) -> str:
-    return f"(?:{'|'.join(sorted(choices))})"
-
-
 _GLUED = re.compile(
     r"(patient|subject|participant|pseudonym|mrn$)(?:s|en)?"
     rf"|^({_any(_PATIENT_WORDS | _RECORDS)})(?={_any(_KEY_WORDS)}$)"
@@ -46,23 +44,30 @@ _GLUED = re.compile(
 _PATIENTS_ID = re.compile(
     rf"{_any(_PATIENT_WORDS)}(?:s|en)?[\W_]*(?:{_any(_ID_WORDS)}|{_any(_KEY_WORDS)}\W*$)"
 )
+_FLOAT = re.compile(r"(\d+)[.,](?:00?|0{4,})")
+"""Three zeros may be thousands."""
+_NUMBER = re.compile(r"\d+\.000|\d\.\d+e\+\d\d")
+_CODE = re.compile(r"-\d{1,9}|0{1,12}|9{2,12}|8{3,12}")
+_DIGIT = re.compile(r"\d")
+_MOST_PLACEHOLDERS = 5
+_FAR = 20
 
 
 class Named(Enum):
     PATIENT = auto()
-    """Only as a patient's ID: `patient_id`, `MRN`."""
+    """The column is named only as a patient's ID: `patient_id`, `MRN`."""
     PATIENT_AND_MORE = auto()
-    """As that, with other words: `site_patient_id`."""
+    """It is named so, with other words: `site_patient_id`."""
     ABOUT_PATIENT = auto()
-    """With a patient word, and none for an ID: `patient_old`, `patient_town`."""
+    """It has a patient word, and none for an ID: `patient_old`, `patient_town`."""
     RECORD = auto()
-    """As an ID that patients are often known by: `Study ID`, `hospital number`."""
+    """It is an ID that patients are often known by: `Study ID`, `hospital number`."""
     OTHER_ID = auto()
-    """As the ID of something else: `stain_id`, `mouse_id`."""
+    """It is the ID of something else: `stain_id`, `mouse_id`."""
 
 
 def _words(column: str) -> set[str]:
-    """Also parts those that are written together, as in `patientno`."""
+    """Returns a name's words, and splits those written together, as in `patientno`."""
     return {part for word in words(column) for part in _GLUED.split(word) if part}
 
 
@@ -94,28 +99,16 @@ def names_person(column: str) -> bool:
     return names_patient(column) and bool(_words(column) & (_PATIENT_WORDS - _CASE_WORDS))
 
 
-# @@ What the cells of a patient column mean: no ID at all, or one ID in several spellings.
-
-
-_FLOAT = re.compile(r"(\d+)[.,](?:00?|0{4,})")
-"""Three zeros may be thousands."""
-_NUMBER = re.compile(r"\d+\.000|\d\.\d+e\+\d\d")
-_CODE = re.compile(r"-\d{1,9}|0{1,12}|9{2,12}|8{3,12}")
-_DIGIT = re.compile(r"\d")
-_MOST_PLACEHOLDERS = 5
-_FAR = 20
-
-
 def patient_in(cell: str) -> str:
-    """The ID that a cell gives, or an empty one. Data frames write 101 as 101.0, and the barcode
-    of a TCGA sample or slide stands for its patient."""
+    """Returns the patient ID in a cell, or an empty one. Data frames write 101 as 101.0, and the
+    barcode of a TCGA sample or slide stands for its patient."""
     if is_missing(cell) or cell == "-":
         return ""
     return whole[1] if (whole := _FLOAT.fullmatch(cell)) else patient_barcode(cell) or cell
 
 
 def placeholders(ids: Iterable[str]) -> set[str]:
-    """Of each row's ID, those that stand for none. They are unlike the rest: a word such as ND
+    """Returns those of the rows' IDs that stand for none, being unlike the rest: a word such as ND
     among IDs with digits, or a code such as 0 or 9999 that is out of range or far too common."""
     slides = Counter(filter(None, ids))
     codes = set(filter(_CODE.fullmatch, slides))
@@ -138,19 +131,19 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
-def parted(text: str) -> str:
-    """An ID's runs of letters and of digits, without leading zeros: P-07 and p7 give one form."""
+def id_parts(text: str) -> str:
+    """Returns an ID's runs of letters and digits, without leading zeros, so that P-07 equals p7."""
     folded = f"{Decimal(text):.0f}" if _NUMBER.fullmatch(text.lower()) else _folded(text)
     return " ".join(run.lstrip("0") or "0" for run in re.findall(r"\d+|[^\W\d_]+", folded)) or text
 
 
-def _joined(text: str) -> str:
-    """An ID without its punctuation: 1,101 and 1101 give one form."""
+def _unpunctuated(text: str) -> str:
+    """Returns an ID without its punctuation, so that 1,101 equals 1101."""
     return re.sub(r"[\W_]", "", _folded(text)).lstrip("0") or text
 
 
 def first_spellings(ids: Collection[str]) -> dict[str, str]:
-    """For each ID, the first in order of all that may be the same."""
+    """Maps each ID to the first, in sorted order, of all that may be the same."""
     earlier = {text: text for text in ids}
 
     def first(text: str) -> str:
@@ -159,7 +152,7 @@ def first_spellings(ids: Collection[str]) -> dict[str, str]:
         return text
 
     respellable = sorted(text for text in earlier if not patient_barcode(text))
-    for form in (parted, _joined):
+    for form in (id_parts, _unpunctuated):
         seen: dict[str, str] = {}
         for text in respellable:
             one, other = sorted((first(text), first(seen.setdefault(form(text), text))))

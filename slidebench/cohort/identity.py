@@ -1,4 +1,4 @@
-"""Which slides are one patient's. `run` and `init` both follow this rule.
+"""This module decides which slides are one patient's, for `run` and `init` alike.
 
 A sign of identity is a column that is named like a patient's ID or holds TCGA barcodes. Any other
 column of IDs is a weak sign, which counts only if it groups the rows as patients would. No two
@@ -16,10 +16,10 @@ from typing import Protocol
 from slidebench.cohort.id_columns import (
     Named,
     first_spellings,
+    id_parts,
     named,
     names_patient,
     names_person,
-    parted,
     patient_in,
     placeholders,
 )
@@ -48,25 +48,25 @@ NO_SIGN = (
 
 
 @dataclass(frozen=True)
-class _Sizes:
-    """The largest average group at which a weak sign still counts."""
+class _GroupLimits:
+    """A weak sign counts only while its average group has no more rows than these."""
 
     to_choose: float
     to_stop: float
     to_overrule: float
-    """To stop although the table has a column that is surely of people."""
+    """This stops a run although the table has a column that is surely of people."""
 
 
-_SIZES = {
-    Named.PATIENT_AND_MORE: _Sizes(math.inf, math.inf, math.inf),
-    Named.RECORD: _Sizes(12, 12, 5),
-    None: _Sizes(12, 12, 5),  # It starts each slide's ID.
-    Named.ABOUT_PATIENT: _Sizes(0, 12, 0),
-    Named.OTHER_ID: _Sizes(2, 5, 2),
+_GROUP_LIMITS = {
+    Named.PATIENT_AND_MORE: _GroupLimits(math.inf, math.inf, math.inf),
+    Named.RECORD: _GroupLimits(12, 12, 5),
+    None: _GroupLimits(12, 12, 5),  # It starts each slide's ID.
+    Named.ABOUT_PATIENT: _GroupLimits(0, 12, 0),
+    Named.OTHER_ID: _GroupLimits(2, 5, 2),
 }
 
 
-class Identified(Protocol):
+class _Identified(Protocol):
     @property
     def slide(self) -> str: ...
     @property
@@ -78,10 +78,12 @@ class Identified(Protocol):
 
 
 def ids_of(rows: Sequence[Mapping[str, str]], slides: str, taken: Collection[str]) -> list[Ids]:
-    """The IDs in each row of one file. `taken` are the columns known to hold something else."""
+    """Returns the IDs in each row of one file. The `taken` columns hold something else."""
     found: list[Ids] = [{} for _ in rows]
     others, names = {normalise_name(column) for column in taken}, [row[slides] for row in rows]
-    for column in (column for column in rows[0] if normalise_name(column) not in others):
+    for column in rows[0]:
+        if normalise_name(column) in others:
+            continue
         cells = [row[column] for row in rows]
         if column != slides and _holds_ids(column, cells, names):
             own = list(map(patient_in, cells))
@@ -94,7 +96,8 @@ def ids_of(rows: Sequence[Mapping[str, str]], slides: str, taken: Collection[str
                     ids[column] = barcode
             if column != slides and is_filled(column, found):
                 for ids, cell in zip(found, cells, strict=True):
-                    ids |= {} if patient_in(cell) else {column: ""}
+                    if not patient_in(cell):
+                        ids[column] = ""
     return found
 
 
@@ -115,10 +118,10 @@ def _holds_ids(column: str, cells: Sequence[str], slides: Sequence[str]) -> bool
 @dataclass(frozen=True)
 class Signs:
     strong: list[str]
-    """First the one that leaves out fewest slides, then the one that keeps most together."""
+    """The best comes first: it leaves out fewest slides, and then keeps most together."""
     weak: list[str]
     partial: Collection[str] = ()
-    """Those that some file lacks, so that the task cannot name them."""
+    """Some file lacks these columns, so the task cannot name them."""
 
     @classmethod
     def of(cls, rows: Sequence[Ids], slides: str) -> "Signs":
@@ -153,7 +156,7 @@ class Signs:
             column
             for column in self.weak
             if is_filled(column, rows)
-            and _groups_as_people(column, rows, numbered, _SIZES[named(column)].to_choose)
+            and _groups_as_people(column, rows, numbered, _GROUP_LIMITS[named(column)].to_choose)
         )
         return self.strong or list(grouping)[:1]
 
@@ -165,7 +168,7 @@ def is_filled(column: str, rows: Sequence[Ids]) -> bool:
 def _groups_as_people(
     column: str, rows: Sequence[Ids], members: Sequence[str], most: float
 ) -> bool:
-    """Whether a weak sign puts each member in one group, and the groups are many and small."""
+    """Tells whether a weak sign puts each member in one of many small groups."""
     pairs = {
         (ids[column], member) for ids, member in zip(rows, members, strict=True) if ids.get(column)
     }
@@ -175,8 +178,8 @@ def _groups_as_people(
     return is_nested and are_many and _LEAST_IDS <= groups < len(pairs) <= most * groups
 
 
-def copy_slides(rows: Sequence[Identified]) -> bool:
-    """Whether the patients' IDs only repeat the slides', and so say nothing."""
+def copy_slides(rows: Sequence[_Identified]) -> bool:
+    """Tells whether the patients' IDs only repeat the slides', and so say nothing."""
 
     def stem(text: str) -> str:
         return without_suffix(PureWindowsPath(text).name).casefold()
@@ -195,13 +198,13 @@ def _advice(task: TaskSpec, **settled: object) -> str:
     return f"add {line} to the task"
 
 
-def one_spelling(rows: Sequence[Identified], task: TaskSpec) -> dict[str, str]:
-    """Each patient's ID by its spellings. An ID with only one keeps it, as folds follow from it."""
+def one_spelling(rows: Sequence[_Identified], task: TaskSpec) -> dict[str, str]:
+    """Maps each spelling to its patient's ID. A sole spelling stays, as folds follow from it."""
     first = {row.patient: row for row in reversed(rows) if row.patient}
     spelt = _spellings(first, task)
     if not task.identity.spellings and (others := sorted(t for t in spelt if spelt[t] != t)):
         # The answer holds for all such pairs, so the most doubtful one is shown.
-        other = min(others, key=lambda text: parted(text) == parted(spelt[text]))
+        other = min(others, key=lambda text: id_parts(text) == id_parts(spelt[text]))
         one = spelt[other]
         raise Ambiguous(
             f"'{one}' ({first[one].place}) and '{other}' ({first[other].place}) may be one "
@@ -215,24 +218,26 @@ def _spellings(ids: Collection[str], task: TaskSpec) -> dict[str, str]:
     return {t: t for t in ids} if task.identity.spellings == "different" else first_spellings(ids)
 
 
-def refuse_split_patients(rows: Sequence[Identified], signs: Signs, task: TaskSpec) -> None:
+def refuse_split_patients(rows: Sequence[_Identified], signs: Signs, task: TaskSpec) -> None:
     """Stops if two patients share a sign."""
     ids, patients = [row.ids for row in rows], [row.patient for row in rows]
     people = (c for c in signs.strong if names_person(c) and is_filled(c, ids))
     is_sure = (any(people) and not copy_slides(rows)) or all(map(patient_barcode, patients))
 
     def counts(column: str) -> bool:
-        sizes = _SIZES[named(column)]
+        sizes = _GROUP_LIMITS[named(column)]
         most = sizes.to_overrule if is_sure else sizes.to_stop
         return _groups_as_people(column, ids, patients, most)
 
-    holders: dict[tuple[str, str], Identified] = {}
+    holders: dict[tuple[str, str], _Identified] = {}
     for column in signs.strong + signs.weak:
         values = {row.ids.get(column, "") for row in rows} - {""}
         if column not in signs.strong and not counts(column):
             values = set(filter(patient_barcode, values))
         spelt = _spellings(values, task)
-        for row in (row for row in rows if row.ids.get(column) in spelt):
+        for row in rows:
+            if row.ids.get(column) not in spelt:
+                continue
             shared = spelt[row.ids[column]]
             # A barcode means the same in every column.
             first = holders.setdefault(("" if patient_barcode(shared) else column, shared), row)

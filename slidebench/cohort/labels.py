@@ -1,4 +1,4 @@
-"""From a column's text to classes: one class for each meaning, and missing stays missing."""
+"""This module reads a cell's text as a class, a number, a yes or no, or a missing value."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -43,13 +43,13 @@ def is_missing(text: str) -> bool:
 
 
 def stated(cells: Iterable[str]) -> set[str]:
-    """A column's texts that are not missing. A dash is a value only beside a plus."""
+    """Returns a column's texts that are not missing. A dash is a value only beside a plus."""
     texts = {text for text in cells if not is_missing(text)}
     return texts if "+" in texts else texts - {"-"}
 
 
 def meaning(text: str) -> str:
-    """Spreadsheets and data frames write the class 1 as 1.0 or 1,0."""
+    """Returns the form in which values are compared. Spreadsheets write 1 as 1.0 or 1,0."""
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else normalise_name(text)
 
@@ -61,9 +61,11 @@ def number(text: str) -> float | None:
 
 
 def numbers(column: str, places: Mapping[str, str]) -> dict[str, float]:
-    """A column's values by their text, from each text's place. Missing ones are left out."""
+    """Maps a column's texts to their numbers, leaving out those that are missing."""
     values = {}
-    for text in (text for text in places if not is_missing(text) and text != "-"):
+    for text in places:
+        if is_missing(text) or text == "-":
+            continue
         if (value := number(text)) is None:
             raise Ambiguous(
                 f"{places[text]}: '{text}' in '{column}' is not a plain number, such as 1234.5. "
@@ -79,7 +81,8 @@ def numbers(column: str, places: Mapping[str, str]) -> dict[str, float]:
             f"{places[commas[0]]}: '{column}' has both '{commas[0]}' and '{dots[0]}'. "
             "Use one decimal mark, and none between thousands."
         )
-    if (marked := commas or dots * dots_are_small) and all(map(_GROUPED.fullmatch, marked)):
+    marked = commas or (dots if dots_are_small else [])
+    if marked and all(map(_GROUPED.fullmatch, marked)):
         raise UserError(
             f"{places[marked[0]]}: '{marked[0]}' in '{column}' may be thousands or a decimal. "
             "Save it without a mark between thousands, or with four decimals."
@@ -88,7 +91,7 @@ def numbers(column: str, places: Mapping[str, str]) -> dict[str, float]:
 
 
 def flag(text: str, is_event: bool) -> bool | None:
-    """Whether a status cell says yes."""
+    """Tells whether a status cell says yes, in a column of events or else of censoring."""
     if (happened := outcome(text)) is not None:
         return happened == is_event
     word = meaning(text)
@@ -96,23 +99,22 @@ def flag(text: str, is_event: bool) -> bool | None:
 
 
 def outcome(text: str) -> bool | None:
-    """Whether a status says in words that the event happened, whatever its column is called.
-    cBioPortal writes 1:DECEASED."""
+    """Tells whether a status says in words, such as 1:DECEASED, that the event happened."""
     code, _, said = (meaning(part.strip()) for part in text.partition(":"))
     if (word := said or code) in _EVENT | _NO_EVENT:
         return word in _EVENT
     return {"1": True, "0": False}.get(code) if said else None
 
 
-def answer(key: str) -> bool | None:
-    """Whether a value, as `meaning` gives it, is a yes or a no in any of their usual words."""
+def yes_or_no(key: str) -> bool | None:
+    """Reads a value, as `meaning` gives it, as a yes or a no in any of their usual words."""
     if key in _YES or key in _MUTANT or key in _EVENT:
         return True
     return False if key in _NO or key in _WILD or key in _NO_EVENT else None
 
 
 def recoded(values: Mapping[str, str]) -> Callable[[str], str]:
-    """A value that the map lacks stays as it is, unless the map has `*`."""
+    """Returns the map as a function. A value that it lacks stays, unless the map has `*`."""
     by_meaning = {meaning(old): new for old, new in values.items()}
     dash_is_missing = not any("+" in old for old in values)
 
@@ -128,9 +130,9 @@ def recoded(values: Mapping[str, str]) -> Callable[[str], str]:
 @dataclass(frozen=True)
 class Classes:
     names: tuple[str, ...]
-    """For a binary target, the negative class and then the positive."""
+    """A binary target has the negative class first."""
     index: dict[str, int]
-    """By the cell's text. A missing value is not in it."""
+    """It maps a cell's text to its class, and has no missing values."""
 
 
 def find_classes(target: Target, cells: Iterable[str]) -> Classes:
@@ -141,10 +143,9 @@ def find_classes(target: Target, cells: Iterable[str]) -> Classes:
     groups = [spellings[key] for key in order]
     if KINDS[target.kind].has_positive:
         groups = _negative_then_positive(target, spellings)
-    return Classes(
-        tuple(_name(group) for group in groups if group),
-        {text: i for i, group in enumerate(g for g in groups if g) for text in group},
-    )
+    groups = [group for group in groups if group]
+    index = {text: i for i, group in enumerate(groups) for text in group}
+    return Classes(tuple(map(_name, groups)), index)
 
 
 def _name(spellings: list[str]) -> str:
@@ -155,20 +156,20 @@ def _negative_then_positive(target: Target, spellings: dict[str, list[str]]) -> 
     found = abbreviate(f"'{texts[0]}'" for texts in spellings.values())
     yes, no = _YES | _MUTANT, _NO | _WILD
     if is_plain := set(spellings) <= yes | no:
-        sides = [[key for key in spellings if key in side] for side in (no, yes)]
+        classes = [[key for key in spellings if key in keys] for keys in (no, yes)]
     elif len(spellings) > 2:
         raise UserError(
             f"The binary target '{target.name}' has {len(spellings)} values: {found}. "
             "Leave out each that is no label with `map: {VALUE: null}`, or use `kind: multiclass`."
         )
     else:
-        sides = [[key] for key in spellings]
+        classes = [[key] for key in spellings]
     if target.positive is not None:
         positive = meaning(target.positive)
         if is_plain and positive in yes | no:
-            sides = sides[::-1] if positive in no else sides
+            classes = classes[::-1] if positive in no else classes
         elif positive in spellings or len(spellings) < 2:
-            sides.sort(key=lambda side: positive in side)
+            classes.sort(key=lambda keys: positive in keys)
         else:
             raise UserError(
                 f"The target '{target.name}' has no value '{target.positive}' for `positive`. "
@@ -179,4 +180,4 @@ def _negative_then_positive(target: Target, spellings: dict[str, list[str]]) -> 
             f"Say which value of the target '{target.name}' is positive ({found}) "
             "by adding `positive: VALUE` to it."
         )
-    return [[text for key in side for text in spellings[key]] for side in sides]
+    return [[text for key in keys for text in spellings[key]] for keys in classes]

@@ -1,4 +1,4 @@
-"""Joining a table's slide IDs to files."""
+"""This module matches a table's slide IDs to the names of files."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from slidebench.filenames import without_suffix
 
 
 class Names:
-    """Finds a name by itself or by the end of its path, with or without its extension."""
+    """This index finds a name by itself or by the end of its path, with or without extension."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._exact: dict[str, set[str]] = defaultdict(set)
@@ -25,7 +25,7 @@ class Names:
                     self._any_case[normalise_name(form)].add(name)
 
     def find(self, slide_id: str) -> set[str]:
-        """More loosely: in any letter case, or by the last part of an ID that is a path."""
+        """Finds an ID exactly, or else in any letter case, or by the last part of its path."""
         last = slide_id.replace("\\", "/").rpartition("/")[2]
         found = self.exactly(slide_id) or _first(self._any_case, normalise_name(slide_id))
         # Only a file that lies in no folder: a/1.svs must not pass for b/1.svs.
@@ -41,7 +41,7 @@ def _first(index: dict[str, set[str]], slide_id: str) -> set[str]:
 
 
 def match(slide_ids: Sequence[str], names: Sequence[str], where: str) -> dict[str, str]:
-    """The name that each ID stands for. An ID that has none is left out."""
+    """Maps each ID to the name that it stands for. An ID that has none is left out."""
     index = Names(names)
     found = {slide_id: index.exactly(slide_id) for slide_id in slide_ids}
     taken = set().union(*found.values())

@@ -1,4 +1,4 @@
-"""Cells that may stand for a missing value, though no list of spellings has them.
+"""This module finds cells that may stand for a missing value, though no list of spellings has them.
 
 Such a cell gives itself away by being unlike the rest of its column. Nothing here decides what it
 means: ND is "not determined" in one laboratory and "not detected" in the next.
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
 
-from slidebench.cohort.labels import answer, is_missing, meaning, number
+from slidebench.cohort.labels import is_missing, meaning, number, yes_or_no
 from slidebench.genomics.tcga import CANCER_NAMES
 
 _SUSPECT = re.compile(
@@ -36,7 +36,7 @@ _LEAST_AMOUNTS = 5
 
 
 def doubtful_classes(texts: Collection[str]) -> list[str]:
-    """Of a column's stated values, those that may be no class."""
+    """Returns those of a column's stated values that may be no class."""
     spelt = {meaning(text): text for text in sorted(texts)}
     values = {key: value for key in spelt if (value := number(key)) is not None}
     if len(spelt) < 3:  # Whatever the second value is called, it is the other class.
@@ -58,7 +58,7 @@ def doubtful_classes(texts: Collection[str]) -> list[str]:
     negated = {key: no[1] for key in named if (no := _NEGATED.fullmatch(key)) and no[1] in named}
     # Two values of one family show what the column is about, and a stranger has to be named.
     for family in (
-        {key for key in named if answer(key) is not None},
+        {key for key in named if yes_or_no(key) is not None},
         _LEVELS.intersection(named),
         {*negated, *negated.values()},
     ):
@@ -71,7 +71,7 @@ def doubtful_classes(texts: Collection[str]) -> list[str]:
         found |= {k for k in named if is_strange_word(k) and _LOWER_CASE.fullmatch(spelt[k])}
     found |= _odd_one(rest, lambda key: len(key) <= 2, lambda key: len(key) >= 4)
     found |= _odd_one(rest, is_strange_word, is_capitals)
-    return [spelt[key] for key in sorted(found - _ORDINARY - {"0"}) if answer(key) is None]
+    return [spelt[key] for key in sorted(found - _ORDINARY - {"0"}) if yes_or_no(key) is None]
 
 
 def _is_code(key: str) -> bool:
@@ -86,7 +86,7 @@ def _odd_one(
 
 
 def doubtful_numbers(patients: Mapping[str, int], are_codes: bool = False) -> list[str]:
-    """Of a column's numbers, given with how many patients have each, those such as -999."""
+    """Returns numbers such as -999, given how many patients have each of a column's values."""
     values = {text: value for text in patients if (value := number(text)) is not None}
     counts = dict.fromkeys(sorted(set(values.values())), 0)
     for text, value in values.items():
@@ -129,13 +129,13 @@ def _is_sentinel(value: float) -> bool:
 
 
 def unknown_others(texts: Collection[str], new_values: Mapping[str, str]) -> list[str]:
-    """Of the values that a map's `*` would stand for, those that it must not take unseen. It is
-    meant for values too many to name: amounts, and codes such as V600E. A word has to be named,
-    and so has a value that may mean the same as one that the map sends elsewhere."""
+    """Returns the values that a map's `*` must not take unseen. It is meant for values too many to
+    name: amounts, and codes such as V600E. A word has to be named, and so has a value that may mean
+    the same as one that the map sends elsewhere."""
     other = meaning(new_values["*"])
     apart = [meaning(o) for o, n in new_values.items() if meaning(n) != other and not is_missing(n)]
-    taken = {answer(key) for key in apart} - {None}
-    taken_by_words = {answer(key) for key in apart if number(key) is None}
+    taken = {yes_or_no(key) for key in apart} - {None}
+    taken_by_words = {yes_or_no(key) for key in apart if number(key) is None}
     is_only = len(set(map(meaning, texts))) == 1
     amounts = {text: value for text in texts if (value := number(text)) is not None}
     codes = {text for text in texts if text not in amounts and _is_variant(meaning(text))}
@@ -148,8 +148,10 @@ def unknown_others(texts: Collection[str], new_values: Mapping[str, str]) -> lis
             )
         if text in codes:
             return True not in taken_by_words
-        if (said := answer(meaning(text))) is not None and (taken or answer(other) is not None):
-            return said not in taken if taken else said == answer(other)
+        if (said := yes_or_no(meaning(text))) is not None and (
+            taken or yes_or_no(other) is not None
+        ):
+            return said not in taken if taken else said == yes_or_no(other)
         return is_only and not _SUSPECT.fullmatch(meaning(text)) and not re.search(r"\d", text)
 
     found = {text for text in texts if not is_meant(text)}
@@ -162,7 +164,7 @@ def unknown_others(texts: Collection[str], new_values: Mapping[str, str]) -> lis
 
 
 def _is_variant(key: str) -> bool:
-    """Codes such as V600E, 2+ and M (G12D), with no word among them that could undo them."""
+    """Recognises codes such as V600E, 2+ and M (G12D), unless a word could undo them."""
     if _CALLED_MUTANT.fullmatch(key):
         return not _SUSPECT.fullmatch(key)
     has_word = re.search(r"[^\W\d_]{4}", _VARIANT_WORDS.sub(" ", key))

@@ -1,4 +1,4 @@
-"""A task's label files as rows under the task's column names: joined, filtered and recoded."""
+"""This module reads a task's label files as rows: renamed, joined, filtered and recoded."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,12 +6,13 @@ from pathlib import Path
 
 from slidebench.cohort.ambiguous_labels import (
     may_time_death,
+    places_of,
     refuse_early_deaths,
-    refuse_unknown_others,
+    wildcard_problems,
 )
 from slidebench.cohort.id_columns import named, names_patient, patient_in
 from slidebench.cohort.identity import Ids, Signs, ids_of
-from slidebench.cohort.labels import is_missing, meaning, recoded
+from slidebench.cohort.labels import Ambiguous, is_missing, meaning, recoded
 from slidebench.cohort.table import Row, normalise_name, read_table
 from slidebench.errors import UserError, abbreviate, suggest
 from slidebench.filenames import without_suffix
@@ -19,25 +20,56 @@ from slidebench.genomics.tcga import patient_barcode, sample_key
 from slidebench.specs.task import Join, Table, TaskSpec
 from slidebench.terminal import log
 
-# @@ A further file whose columns are added to a table's rows.
-
-
 _COMPARABLE: dict[str, Callable[[str], str]] = {
     "slide": without_suffix,
     "sample": sample_key,
     "patient": patient_in,
 }
+TRAITS = ("stratum", "cancer", "organ")
+_WIDE = 300
+"""A table with more columns is a matrix of genes or features, too large to hold whole."""
 
 
-class Joined:
+@dataclass
+class LabelRow:
+    slide: str
+    patient: str
+    """It is empty where the table should name a patient, and does not."""
+    is_anonymous: bool
+    """Nothing tells whose slide it is, so it stands for its patient."""
+    ids: Ids
+    sample: str | None
+    cells: dict[str, str]
+    place: str
+    """The file and line."""
+    pattern_error: str = ""
+    """This says why a pattern gave no ID. It matters only if `where` keeps the row."""
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    spelt: dict[str, str]
+    """This maps the task's name for each column to the file's."""
+    rows: list[Row]
+    ids: list[Ids]
+    columns: set[str]
+    """These were searched for IDs. The names are normalised."""
+
+
+class _JoinedFile:
+    """This is a further file, whose columns are added to a table's rows."""
+
     def __init__(self, join: Join, path: Path, named_at: Callable[[str], str] | None) -> None:
         self.join, self._path = join, path
         ((self._role, key),) = join.keys.items()
         self._rows: dict[str, Row] = {}
         self._asked: set[str] = set()
         rows = read_table(path, [key, *join.columns], (), join.sheet, named_at)
-        for row in (row for row in rows if _COMPARABLE[self._role](row.cells[key])):
-            earlier = self._rows.setdefault(_COMPARABLE[self._role](row.cells[key]), row)
+        for row in rows:
+            if not (name := _COMPARABLE[self._role](row.cells[key])):
+                continue
+            earlier = self._rows.setdefault(name, row)
             if any(meaning(earlier.cells[c]) != meaning(row.cells[c]) for c in join.columns):
                 raise UserError(
                     f"{path}: lines {earlier.line} and {row.line} give '{row.cells[key]}' "
@@ -60,38 +92,6 @@ class Joined:
             )
 
 
-TRAITS = ("stratum", "cancer", "organ")
-_WIDE = 300
-"""A table with more columns is a matrix of genes or features, too large to hold whole."""
-
-
-@dataclass
-class LabelRow:
-    slide: str
-    patient: str
-    """Empty where the table should have said, and does not."""
-    is_anonymous: bool
-    """Nothing tells whose slide it is, so it stands for its patient."""
-    ids: Ids
-    sample: str | None
-    cells: dict[str, str]
-    place: str
-    """The file and line."""
-    misfit: str = ""
-    """Why a pattern gave no ID. It matters only if `where` keeps the row."""
-
-
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    spelt: dict[str, str]
-    """Its name for each of the task's columns."""
-    rows: list[Row]
-    ids: list[Ids]
-    columns: set[str]
-    """All that were searched for IDs, in their plain form."""
-
-
 @dataclass
 class RowReader:
     task: TaskSpec
@@ -101,17 +101,16 @@ class RowReader:
     filtered: list[str] = field(default_factory=list)
     """The slides that `where` dropped."""
     _id_columns: dict[str, str] = field(default_factory=dict)
-    """One spelling of each, since files may differ in letter case."""
+    """Each keeps one spelling, since files may differ in letter case."""
 
     def read(self, tables: Mapping[str, Table]) -> tuple[dict[str, list[LabelRow]], Signs]:
-        """Each table's rows, and the signs of identity in all of them."""
+        """Returns each table's rows, and the signs of identity in all of them."""
         files = {name: [self._file(t, file) for file in t.file] for name, t in tables.items()}
         ids = [ids for own in files.values() for file in own for ids in file.ids]
         signs = Signs.of(ids, self._id_column(self.task.columns.slide))
         headers = [file.columns for own in files.values() for file in own]
-        partial = [
-            c for c in signs.strong + signs.weak if any(normalise_name(c) not in h for h in headers)
-        ]
+        found = signs.strong + signs.weak
+        partial = [c for c in found if any(normalise_name(c) not in h for h in headers)]
         signs, chosen = replace(signs, partial=partial), signs.chosen(ids)
         return {name: self._rows(t, files[name], chosen) for name, t in tables.items()}, signs
 
@@ -148,24 +147,23 @@ class RowReader:
         return _File(path, spelt, rows, found, set(map(normalise_name, names)))
 
     def _rows(self, table: Table, files: Sequence[_File], chosen: Sequence[str]) -> list[LabelRow]:
-        joins = [Joined(join, self.path(join.file), self.named_at) for join in table.join]
+        joins = [_JoinedFile(join, self.path(join.file), self.named_at) for join in table.join]
         rows = [row for file in files for row in self._file_rows(table, file, joins, chosen)]
         for joined in joins:
             joined.refuse_poor_match()
         for column, values in table.where.items():
             rows = self._where(rows, column, values)
-        for row in (row for row in rows if row.misfit):
-            raise UserError(f"{row.place}: {row.misfit}")
+        for row in rows:
+            if row.pattern_error:
+                raise UserError(f"{row.place}: {row.pattern_error}")
         for column, new_values in table.recode.items():
             recode = recoded(new_values)
-            names = [
-                name
-                for name in self._spellings(table)
-                if normalise_name(name) == normalise_name(column)
-            ]
+            wanted = normalise_name(column)
+            names = [name for name in self._spellings(table) if normalise_name(name) == wanted]
             if set(names) & set(self.task.label_columns):
-                places = {row.cells[column]: row.place for row in reversed(rows)}
-                refuse_unknown_others(column, places, new_values, "that column's `recode`")
+                places, where = places_of(column, rows), "that column's `recode`"
+                if problems := wildcard_problems(column, places, new_values, where):
+                    raise Ambiguous(problems[0])
             for row in rows:
                 row.cells.update({name: recode(row.cells[name]) for name in names})
                 if self.task.columns.patient in names and row.patient:
@@ -174,7 +172,7 @@ class RowReader:
         return rows
 
     def _file_rows(
-        self, table: Table, file: _File, joins: Sequence[Joined], chosen: Sequence[str]
+        self, table: Table, file: _File, joins: Sequence[_JoinedFile], chosen: Sequence[str]
     ) -> Iterator[LabelRow]:
         columns = self.task.columns
         slides, patients, samples = (
@@ -188,12 +186,12 @@ class RowReader:
         is_unnamed = not patients or (patients == slides and has_barcodes)
         is_by_slide = patients == slides and not names_patient(slides)
         for row, row_ids in zip(file.rows, file.ids, strict=True):
-            cells = row.cells | {column: "" for each in joins for column in each.join.columns}
-            derived, misfit = _derived(table, cells[slides])
+            cells = row.cells | {column: "" for joined in joins for column in joined.join.columns}
+            derived, pattern_error = _ids_from_patterns(table, cells[slides])
             sign = next((row_ids[c] for c in chosen if c in row_ids), None) if is_unnamed else None
             known = {"patient": derived["slide"] if sign is None else sign} if is_unnamed else {}
-            for each in joins:  # One may give the ID that the next is joined by.
-                cells |= each.cells_for(_ids(known | derived, cells, patients, samples))
+            for joined in joins:  # One may give the ID that the next is joined by.
+                cells |= joined.cells_for(_ids(known | derived, cells, patients, samples))
             ids = _ids(known | derived, cells, patients, samples)
             is_anonymous = (is_unnamed or is_by_slide) and sign is None and "patient" not in derived
             cells |= {name: cells[column] if column else "" for name, column in file.spelt.items()}
@@ -205,19 +203,18 @@ class RowReader:
                 sample=ids.get("sample"),
                 cells=cells,
                 place=f"{file.path}, line {row.line}",
-                misfit=misfit,
+                pattern_error=pattern_error,
             )
 
     def _spellings(self, table: Table) -> dict[str, str]:
-        """The table's name for each of the task's columns. Empty for one that it lacks."""
+        """Maps the task's columns to the table's names, which are empty where it lacks one."""
         task = self.task
         asked = [*task.columns.model_dump().values(), task.split.column, *task.split.columns]
         asked += task.label_columns
         used: list[str] = [*filter(None, asked), *table.where, *table.recode]
         changes = table.rename | dict.fromkeys(table.lacks, "")
-        for name in (
-            name for name in changes if normalise_name(name) not in map(normalise_name, used)
-        ):
+        if unused := [n for n in changes if normalise_name(n) not in map(normalise_name, used)]:
+            name = unused[0]
             where = f"{self.named_at(name)}: " if self.named_at else ""
             raise UserError(
                 f"{where}`rename` and `lacks` start from the task's columns, and it uses no "
@@ -244,28 +241,25 @@ class RowReader:
     def _note_patients(self, file: _File, chosen: Sequence[str], slides: str) -> None:
         column = next((c for c in chosen if any(c in ids for ids in file.ids)), slides)
         note = f"The task names no patient column; splits keep each '{column}' whole."
-        if (
-            normalise_name(column) != normalise_name(slides)
-            and not self.task.genomics
-            and note not in self.notes
-        ):
+        is_own_column = normalise_name(column) != normalise_name(slides)
+        if is_own_column and not self.task.genomics and note not in self.notes:
             self.notes.append(note)
 
 
-def _derived(table: Table, written: str) -> tuple[dict[str, str], str]:
-    ids, misfit = {"slide": written}, ""
+def _ids_from_patterns(table: Table, written: str) -> tuple[dict[str, str], str]:
+    ids, pattern_error = {"slide": written}, ""
     for role, pattern in table.patterns if written else ():
         if pattern and (found := pattern.apply(written)):
             ids[role] = patient_in(found) if role == "patient" else found
         elif pattern:
-            misfit = f"'{written}' does not fit the {role} pattern {pattern.match}."
-    return ids, misfit
+            pattern_error = f"'{written}' does not fit the {role} pattern {pattern.match}."
+    return ids, pattern_error
 
 
 def _ids(
     known: dict[str, str], cells: dict[str, str], patients: str | None, samples: str | None
 ) -> dict[str, str]:
-    """A row's slide, patient and sample: as `known`, or else from their columns."""
+    """Returns a row's slide, patient and sample: as `known`, or else from their columns."""
     patient = {"patient": patient_in(cells[patients])} if patients else {}
     sample = {"sample": cells[samples]} if samples and not is_missing(cells[samples]) else {}
     return patient | sample | known

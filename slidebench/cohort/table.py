@@ -1,4 +1,4 @@
-"""A label table, as people save it. Every cell is text."""
+"""This module reads a table as people save it (text, .xlsx or an archive). Every cell is text."""
 
 import csv
 import gzip
@@ -19,60 +19,11 @@ from xml.etree.ElementTree import ParseError
 from slidebench.errors import UserError, abbreviate, raise_all, suggest
 from slidebench.files import read_text
 
-# @@ An .xlsx workbook's cells, as the text that Excel shows.
-
-
 Line = tuple[int, list[str]]
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ParseError, ValueError)
 _LITERAL = re.compile(r'"[^"]*"|\\.')
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
-
-
-def visible(text: str) -> str:
-    """Without the marks of no width that come with text pasted from a web page or a record."""
-    return _INVISIBLE.sub("", text)
-
-
-def sheets(path: Path, only: str | None, max_bytes: int) -> dict[str, Iterator[Line]]:
-    import openpyxl
-
-    damaged = UserError(f"{path} is damaged, has a password, or is not an .xlsx workbook.")
-
-    def lines(sheet: Any) -> Iterator[Line]:
-        sheet.reset_dimensions()  # Some programs state a smaller range than they fill.
-        try:
-            yield from enumerate(([_shown(cell) for cell in row] for row in sheet.rows), 1)
-        except _DAMAGE as error:
-            raise damaged from error
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > max_bytes:
-                raise UserError(f"{path} unpacks to over {max_bytes // 10**6} MB, the limit.")
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    except _DAMAGE as error:
-        raise damaged from error
-    chosen = [s for s in book.worksheets if not only or s.title.strip().lower() == only.lower()]
-    if only and not chosen:
-        raise UserError(f"{path} has no sheet '{only}'. {suggest(only, book.sheetnames)}")
-    return {sheet.title: lines(sheet) for sheet in chosen}
-
-
-def _shown(cell: Any) -> str:
-    value = cell.value
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    if type(value) not in (int, float):
-        return "" if value is None else visible(str(value)).strip()
-    style = _LITERAL.sub("", cell.number_format)
-    if "%" in style:
-        return f"{value * 100:.15g}%"
-    if value % 1 == 0:  # An ID such as 007 may be the number 7 in the format 000.
-        return str(int(value)).zfill(len(style) if set(style) == {"0"} else 0)
-    return str(value)
-
-
 MAX_BYTES = 500_000_000
 MAX_ROWS = 2_000_000
 _SEPARATORS = ",\t;|"
@@ -87,12 +38,16 @@ class Row:
 
 
 def normalise_name(text: str) -> str:
-    """The form in which two spellings of a name compare equal."""
+    """Returns the form in which two spellings of a name compare equal."""
     return " ".join(unicodedata.normalize("NFC", text).split()).casefold()
 
 
 def words(column: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold()))
+
+
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in (".xlsx", ".xlsm")
 
 
 def read_table(
@@ -103,7 +58,7 @@ def read_table(
     named_at: Callable[[str], str] | None = None,
     also: Callable[[str, Row], bool] | None = None,
 ) -> list[Row]:
-    """The header is the first row that names `columns`. That also settles the separator.
+    """Returns the rows below the first that names `columns`, which also settles the separator.
     With None for `optional`, every other column with a name of its own is read too.
     `also` picks further columns, by their name and the first row."""
     wanted = {normalise_name(column) for column in columns}
@@ -124,34 +79,27 @@ def read_table(
     _, _, header, first, rest = max(candidates, key=lambda candidate: candidate[0])
     present = Counter(map(normalise_name, header))
     if optional is None:
-        optional = [
-            n
-            for n in header
-            if n and present[normalise_name(n)] == 1 and normalise_name(n) not in wanted
-        ]
+        unique = [name for name in header if name and present[normalise_name(name)] == 1]
+        optional = [name for name in unique if normalise_name(name) not in wanted]
     found = [*columns, *(column for column in optional if normalise_name(column) in present)]
-    places = _places(path, header, found, named_at)
+    positions = _positions(path, header, found, named_at)
     if also:
         # A repeated name is numbered as pandas does it.
         others = {
             f"{name}.{n}" if (n := header[:i].count(name)) else name: i
             for i, name in enumerate(header)
-            if name and i not in places.values()
+            if name and i not in positions.values()
         }
-        for row in islice(_rows(path, header, others | places, first), 1):
-            places |= {name: i for name, i in others.items() if also(name, row)}
-    rows = [*_rows(path, header, places, first), *_rows(path, header, places, rest)]
+        for row in islice(_rows(path, header, others | positions, first), 1):
+            positions |= {name: i for name, i in others.items() if also(name, row)}
+    rows = [*_rows(path, header, positions, first), *_rows(path, header, positions, rest)]
     if not rows:
         raise UserError(f"The table {path} has a header and no rows.")
     return rows
 
 
-def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in (".xlsx", ".xlsm")
-
-
 def readings(path: Path, sheet: str | None = None) -> dict[str, Iterator[Line]]:
-    """The lines of each sheet, or under each separator that the file may have."""
+    """Returns the lines of each sheet, or under each separator that the file may have."""
     if not path.is_file():
         raise UserError(f"The table {path} does not exist.")
     if path.stat().st_size > MAX_BYTES:
@@ -160,13 +108,13 @@ def readings(path: Path, sheet: str | None = None) -> dict[str, Iterator[Line]]:
         raise UserError(f"{path}: save it as .xlsx or .csv.")
     if path.suffix.lower() in (".7z", ".rar", ".bz2", ".xz", ".zst", ".tar", ".tgz"):
         raise UserError(f"{path} is an archive. Unpack it, and name the table in it.")
-    return sheets(path, sheet, MAX_BYTES) if is_workbook(path) else _separations(path)
+    return _sheets(path, sheet) if is_workbook(path) else _by_separator(path)
 
 
-def _places(
+def _positions(
     path: Path, header: list[str], columns: Sequence[str], named_at: Callable[[str], str] | None
 ) -> dict[str, int]:
-    places, problems = {}, []
+    positions, problems = {}, []
     for column in columns:
         found = [i for i, name in enumerate(header) if name == column] or [
             i for i, name in enumerate(header) if normalise_name(name) == normalise_name(column)
@@ -177,13 +125,13 @@ def _places(
         elif len(found) > 1:
             problems.append(f"{path} has {len(found)} columns called '{column}'. Rename one.")
         else:
-            places[column] = found[0]
+            positions[column] = found[0]
     raise_all(problems)
-    return places
+    return positions
 
 
 def _rows(
-    path: Path, header: list[str], places: dict[str, int], lines: Iterable[Line]
+    path: Path, header: list[str], positions: dict[str, int], lines: Iterable[Line]
 ) -> Iterator[Row]:
     for number, cells in lines:
         if number > MAX_ROWS:
@@ -194,7 +142,28 @@ def _rows(
                 "Put quotes around a value that holds the separator."
             )
         if any(cells) and cells != header:
-            yield Row(number, {c: cells[i] if i < len(cells) else "" for c, i in places.items()})
+            yield Row(number, {c: cells[i] if i < len(cells) else "" for c, i in positions.items()})
+
+
+def _by_separator(path: Path) -> dict[str, Iterator[Line]]:
+    text = _visible(read_text(path, _unpacked(path) if path.suffix.lower() in ARCHIVES else None))
+
+    def lines(separator: str) -> Iterator[Line]:
+        reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
+        try:
+            for cells in reader:
+                # An unclosed quote would swallow the rows after it without a word.
+                if any(cell.count("\n") and cell.count(separator) >= common for cell in cells):
+                    raise csv.Error("a quote opens and takes in the rows below it")
+                yield reader.line_num, [cell.strip() for cell in cells]
+        except csv.Error as error:
+            raise UserError(f"{path}, up to line {reader.line_num}: {error}.") from error
+
+    top = text[:100_000].splitlines()[:HEADER_WITHIN]
+    used = [separator for separator in _SEPARATORS if any(separator in line for line in top)]
+    counts = Counter(max(line.count(s) for s in _SEPARATORS) for line in top if line.strip())
+    common = max(1, counts.most_common(1)[0][0]) if counts else 1
+    return {separator: lines(separator) for separator in used or ","}
 
 
 def _unpacked(path: Path) -> bytes:
@@ -220,22 +189,45 @@ def _unpacked(path: Path) -> bytes:
     return content
 
 
-def _separations(path: Path) -> dict[str, Iterator[Line]]:
-    text = visible(read_text(path, _unpacked(path) if path.suffix.lower() in ARCHIVES else None))
+def _sheets(path: Path, only: str | None) -> dict[str, Iterator[Line]]:
+    import openpyxl
 
-    def lines(separator: str) -> Iterator[Line]:
-        reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
+    damaged = UserError(f"{path} is damaged, has a password, or is not an .xlsx workbook.")
+
+    def lines(sheet: Any) -> Iterator[Line]:
+        sheet.reset_dimensions()  # Some programs state a smaller range than they fill.
         try:
-            for cells in reader:
-                # An unclosed quote would swallow the rows after it without a word.
-                if any(cell.count("\n") and cell.count(separator) >= common for cell in cells):
-                    raise csv.Error("a quote opens and takes in the rows below it")
-                yield reader.line_num, [cell.strip() for cell in cells]
-        except csv.Error as error:
-            raise UserError(f"{path}, up to line {reader.line_num}: {error}.") from error
+            yield from enumerate(([_as_excel_shows(cell) for cell in row] for row in sheet.rows), 1)
+        except _DAMAGE as error:
+            raise damaged from error
 
-    top = text[:100_000].splitlines()[:HEADER_WITHIN]
-    used = [separator for separator in _SEPARATORS if any(separator in line for line in top)]
-    counts = Counter(max(line.count(s) for s in _SEPARATORS) for line in top if line.strip())
-    common = max(1, *(count for count, _ in counts.most_common(1)), 1)
-    return {separator: lines(separator) for separator in used or ","}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise UserError(f"{path} unpacks to over {MAX_BYTES // 10**6} MB, the limit.")
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except _DAMAGE as error:
+        raise damaged from error
+    chosen = [s for s in book.worksheets if not only or s.title.strip().lower() == only.lower()]
+    if only and not chosen:
+        raise UserError(f"{path} has no sheet '{only}'. {suggest(only, book.sheetnames)}")
+    return {sheet.title: lines(sheet) for sheet in chosen}
+
+
+def _visible(text: str) -> str:
+    """Removes the marks of no width that come with text pasted from a web page or a record."""
+    return _INVISIBLE.sub("", text)
+
+
+def _as_excel_shows(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if type(value) not in (int, float):
+        return "" if value is None else _visible(str(value)).strip()
+    style = _LITERAL.sub("", cell.number_format)
+    if "%" in style:
+        return f"{value * 100:.15g}%"
+    if value % 1 == 0:  # An ID such as 007 may be the number 7 in the format 000.
+        return str(int(value)).zfill(len(style) if set(style) == {"0"} else 0)
+    return str(value)

@@ -1,4 +1,4 @@
-"""From units' cells to a target's labels."""
+"""This module turns the cells of a task's units into a target's array of labels."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -29,7 +29,7 @@ Floats = NDArray[np.float64]
 def labels_of(
     target: Target, units: Sequence[Unit], genomics: Genomics | None
 ) -> tuple[tuple[str, ...], NDArray[Any]]:
-    """The outputs' names, and each unit's label."""
+    """Returns the names of the target's outputs, and each unit's label."""
     if target.gene:
         assert genomics is not None
         rows = [genomics.row(unit.records[0]) for unit in units]
@@ -46,8 +46,8 @@ def labels_of(
         return (target.name,), numeric(target.column, units, target.map)
     recode, texts = recoded(target.map), _places(target.column, units)
     classes = find_classes(target, map(recode, texts))
-    labels = _agreed(target.column, units, lambda text: classes.index.get(recode(text)))
-    return classes.names, np.array([UNKNOWN if each is None else each for each in labels], np.intp)
+    labels = _one_per_unit(target.column, units, lambda text: classes.index.get(recode(text)))
+    return classes.names, np.array([UNKNOWN if i is None else i for i in labels], np.intp)
 
 
 def is_known(labels: NDArray[Any]) -> NDArray[np.bool_]:
@@ -57,29 +57,32 @@ def is_known(labels: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def numeric(column: str, units: Sequence[Unit], new_values: Mapping[str, str] = {}) -> Floats:
-    """NaN where it is missing. Each file may have its own decimal mark."""
+    """Returns each unit's number, or NaN. Each file may have its own decimal mark."""
     recode, values = recoded(new_values), dict[str, float]()
     by_file: dict[str, dict[str, str]] = {}
     for text, place in _places(column, units).items():
         by_file.setdefault(place.rpartition(",")[0], {})[recode(text)] = place
     for places in by_file.values():
         values |= numbers(column, places)
-    return np.array(_agreed(column, units, lambda text: values.get(recode(text))), np.float64)
+    return np.array(_one_per_unit(column, units, lambda text: values.get(recode(text))), np.float64)
 
 
 def follow_up(spec: FollowUp, units: Sequence[Unit], new_values: Mapping[str, str] = {}) -> Floats:
-    """[units, 2]: the time, and 1 for an event or 0 for censoring. NaN where it is missing."""
-    (time_column, status_column, *_), recode = spec.columns, recoded(new_values)
+    """Returns [units, 2]: the time, and 1 for an event or 0 for censoring. NaN is missing."""
+    time_column, status_column = spec.columns[:2]
+    recode = recoded(new_values)
     events, places = {}, _places(status_column, units)
     statuses = stated(map(recode, places))
-    for text in (text for text in places if recode(text) in statuses):
+    for text in places:
+        if recode(text) not in statuses:
+            continue
         if (said := flag(recode(text), is_event=bool(spec.event))) is None:
             raise Ambiguous(
                 f"{places[text]}: '{recode(text)}' in '{status_column}' must be 1 or 0, or yes or "
                 "no. Make it event, censored or null."
             )
         events[text] = said == bool(spec.event)
-    seen = np.array(_agreed(status_column, units, events.get), np.float64)
+    seen = np.array(_one_per_unit(status_column, units, events.get), np.float64)
     times = numeric(time_column, units)
     if spec.censored_time:
         last_seen = numeric(spec.censored_time, units)
@@ -88,9 +91,9 @@ def follow_up(spec: FollowUp, units: Sequence[Unit], new_values: Mapping[str, st
 
 
 def groups_of(column: str, units: Sequence[Unit]) -> dict[str, NDArray[np.bool_]]:
-    """Each value's units, by the value's first spelling."""
+    """Returns a mask of the units with each value, under the value's first spelling."""
     names = {meaning(text): text for text in sorted(stated(_places(column, units)), reverse=True)}
-    own = np.array(_agreed(column, units, lambda text: names.get(meaning(text))), object)
+    own = np.array(_one_per_unit(column, units, lambda text: names.get(meaning(text))), object)
     return {name: own == name for name in sorted(names.values())}
 
 
@@ -106,11 +109,10 @@ def _reaches(target: Target, threshold: float, units: Sequence[Unit]) -> NDArray
 
 
 def _places(column: str, units: Sequence[Unit]) -> dict[str, str]:
-    """A place for each text of the column."""
     return {r.cells[column]: r.place for unit in reversed(units) for r in unit.records}
 
 
-def _agreed(
+def _one_per_unit(
     column: str, units: Sequence[Unit], read: Callable[[str], Value | None]
 ) -> list[Value | None]:
     values = []

@@ -1,4 +1,4 @@
-"""From a spreadsheet and a folder of slides to a task file."""
+"""`init` makes a task file from a spreadsheet and a folder of slides."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,8 +16,8 @@ from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import YamlFile
 from slidebench.tasks.drafting import draft_task, seen_from, task_text
-from slidebench.tasks.infer_columns import read_sheet, slide_column
-from slidebench.tasks.init_report import NOT_STATED, Files, InitReport
+from slidebench.tasks.infer_columns import read_label_table, slide_column
+from slidebench.tasks.init_report import NOT_STATED, CohortFiles, InitReport
 
 _PLAIN_FOLDERS = {"data", "csv", "labels", "metadata", "tables", "clinical", "dataset_csv"}
 
@@ -48,12 +48,13 @@ def init(
         raise UserError("--positive goes with one --target.")
     report = InitReport(out)
     with Cache() as cache:
-        files = Files(root, imported, cache.metadata, SlideReaders.of(Registry.installed(plugins)))
-        whole = read_sheet(table, sheet, files.names)
+        readers = SlideReaders.of(Registry.installed(plugins))
+        files = CohortFiles(root, imported, cache.metadata, readers)
+        whole = read_label_table(table, sheet, files.names)
         given = {role: whole.column(name) for role, name in (columns or {}).items()}
         slide = given.pop("slide", None) or slide_column(whole, files.names, files.examples)
         lacking = files.join(sorted({row.cells[slide] for row in whole.rows} - {""}), report)
-        absent = {"", *(each.slide for each in lacking)}
+        absent = {"", *(exclusion.slide for exclusion in lacking)}
         if not (rows := [row for row in whole.rows if row.cells[slide] not in absent]):
             raise UserError(f"No slide in '{slide}' of {table} has all of its files.")
         targets = list(dict.fromkeys(map(whole.column, targets)))
@@ -62,7 +63,7 @@ def init(
         keys: dict[str, Any] = {
             "name": _name_for(table) if out.stem == "task" else out.stem,
             "table": seen_from(out, table),
-            "sheet": whole.name,
+            "sheet": whole.sheet,
             "columns": draft.columns,
             "slides": root and seen_from(out, root),
             "mpp": mpp,
@@ -76,11 +77,11 @@ def init(
             cohort.exclude(lacking)
             files.read_resolutions(cohort, report)
             report.count(task, cohort)
-        except Ambiguous as target_data:
-            # Its answer is a line of the task, so the file is written all the same.
-            report.problems.append(str(target_data))
+        except Ambiguous as error:
+            # A line in the task settles it, so the file is written all the same.
+            report.problems.append(str(error))
     report.notes = draft.notes
-    shown = [*stated, *["mpp"] * (NOT_STATED in report.resolutions)]
+    shown = [*stated, "mpp"] if NOT_STATED in report.resolutions else list(stated)
     content = {key: value for key, value in keys.items() if key in shown}
     ensure_folder(out.parent)
     with out.open("x", encoding="utf-8") as file:
@@ -89,10 +90,10 @@ def init(
 
 
 def _name_for(table: Path) -> str:
-    """With its folder's, since many cohorts' tables are called labels.csv."""
+    """Names a task after its table and folder, since many tables are called labels.csv."""
     stem = Path(table.stem).stem if table.suffix.lower() in ARCHIVES else table.stem
     folders = (table.parent.resolve() / table.name).parents
-    folder = next(each for each in folders if each.name.lower() not in _PLAIN_FOLDERS)
+    folder = next(parent for parent in folders if parent.name.lower() not in _PLAIN_FOLDERS)
     # The name is published, and a home folder's is the user's.
     is_telling = folder.name and folder != Path.home() and folder.name.lower() not in stem.lower()
     return f"{folder.name}_{stem}" if is_telling else stem

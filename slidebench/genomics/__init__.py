@@ -1,1 +1,1 @@
-"""Alterations and gene panels."""
+"""This package reads alterations and gene panels from cBioPortal studies."""

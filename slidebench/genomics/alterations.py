@@ -1,4 +1,4 @@
-"""Reading a study's mutations, copy-number changes and fusions."""
+"""This module reads a study's mutations, copy-number changes and fusions."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -10,50 +10,6 @@ from slidebench.genomics.genes import gene_of
 from slidebench.genomics.tcga import sample_key
 from slidebench.genomics.text import Table, clean
 from slidebench.plugin.interface import UNKNOWN, AlterationKind, Biomarker
-
-# @@ What one data file says, before panels decide which of it counts.
-
-
-class Findings:
-    def __init__(
-        self,
-        kinds: tuple[AlterationKind, ...],
-        rows: Mapping[str, int],
-        genes: Collection[str] | None,
-    ) -> None:
-        self.kinds, self._rows, self._wanted = kinds, rows, genes
-        self.genes: set[str] = set()
-        self.columns: dict[tuple[str, AlterationKind], NDArray[np.int8]] = {}
-        self.unmentioned = 0
-        """The call for a gene and sample that the file says nothing about."""
-        self.mentioned: dict[str, int | None] = {}
-        """Each sample ID in the file, and its row if the study has it."""
-        self.changes: list[tuple[int, str, str]] = []
-        self.left_out: Counter[str] = Counter()
-
-    def row(self, sample: str) -> int | None:
-        if sample not in self.mentioned:
-            self.mentioned[sample] = self._rows.get(sample_key(sample))
-        return self.mentioned[sample]
-
-    def wants(self, gene: str) -> bool:
-        if self._wanted is not None and gene not in self._wanted:
-            return False
-        self.genes.add(gene)
-        return True
-
-    def column(self, gene: str, kind: AlterationKind) -> NDArray[np.int8]:
-        """A call for each sample, to write into."""
-        if (gene, kind) not in self.columns:
-            self.columns[gene, kind] = np.full(len(self._rows), self.unmentioned, np.int8)
-        return self.columns[gene, kind]
-
-    def calls(self, biomarker: Biomarker) -> NDArray[np.int8] | np.int8:
-        return self.columns.get((biomarker.gene, biomarker.kind), np.int8(self.unmentioned))
-
-
-# @@ Somatic mutations that change a protein, and those in TERT's promoter, from a MAF.
-
 
 _COUNTED = frozenset(
     {
@@ -75,9 +31,59 @@ _TERT_PROMOTER = ("TERT", "5'flank")
 # cBioPortal's importer rejects these, in any letter case and whatever follows them.
 _REJECTED_STATUS = ("loh", "wildtype", "none")
 _REJECTED_VALIDATION = ("redacted", "wildtype")
+_GENE_COLUMNS = ("Hugo_Symbol", "Entrez_Gene_Id")
+_NO_DATA, _NEITHER, _AMPLIFIED, _DELETED = range(4)
+# cBioPortal's importer takes -1.5 for a deep deletion.
+_STATES = {-2: _DELETED, -1.5: _DELETED, -1: _NEITHER, 0: _NEITHER, 1: _NEITHER, 2: _AMPLIFIED}
+_CALL_BY_STATE: dict[AlterationKind, tuple[int, ...]] = {
+    "amplification": (UNKNOWN, 0, 1, 0),
+    "deletion": (UNKNOWN, 0, 0, 1),
+}
+_SITES = ("Site1_Hugo_Symbol", "Site1_Entrez_Gene_Id", "Site2_Hugo_Symbol", "Site2_Entrez_Gene_Id")
 
 
-def read_mutations(table: Table, found: Findings) -> None:
+class FileCalls:
+    """These are the calls in one data file, before the panels decide which of them count."""
+
+    def __init__(
+        self,
+        kinds: tuple[AlterationKind, ...],
+        rows: Mapping[str, int],
+        genes: Collection[str] | None,
+    ) -> None:
+        self.kinds, self._rows, self._wanted = kinds, rows, genes
+        self.genes: set[str] = set()
+        self.columns: dict[tuple[str, AlterationKind], NDArray[np.int8]] = {}
+        self.unmentioned = 0
+        """A gene and sample that the file says nothing about get this call."""
+        self.mentioned: dict[str, int | None] = {}
+        """It maps each sample ID in the file to its row, if the study has it."""
+        self.changes: list[tuple[int, str, str]] = []
+        self.left_out: Counter[str] = Counter()
+
+    def row(self, sample: str) -> int | None:
+        if sample not in self.mentioned:
+            self.mentioned[sample] = self._rows.get(sample_key(sample))
+        return self.mentioned[sample]
+
+    def wants(self, gene: str) -> bool:
+        if self._wanted is not None and gene not in self._wanted:
+            return False
+        self.genes.add(gene)
+        return True
+
+    def column(self, gene: str, kind: AlterationKind) -> NDArray[np.int8]:
+        """Returns an array with a call for each sample, to write into."""
+        if (gene, kind) not in self.columns:
+            self.columns[gene, kind] = np.full(len(self._rows), self.unmentioned, np.int8)
+        return self.columns[gene, kind]
+
+    def calls(self, biomarker: Biomarker) -> NDArray[np.int8] | np.int8:
+        return self.columns.get((biomarker.gene, biomarker.kind), np.int8(self.unmentioned))
+
+
+def read_mutations(table: Table, found: FileCalls) -> None:
+    """Reads from a MAF the somatic mutations that change a protein or TERT's promoter."""
     table.require("Hugo_Symbol", "Entrez_Gene_Id")
     table.require("Variant_Classification")
     columns = ("Hugo_Symbol", "Entrez_Gene_Id", "Variant_Classification", "Mutation_Status")
@@ -106,22 +112,34 @@ def read_mutations(table: Table, found: Findings) -> None:
             # The row may well change the protein, so the sample is no negative.
             calls = found.column(gene, "mutation")
             calls[row] = calls[row] or UNKNOWN
-            found.left_out[
-                "of an unknown Variant_Classification, which makes the call unknown"
-            ] += 1
+            why = "of an unknown Variant_Classification, which makes the call unknown"
+            found.left_out[why] += 1
 
 
-# @@ Amplifications and deep deletions, from a table with a row a gene or a row a call.
+def read_copy_number(table: Table, found: FileCalls) -> None:
+    """Reads amplifications and deep deletions, from a row for each gene or for each call."""
+    table.require(*_GENE_COLUMNS)
+    # Rows collide once genes are renamed. The largest call wins: 1, then 0, then UNKNOWN.
+    read = _read_wide if table.position("Sample_Id") is None else _read_long
+    read(table, found)
 
 
-_GENE_COLUMNS = ("Hugo_Symbol", "Entrez_Gene_Id")
-_NO_DATA, _NEITHER, _AMPLIFIED, _DELETED = range(4)
-# cBioPortal's importer takes -1.5 for a deep deletion.
-_STATES = {-2: _DELETED, -1.5: _DELETED, -1: _NEITHER, 0: _NEITHER, 1: _NEITHER, 2: _AMPLIFIED}
-_CALL_BY_STATE: dict[AlterationKind, tuple[int, ...]] = {
-    "amplification": (UNKNOWN, 0, 1, 0),
-    "deletion": (UNKNOWN, 0, 0, 1),
-}
+def read_fusions(table: Table, found: FileCalls, intragenic: bool) -> None:
+    """A variant that joins two genes counts for both. `Class` never says which are fusions."""
+    table.require(*_SITES)
+    for _, (sample, status, *sites) in table.rows(["Sample_Id"], ("SV_Status", *_SITES)):
+        first, second = gene_of(*sites[:2]), gene_of(*sites[2:])
+        if (row := found.row(sample)) is None:
+            continue
+        if status.casefold() == "germline":
+            found.left_out["germline"] += 1
+        elif first is None or second is None:
+            found.left_out["without a gene on both sides"] += 1
+        elif first == second and not intragenic:
+            found.left_out["within one gene"] += 1
+        else:
+            for gene in filter(found.wants, (first, second)):
+                found.column(gene, "fusion")[row] = 1
 
 
 class _States(dict[str, int]):
@@ -136,13 +154,7 @@ class _States(dict[str, int]):
         return self[cell]
 
 
-def read_copy_number(table: Table, found: Findings) -> None:
-    table.require(*_GENE_COLUMNS)
-    # Rows collide once genes are renamed. The largest call wins: 1, then 0, then UNKNOWN.
-    (_read_wide if table.position("Sample_Id") is None else _read_long)(table, found)
-
-
-def _read_wide(table: Table, found: Findings) -> None:
+def _read_wide(table: Table, found: FileCalls) -> None:
     found.unmentioned = UNKNOWN
     gene_at = [table.position(column) for column in _GENE_COLUMNS]
     not_samples = (*gene_at, table.position("Cytoband"))
@@ -167,8 +179,8 @@ def _read_wide(table: Table, found: Findings) -> None:
                 np.maximum.at(found.column(gene, kind), rows, np.array(calls, np.int8)[state])
 
 
-def _read_long(table: Table, found: Findings) -> None:
-    """It may list only what is altered, so a pair that it leaves out is negative."""
+def _read_long(table: Table, found: FileCalls) -> None:
+    """A long table may list only what is altered, so a pair that it leaves out is negative."""
     table.require("Value")
     found.unmentioned = not_listed = UNKNOWN - 1
     states = _States()
@@ -188,27 +200,3 @@ def _read_long(table: Table, found: Findings) -> None:
     found.unmentioned = 0
     for column in found.columns.values():
         column[column == not_listed] = 0
-
-
-# @@ Fusions, from a table of structural variants.
-
-
-_SITES = ("Site1_Hugo_Symbol", "Site1_Entrez_Gene_Id", "Site2_Hugo_Symbol", "Site2_Entrez_Gene_Id")
-
-
-def read_fusions(table: Table, found: Findings, intragenic: bool) -> None:
-    """A variant that joins two genes counts for both. `Class` never says which are fusions."""
-    table.require(*_SITES)
-    for _, (sample, status, *sites) in table.rows(["Sample_Id"], ("SV_Status", *_SITES)):
-        first, second = gene_of(*sites[:2]), gene_of(*sites[2:])
-        if (row := found.row(sample)) is None:
-            continue
-        if status.casefold() == "germline":
-            found.left_out["germline"] += 1
-        elif first is None or second is None:
-            found.left_out["without a gene on both sides"] += 1
-        elif first == second and not intragenic:
-            found.left_out["within one gene"] += 1
-        else:
-            for gene in filter(found.wants, (first, second)):
-                found.column(gene, "fusion")[row] = 1

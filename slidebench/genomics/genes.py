@@ -1,4 +1,4 @@
-"""Gene symbols, old and current, and what is known of the MSK-IMPACT genes."""
+"""This module knows old and current gene symbols, and the MSK-IMPACT genes."""
 
 import re
 from functools import cache
@@ -27,20 +27,20 @@ def impact_genes() -> tuple[ImpactGene, ...]:
 
 
 def accessions() -> dict[str, str]:
-    """Each MSK-IMPACT gene's reviewed UniProt entry. Some histone genes share one."""
+    """Returns each MSK-IMPACT gene's reviewed UniProt entry. Some histone genes share one."""
     return {gene.symbol: gene.accession for gene in impact_genes()}
 
 
 @cache
 def current_symbol(name: str) -> str:
-    """From a symbol, old or current and in any letter case, or an MSK-IMPACT gene's Entrez ID.
-    Any other Entrez ID stays a number."""
+    """Returns the current symbol for an old one in any letter case, or for an MSK-IMPACT gene's
+    Entrez ID. Any other Entrez ID stays a number."""
     name = name.strip().upper()
     return _renamed().get(name) or _OPEN_READING_FRAME.sub(r"\1orf", name)
 
 
 def gene_of(symbol: str, entrez: str) -> str | None:
-    """The gene that a row names. The symbol wins, since many files write 0 for every ID."""
+    """Returns the gene that a row names. The symbol wins, as many files write 0 for every ID."""
     if symbol and symbol.casefold() != "unknown":
         return current_symbol(symbol)
     entrez = entrez.removesuffix(".0")  # As pandas saves a column of numbers that has gaps.

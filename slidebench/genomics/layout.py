@@ -1,4 +1,4 @@
-"""Which studies a folder holds, and which file of a study holds what."""
+"""This module finds a folder's studies, which of their files holds what, and their samples."""
 
 import re
 from collections import Counter
@@ -12,6 +12,14 @@ from slidebench.genomics.tcga import CANCER_NAMES, is_barcode, sample_key
 from slidebench.genomics.text import Table, read_settings
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar", ".zip")
+_CANCER_COLUMNS = ("CANCER_TYPE", "CANCER_TYPE_DETAILED", "ONCOTREE_CODE")
+_PATIENT_PREFIX = re.compile(r"(TCGA-\w\w-\w{4}|P-\d{7})(?=-)")
+_REPEATED = "Samples: {count:,} repeated rows or further vials were merged."
+_FAILED = (
+    "Samples: {count:,} are failed assays (CTDNA_STATUS Negative), "
+    "so their biomarkers are unknown, not negative."
+)
+_UNLISTED = "Samples: {count:,} have no clinical file, so their patients were read off their IDs."
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,7 @@ class Format:
     datatypes: tuple[str, ...]
     usual_names: tuple[str, ...]
     profile_ids: tuple[str, ...] = ()
-    """What the panel matrix calls it."""
+    """The panel matrix calls it by one of these."""
     case_list: str = ""
     case_category: str = ""
 
@@ -63,6 +71,16 @@ class DataFile:
     meta: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Sample:
+    key: str
+    patient: str
+    cancer_type: str | None = None
+    sample_type: str | None = None
+    panel: str = ""
+    assay_failed: bool = False
+
+
 class Layout:
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
@@ -82,7 +100,7 @@ class Layout:
         return bool(self._case_lists) or any(map(self.find, Content))
 
     def find(self, content: Content) -> DataFile | None:
-        """The file that a meta file names, else one with a usual name."""
+        """Returns the file that a meta file names, or else one with a usual name."""
         wanted = content.value
         for path, meta in self._metas.items():
             if (
@@ -120,7 +138,7 @@ class Layout:
 
 
 def find_studies(folder: Path) -> list[Layout]:
-    """The study in `folder`, or else those in its subfolders."""
+    """Returns the study in `folder`, or else those in its subfolders."""
     layout = Layout(folder)
     if layout.is_study:
         return [layout]
@@ -147,16 +165,25 @@ def find_studies(folder: Path) -> list[Layout]:
     return studies or [layout]
 
 
-def _studies_in(folder: Path) -> list[Layout]:
-    """Some programs unpack an archive's folder into a further one."""
-    if (layout := Layout(folder)).is_study:
-        return [layout]
-    inner = (Layout(path) for path in layout.entries.values() if path.is_dir())
-    return [study for study in inner if study.is_study]
+def read_samples(layout: Layout, notes: Counter[str]) -> list[Sample]:
+    """Reads the samples from clinical files, never from alterations. It adds to `notes`, whose keys
+    are sentences with a field for their `count`."""
+    file = layout.find(Content.SAMPLES)
+    listed = list(_clinical(Table(file.path), layout) if file else _from_case_list(layout, notes))
+    source = file.path if file else layout.folder
+    samples: dict[str, Sample] = {}
+    for sample in listed:
+        if samples.setdefault(sample.key, sample).patient != sample.patient:
+            raise UserError(f"{source} gives the sample {sample.key} to two patients.")
+    if not samples:
+        raise UserError(f"{source} lists no samples.")
+    notes[_REPEATED] += len(listed) - len(samples)
+    notes[_FAILED] += sum(sample.assay_failed for sample in samples.values())
+    return list(samples.values())
 
 
 def entries(folder: Path | None) -> dict[str, Path]:
-    """By name in lower case, without hidden files and editors' backups."""
+    """Lists a folder by name in lower case, without hidden files and editors' backups."""
     if folder is None or not folder.is_dir():
         return {}
     try:
@@ -170,43 +197,12 @@ def entries(folder: Path | None) -> dict[str, Path]:
     }
 
 
-# @@ A study's samples, from its clinical files and never from its alterations.
-
-
-_CANCER_COLUMNS = ("CANCER_TYPE", "CANCER_TYPE_DETAILED", "ONCOTREE_CODE")
-_PATIENT_PREFIX = re.compile(r"(TCGA-\w\w-\w{4}|P-\d{7})(?=-)")
-_REPEATED = "Samples: {count:,} repeated rows or further vials were merged."
-_FAILED = (
-    "Samples: {count:,} are failed assays (CTDNA_STATUS Negative), "
-    "so their biomarkers are unknown, not negative."
-)
-_UNLISTED = "Samples: {count:,} have no clinical file, so their patients were read off their IDs."
-
-
-@dataclass(frozen=True)
-class Sample:
-    key: str
-    patient: str
-    cancer_type: str | None = None
-    sample_type: str | None = None
-    panel: str = ""
-    assay_failed: bool = False
-
-
-def read_samples(layout: Layout, notes: Counter[str]) -> list[Sample]:
-    """Adds to `notes`, whose keys are sentences with a field for their `count`."""
-    file = layout.find(Content.SAMPLES)
-    listed = list(_clinical(Table(file.path), layout) if file else _from_case_list(layout, notes))
-    source = file.path if file else layout.folder
-    samples: dict[str, Sample] = {}
-    for sample in listed:
-        if samples.setdefault(sample.key, sample).patient != sample.patient:
-            raise UserError(f"{source} gives the sample {sample.key} to two patients.")
-    if not samples:
-        raise UserError(f"{source} lists no samples.")
-    notes[_REPEATED] += len(listed) - len(samples)
-    notes[_FAILED] += sum(sample.assay_failed for sample in samples.values())
-    return list(samples.values())
+def _studies_in(folder: Path) -> list[Layout]:
+    """Some programs unpack an archive's folder into a further one."""
+    if (layout := Layout(folder)).is_study:
+        return [layout]
+    inner = (Layout(path) for path in layout.entries.values() if path.is_dir())
+    return [study for study in inner if study.is_study]
 
 
 def _clinical(table: Table, layout: Layout) -> Iterator[Sample]:
@@ -224,7 +220,7 @@ def _clinical(table: Table, layout: Layout) -> Iterator[Sample]:
 
 
 def _most_readable(names: list[str], sample: str) -> str | None:
-    """Words before a code such as LUAD, since the name ends up in text for a language model."""
+    """Prefers words to a code such as LUAD, as the name ends up in text for a language model."""
     best = min(filter(None, names), key=str.isupper, default=None)
     return CANCER_NAMES.get(best, best) if best and is_barcode(sample) else best
 

@@ -1,4 +1,4 @@
-"""A cBioPortal study, or a folder of several, as a table of samples by biomarkers."""
+"""This module reads one or several cBioPortal studies as a table of samples by biomarkers."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,7 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.errors import UserError, abbreviate
-from slidebench.genomics.alterations import Findings, read_copy_number, read_fusions, read_mutations
+from slidebench.genomics.alterations import (
+    FileCalls,
+    read_copy_number,
+    read_fusions,
+    read_mutations,
+)
 from slidebench.genomics.genes import current_symbol
 from slidebench.genomics.layout import Content, Layout, Sample, find_studies, read_samples
 from slidebench.genomics.panels import Assay, Coverage, Panels
@@ -29,10 +34,10 @@ class Study:
     """The lists from `samples` to `changes` have one item a sample."""
 
     samples: list[str]
-    """As `tcga.sample_key` gives them."""
+    """They are spelt as `tcga.sample_key` gives them."""
     patients: list[str]
     panels: list[str | None]
-    """None where there is no panel, as for an exome."""
+    """A sample with no panel, such as an exome, has None."""
     cancer_types: list[str | None]
     sample_types: list[str | None]
     changes: list[tuple[tuple[str, str], ...]]
@@ -42,19 +47,19 @@ class Study:
     """[samples, biomarkers] of 1, 0 and `UNKNOWN`."""
     panel_genes: dict[str, frozenset[str]]
     notes: list[str]
-    """Counts only, so that they can be published."""
+    """They give only counts, so that they can be published."""
 
 
 @dataclass(frozen=True)
 class _Source:
     title: str
-    found: Findings
+    found: FileCalls
     assays: list[Assay]
 
 
 @dataclass(frozen=True)
 class _Part:
-    """One study of the folder."""
+    """This is one study of the folder."""
 
     folder: Path
     samples: list[Sample]
@@ -64,8 +69,8 @@ class _Part:
 def read_study(
     folder: Path, genes: Collection[str] | None = None, intragenic_fusions: bool = False
 ) -> Study:
-    """The study in `folder`, or those in its subfolders as one. `genes` restricts the biomarkers
-    and changes. Without it an exome has some 20,000 genes."""
+    """Reads the study in `folder`, or those in its subfolders as one. `genes` restricts the
+    biomarkers and changes. Without it an exome has some 20,000 genes."""
     layouts, notes = find_studies(folder), Counter[str]()
     panels = Panels(folder, layouts)
     wanted = None if genes is None else frozenset(map(current_symbol, genes))
@@ -115,7 +120,7 @@ def _read_part(
     samples = read_samples(layout, notes)
     coverage = Coverage(layout, samples, panels)
     rows = {sample.key: row for row, sample in enumerate(samples)}
-    readers: dict[Content, Callable[[Table, Findings], None]] = {
+    readers: dict[Content, Callable[[Table, FileCalls], None]] = {
         Content.MUTATIONS: read_mutations,
         Content.COPY_NUMBER: read_copy_number,
         Content.STRUCTURAL_VARIANTS: partial(read_fusions, intragenic=intragenic_fusions),
@@ -123,7 +128,7 @@ def _read_part(
     sources = []
     for content, read in readers.items():
         if file := layout.find(content):
-            found = Findings(_KINDS[content], rows, wanted)
+            found = FileCalls(_KINDS[content], rows, wanted)
             read(Table(file.path), found)
             assays = coverage.assays(content, file, _rows_mentioned(found, file.path, rows))
             sources.append(_Source(_title(content), found, assays))
@@ -160,7 +165,7 @@ def _absent_data(parts: Sequence[_Part]) -> Iterator[str]:
             yield f"{title}: {absent} of the {len(parts)} studies have none."
 
 
-def _rows_mentioned(found: Findings, path: Path, rows: Mapping[str, int]) -> set[int]:
+def _rows_mentioned(found: FileCalls, path: Path, rows: Mapping[str, int]) -> set[int]:
     mentioned = {row for row in found.mentioned.values() if row is not None}
     if found.mentioned and not mentioned:
         raise UserError(
@@ -206,7 +211,7 @@ def _covers(assay: Assay, gene: str, panel_genes: Mapping[str, frozenset[str]]) 
 
 
 def _main_panel(assays: Sequence[Assay]) -> str | None:
-    """That of the first assay that was done, which is the one for mutations if there was one."""
+    """Returns the panel of the first assay that was done. That for mutations comes first."""
     return next((assay for assay in assays if assay.is_done), assays[0]).panel
 
 

@@ -1,4 +1,4 @@
-"""TCGA's barcodes and study codes."""
+"""This module reads TCGA's barcodes and study codes."""
 
 import re
 from functools import lru_cache
@@ -49,8 +49,8 @@ CANCER_NAMES = {
 
 
 def _find(text: str) -> re.Match[str] | None:
-    """The last barcode of a path. Real patients' codes start with a digit or A, which tells them
-    from a folder such as tcga_ov_test."""
+    """Finds the last barcode of a path. Real patients' codes start with a digit or A, which tells
+    them from a folder such as tcga_ov_test."""
     for found in reversed(list(_BARCODE.finditer(text))):
         is_folder = any(mark in text[found.end() :] for mark in "/\\")
         if not is_folder or found["patient"][0] in "0123456789Aa":
@@ -60,18 +60,18 @@ def _find(text: str) -> re.Match[str] | None:
 
 @lru_cache(maxsize=2**16)
 def patient_barcode(text: str) -> str | None:
-    """The patient's part of a barcode anywhere in an ID or path, as TCGA spells it."""
+    """Returns the patient's part of a barcode anywhere in an ID or path, as TCGA spells it."""
     found = _find(text)
     return found and f"TCGA-{found['site']}-{found['patient']}".upper()
 
 
 def is_barcode(text: str) -> bool:
-    """Whether an ID holds a sample's barcode."""
+    """Tells whether an ID holds a sample's barcode."""
     return bool((found := _find(text)) and found["sample"])
 
 
 def sample_key(text: str) -> str:
-    """A TCGA sample barcode or slide name cut to its 15 characters, since the vial letter
-    differs between a tumour's slide and its DNA. Any other ID is unchanged."""
+    """Cuts a TCGA sample barcode or slide name to its 15 characters, since the vial letter differs
+    between a tumour's slide and its DNA. Any other ID is unchanged."""
     found = _find(text)
     return f"{patient_barcode(text)}-{found['sample']}" if found and found["sample"] else text

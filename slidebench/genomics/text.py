@@ -1,4 +1,4 @@
-"""cBioPortal's two kinds of text file: tab-separated tables, and `key: value` lines."""
+"""This module reads cBioPortal's text files: tab-separated tables, and `key: value` lines."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ _LFS_POINTER = "version https://git-lfs"
 
 
 def clean(cell: str) -> str:
-    """Empty for every spelling of a missing value."""
+    """Strips a cell, and returns an empty one for every spelling of a missing value."""
     cell = cell.strip(_PADDING)
     return "" if cell.upper() in _MISSING else cell
 
@@ -23,7 +23,7 @@ def read_settings(path: Path) -> dict[str, str]:
 
 
 class Table:
-    """Read a line at a time, so that a file's size does not matter. It can be read once."""
+    """A table is read once, a line at a time, so that a file's size does not matter."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.lines = path, _lines(path)
@@ -50,7 +50,7 @@ class Table:
     def rows(
         self, required: Sequence[str], optional: Sequence[str] = ()
     ) -> Iterator[tuple[int, list[str]]]:
-        """Each line's number and its cells in those columns. A required cell is never empty."""
+        """Yields each line's number and its cells in those columns. No required cell is empty."""
         for column in required:
             self.require(column)
         positions = [self.position(column) for column in (*required, *optional)]

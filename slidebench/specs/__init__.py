@@ -1,1 +1,1 @@
-"""Frozen, validated descriptions of plugins and tasks."""
+"""This package holds the frozen, validated form of a task, and reads YAML into it."""

@@ -1,3 +1,5 @@
+"""This module holds what all specs share: a frozen base class, and types for their fields."""
+
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field

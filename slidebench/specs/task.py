@@ -1,6 +1,7 @@
-"""A task: the question that encoders are asked. docs/tasks.md describes each key."""
+"""`TaskSpec` and its parts are the keys of a task file, which docs/tasks.md describes."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
@@ -8,13 +9,29 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from slidebench.plugin.interface import AlterationKind
 from slidebench.specs.base import AnyCase, Spec, Text, Texts, short_for
 
-# @@ How a task's label files are read. docs/tasks.md describes each key.
-
-
 _PLACEHOLDER = re.compile(r"\{(\d)(?::0(\d))?\}")
 
 ValueMap = dict[str, str]
-"""New values by old. The key `*` stands for every other value that is not missing."""
+"""It maps old values to new. The key `*` stands for every other value that is not missing."""
+_FEATURES_NAME = r"^\w[\w.-]*$"
+WHOLE_TABLE = ""
+"""This is the name of a task's only table."""
+_SPLIT_KEYS = {
+    "kfold": {"folds", "group", "repeats", "column"},
+    "fixed": {"column"},
+    "given": {"columns"},
+    "few_shot": {"column", "test", "k", "draws"},
+    "panel_shift": {"pretrain", "train", "new", "val", "test", "k", "draws", "simulated_panels"},
+}
+_FEW_SHOT = {"k": (1, 2, 4, 8, 16, 32), "draws": 10, "test": 0.5}
+
+
+def _one_or_more(items: Any) -> Any:
+    return [items] if isinstance(items, dict) else items
+
+
+def _by_name(tables: Any) -> Any:
+    return {WHOLE_TABLE: tables} if isinstance(tables, str | list) else tables
 
 
 class Pattern(Spec):
@@ -41,7 +58,7 @@ class Pattern(Spec):
 
 
 class Patterns(Spec):
-    """IDs that follow from the slide column's text."""
+    """These patterns give the IDs that follow from the slide column's text."""
 
     slide: Annotated[Pattern, short_for("match")] | None = None
     patient: Annotated[Pattern, short_for("match")] | None = None
@@ -49,8 +66,7 @@ class Patterns(Spec):
 
 
 class Join(Spec):
-    """A further file, with a row for each slide, sample or patient. One of these keys names
-    its column of IDs."""
+    """A join adds a further file's columns. `slide`, `sample` or `patient` names its IDs."""
 
     file: Text
     sheet: Text | None = None
@@ -70,16 +86,12 @@ class Join(Spec):
         return self
 
 
-def _one_or_more(items: Any) -> Any:
-    return [items] if isinstance(items, dict) else items
-
-
 class Reading(Spec):
-    """Set on the task these hold for every table. A table's own take their place."""
+    """These keys say how label files are read. A table's own take the place of the task's."""
 
     sheet: Text | None = None
     rename: dict[Text, Text] = Field(default_factory=dict)
-    """The file's name for a column, by the task's."""
+    """It maps the task's name for a column to the file's."""
     recode: dict[Text, ValueMap] = Field(default_factory=dict)
     where: dict[Text, Texts] = Field(default_factory=dict)
     patterns: Patterns = Patterns()
@@ -95,15 +107,12 @@ class Table(Reading):
     source: Texts = ()
 
 
-# @@ What a task predicts, and what is then asked of the predictions.
-
-
 class FollowUp(Spec):
     time: Text | None = None
     event: Text | None = None
     """The column that says the event was seen."""
     censored: Text | None = None
-    """Or the column that says it was not."""
+    """The column that says the event was not seen, in place of `event`."""
     censored_time: Text | None = None
     """The time of the censored, where `time` has only that of events, as in GDC's exports."""
 
@@ -176,11 +185,6 @@ class Clinical(Spec):
         return [*self.survival.columns, *self.markers, *self.covariates]
 
 
-FEATURES_NAME = r"^\w[\w.-]*$"
-WHOLE_TABLE = ""
-"""The name of a task's only table."""
-
-
 class Columns(Spec):
     slide: Text
     patient: Text | None = None
@@ -194,7 +198,7 @@ class Columns(Spec):
 
 
 class Identity(Spec):
-    """Settles what a table leaves open about who is who."""
+    """These keys settle what a table leaves open about who is who."""
 
     ignore: Texts = ()
     """Columns that look like a patient's ID, and are not."""
@@ -206,9 +210,19 @@ class Features(Spec):
     path: Text
     trained_on: Texts | None = None
 
+    @classmethod
+    def found_in(cls, folder: Path) -> dict[str, Self]:
+        """Returns a folder's `features/NAME/` and `features/NAME.npz`, each by its NAME."""
+        found = {}
+        for path in sorted((folder / "features").glob("*")):
+            name = path.name if path.is_dir() else path.name.removesuffix(".npz")
+            if (path.is_dir() or name != path.name) and re.fullmatch(_FEATURES_NAME, name):
+                found[name] = cls(path=str(path.absolute()))
+        return found
+
 
 class Masks(Spec):
-    """The user's own tissue masks or regions. docs/masks.md describes them."""
+    """These are the user's own tissue masks or regions, which docs/masks.md describes."""
 
     path: Text
     classes: Texts = ()
@@ -216,16 +230,6 @@ class Masks(Spec):
     """Whether tiles must also be on the tissue that the detector finds."""
     others: Annotated[Literal["leave_out", "detect"], AnyCase] = "leave_out"
     """What becomes of the slides that have no mask."""
-
-
-_SPLIT_KEYS = {
-    "kfold": {"folds", "group", "repeats", "column"},
-    "fixed": {"column"},
-    "given": {"columns"},
-    "few_shot": {"column", "test", "k", "draws"},
-    "panel_shift": {"pretrain", "train", "new", "val", "test", "k", "draws", "simulated_panels"},
-}
-_FEW_SHOT = {"k": (1, 2, 4, 8, 16, 32), "draws": 10, "test": 0.5}
 
 
 class Split(Spec):
@@ -248,7 +252,7 @@ class Split(Spec):
 
     @property
     def older(self) -> tuple[str, ...]:
-        """The panels whose patients are all trained on."""
+        """All patients on these panels are trained on."""
         return tuple(dict.fromkeys(self.pretrain + self.train))
 
     @property
@@ -263,7 +267,8 @@ class Split(Spec):
 
     @model_validator(mode="after")
     def _keys_fit_kind(self) -> Self:
-        for key in sorted(self.model_fields_set - _SPLIT_KEYS[self.kind] - {"kind"}):
+        if misplaced := self.model_fields_set - _SPLIT_KEYS[self.kind] - {"kind"}:
+            key = min(misplaced)
             kinds = (f"`kind: {kind}`" for kind, keys in _SPLIT_KEYS.items() if key in keys)
             raise ValueError(f"`{key}` belongs to {' or '.join(kinds)}")
         if self.kind == "given" and not self.columns:
@@ -273,10 +278,6 @@ class Split(Spec):
         if self.new and self.new.casefold() in map(str.casefold, self.older):
             raise ValueError("the `new` panel must not be among the older ones")
         return self
-
-
-def _by_name(tables: Any) -> Any:
-    return {WHOLE_TABLE: tables} if isinstance(tables, str | list) else tables
 
 
 class TaskSpec(Reading):
@@ -300,7 +301,7 @@ class TaskSpec(Reading):
     override_mpp: bool = False
     """Whether a stated resolution also replaces that of a file."""
     features: dict[
-        Annotated[str, Field(pattern=FEATURES_NAME)], Annotated[Features, short_for("path")]
+        Annotated[str, Field(pattern=_FEATURES_NAME)], Annotated[Features, short_for("path")]
     ] = Field(default_factory=dict)
     unit: Annotated[Literal["patient", "slide"], AnyCase] = "patient"
     targets: tuple[Target, ...] = ()
@@ -318,11 +319,12 @@ class TaskSpec(Reading):
 
     @property
     def stated_caveat(self) -> str:
-        return self.caveat or "Exomes' panels are simulated." * bool(self.split.simulated_panels)
+        default = "Exomes' panels are simulated." if self.split.simulated_panels else ""
+        return self.caveat or default
 
     @property
     def tables(self) -> dict[str, Table]:
-        """Each with what it inherits from the task."""
+        """Each table comes with the keys that it inherits from the task."""
         shared = {key: getattr(self, key) for key in Reading.model_fields}
         return {
             name: table.model_copy(
@@ -337,7 +339,7 @@ class TaskSpec(Reading):
 
     @property
     def label_columns(self) -> list[str]:
-        """Those that targets and clinical analyses read."""
+        """Targets and clinical analyses read these columns."""
         columns = [*(c for target in self.targets for c in target.columns), *self.clinical.columns]
         return columns + ([self.by] if self.by else [])
 

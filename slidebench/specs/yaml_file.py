@@ -1,4 +1,4 @@
-"""Reading a hand-typed YAML file into a spec, with errors that give the line."""
+"""This module reads a hand-typed YAML file into a spec, with errors that give the line."""
 
 import math
 import re
@@ -37,14 +37,14 @@ class YamlFile:
     lines: dict[Location, int]
 
     def at(self, *location: str | int) -> str:
-        """The file and line of a key, or of the nearest key around it."""
+        """Returns the file and line of a key, or of the nearest key around it."""
         found: Location = ()
         for part in location:  # A short form leaves a level out.
             found = (*found, part) if (*found, part) in self.lines else found
         return f"{self.path}, line {self.lines[found]}" if found else str(self.path)
 
     def naming(self, text: str) -> str:
-        """The file and line where a value, or else a key, is first written."""
+        """Returns the file and line where a value, or else a key, is first written."""
         as_value = [at for at in self.lines if at[-1] != "name" and self._value(at) == text]
         as_key = [at for at in self.lines if at[-1] == text]
         return self.at(*next(iter(as_value + as_key), ()))
@@ -60,8 +60,8 @@ class YamlFile:
             return spec.model_validate(defaults | self.content)
         except ValidationError as error:
             # A misspelt key also shows up as a missing one.
-            unknown = [each for each in error.errors() if each["type"] == "extra_forbidden"]
-            raise_all([self._explain(each, spec) for each in unknown or error.errors()])
+            unknown = [detail for detail in error.errors() if detail["type"] == "extra_forbidden"]
+            raise_all([self._explain(detail, spec) for detail in unknown or error.errors()])
             raise
 
     def _explain(self, error: ErrorDetails, spec: type[BaseModel]) -> str:
@@ -141,7 +141,7 @@ def read_yaml(path: Path, typed_keys: Sequence[str] = ()) -> YamlFile:
 
 
 def as_yaml(value: Any) -> str:
-    """A value as one line of a task file."""
+    """Writes a value as one line of a task file."""
     if value is None:
         return "null"
     if isinstance(value, Mapping):
@@ -183,6 +183,6 @@ def _spec_in(annotation: Any) -> type[BaseModel] | None:
 
 def _advice(key: str, spec: type[BaseModel]) -> str:
     inner = {name: _spec_in(field.annotation) for name, field in spec.model_fields.items()}
-    homes = [f"`{name}`" for name, each in inner.items() if each and key in each.model_fields]
+    homes = [f"`{name}`" for name, part in inner.items() if part and key in part.model_fields]
     nearest = suggest(key, spec.model_fields)
     return f"{nearest} '{key}' may go under {' or '.join(homes)}." if homes else nearest

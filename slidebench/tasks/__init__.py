@@ -1,1 +1,1 @@
-"""Finding and loading tasks and suites, and drafting a new task for `init`."""
+"""This package finds and loads tasks and suites, and drafts a new task for `init`."""

@@ -1,4 +1,4 @@
-"""What `init` found, by reading the cohort as a run will."""
+"""This module finds the files for `init`, and reports on the cohort by reading it as a run will."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,8 @@ from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import TaskSpec
 from slidebench.terminal import printable
 
+NOT_STATED = "not stated"
+
 
 @dataclass
 class InitReport:
@@ -30,13 +32,13 @@ class InitReport:
     slides: int = 0
     targets: dict[str, str] = field(default_factory=dict)
     resolutions: dict[str, int] = field(default_factory=dict)
-    """Slides by their microns a pixel."""
+    """It counts the slides by their microns a pixel."""
     left_out: dict[str, list[str]] = field(default_factory=dict)
-    """Rows by reason."""
+    """It lists the rows by the reason for leaving them out."""
     files_without_row: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """What must be put right before all of it runs."""
+    """These must be put right before the whole task runs."""
 
     def describe(self, task: TaskSpec) -> None:
         self.columns = task.columns.model_dump(exclude_none=True)
@@ -48,9 +50,11 @@ class InitReport:
         design = design_or_reasons(task, cohort, None, seed=0)
         self.patients = len({record.patient for record in cohort.records})
         self.slides = len(cohort.records)
-        self.targets = {q.name: _summary(q, task.unit) for q in design.targets}
-        for each in cohort.excluded:
-            self.left_out.setdefault(each.reason, []).append(each.slide or each.detail)
+        self.targets = {target.name: _summary(target, task.unit) for target in design.targets}
+        for exclusion in cohort.excluded:
+            self.left_out.setdefault(exclusion.reason, []).append(
+                exclusion.slide or exclusion.detail
+            )
         self.problems += [
             f"'{name}' cannot be scored: {why}." for name, why in design.skipped.items()
         ]
@@ -58,16 +62,15 @@ class InitReport:
     def __str__(self) -> str:
         unmatched = self.files_without_row
         lines = [f"{self.patients:,} patients, {self.slides:,} slides"] if self.slides else []
+        columns = abbreviate((f"{role} = {name}" for role, name in self.columns.items()), 10)
         lines += [
-            "Columns: "
-            + abbreviate((f"{role} = {name}" for role, name in self.columns.items()), 10),
+            f"Columns: {columns}",
             f"Split: {self.split}",
             *(f"Target {name}: {summary}" for name, summary in self.targets.items()),
         ]
         if self.resolutions:
-            lines.append(
-                "Resolution: " + abbreviate(f"{r} ({n:,})" for r, n in self.resolutions.items())
-            )
+            counts = abbreviate(f"{scale} ({n:,})" for scale, n in self.resolutions.items())
+            lines.append(f"Resolution: {counts}")
         for reason, rows in self.left_out.items():
             lines.append(f"Rows left out ({reason}): {len(rows):,} ({abbreviate(rows, 3)})")
         if unmatched:
@@ -77,51 +80,31 @@ class InitReport:
         return "\n".join(map(printable, [*lines, f"Wrote {self.task}"]))
 
 
-def _summary(target: TargetData, unit: str) -> str:
-    labels = target.labels[is_known(target.labels)]
-    if target.kind.has_times:
-        details = f"{int(labels[:, 1].sum()):,} events"
-    elif target.kind.is_continuous:
-        details = f"from {labels.min():g} to {labels.max():g}"
-    else:
-        counts = sorted(Counter(labels.tolist()).items())
-        details = abbreviate((f"{target.outputs[index]} ({n:,})" for index, n in counts), 12)
-        if target.kind.has_positive:
-            details += f"; {target.outputs[1]} is positive"
-    return f"{target.kind.name}, {len(labels):,} {unit}s; {details}"
+class CohortFiles:
+    """These are the slides and features that `init` was pointed at."""
 
-
-# @@ The slides and features that `init` was pointed at.
-
-
-NOT_STATED = "not stated"
-
-
-class Files:
     def __init__(
         self,
         slides: Path | None,
         features: Mapping[str, Path],
-        notes: MetadataStore,
+        metadata: MetadataStore,
         readers: SlideReaders,
     ) -> None:
-        self._root, self._notes, self._readers = slides, notes, readers
-        self._entries = {p: open_features(n, p, notes).entries for n, p in features.items()}
+        self._root, self._metadata, self._readers = slides, metadata, readers
+        self._entries = {p: open_features(n, p, metadata).entries for n, p in features.items()}
         self._slides: dict[str, SlideFile] = {}
         self.examples = [entry for entries in self._entries.values() for entry in entries]
         if slides:
             # Until the IDs are known, images may be slides, or the tiles of one.
-            self.examples[:0] = [
-                *_found(slides, Names([]), readers),
-                *_found(slides, None, readers),
-            ]
-            if len(self.examples) == sum(map(len, self._entries.values())):
+            found = [*_found(slides, Names([]), readers), *_found(slides, None, readers)]
+            self.examples = found + self.examples
+            if not found:
                 state = "holds no slide" if slides.is_dir() else "does not exist"
                 raise UserError(f"The slides folder {slides} {state}.")
         self.names = Names(self.examples)
 
     def join(self, ids: Sequence[str], report: InitReport) -> list[Exclusion]:
-        """The IDs that lack a slide or features."""
+        """Matches the IDs to files, and returns those that lack a slide or features."""
         entries, lacking = dict(self._entries), []
         files = _found(self._root, Names(ids), self._readers) if self._root else {}
         entries |= {self._root: list(files)} if self._root else {}
@@ -136,15 +119,30 @@ class Files:
     def read_resolutions(self, cohort: Cohort, report: InitReport) -> None:
         stated = {record.slide: record.mpp for record in cohort.records}
         files = {slide: file for slide, file in self._slides.items() if slide in stated}
-        known, failed = read_headers(files, stated, self._notes)
+        known, failed = read_headers(files, stated, self._metadata)
         cohort.exclude([Exclusion(slide, error.reason) for slide, error in failed.items()])
         scales = {name: _scale(slide) for name, slide in known.items()}
         report.resolutions = dict(Counter(scales.values()).most_common())
         if unknown := [name for name, scale in scales.items() if scale == NOT_STATED]:
             report.problems.append(
-                f"{len(unknown):,} slide(s) state no resolution ({abbreviate(unknown, 3)}). Give their "
-                "microns a pixel as `mpp:` in the task: a 20x scan has about 0.5, and 40x 0.25."
+                f"{len(unknown):,} slide(s) state no resolution ({abbreviate(unknown, 3)}). Give "
+                "their microns a pixel as `mpp:` in the task: a 20x scan has about 0.5, and 40x "
+                "0.25."
             )
+
+
+def _summary(target: TargetData, unit: str) -> str:
+    labels = target.labels[is_known(target.labels)]
+    if target.kind.has_times:
+        details = f"{int(labels[:, 1].sum()):,} events"
+    elif target.kind.is_continuous:
+        details = f"from {labels.min():g} to {labels.max():g}"
+    else:
+        counts = sorted(Counter(labels.tolist()).items())
+        details = abbreviate((f"{target.outputs[index]} ({n:,})" for index, n in counts), 12)
+        if target.kind.has_positive:
+            details += f"; {target.outputs[1]} is positive"
+    return f"{target.kind.name}, {len(labels):,} {unit}s; {details}"
 
 
 def _found(root: Path, ids: Names | None, readers: SlideReaders) -> dict[str, SlideFile]:

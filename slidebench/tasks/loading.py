@@ -1,4 +1,4 @@
-"""Finding a task by name or file, and the folder that its paths start from."""
+"""This module loads a task by its name or file, and finds the folder that its paths start from."""
 
 import os
 import shutil
@@ -14,45 +14,15 @@ from slidebench.cache.keys import files_digest, helper_digests, key_of
 from slidebench.cache.store import Cache
 from slidebench.cohort.records import SIDES, Partition, files_of
 from slidebench.cohort.table import normalise_name
-from slidebench.errors import DataAbsent, UserError, raise_all
+from slidebench.errors import DataAbsent, UserError
 from slidebench.plugin.code import load_code, source_of
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import BuiltinTask
-from slidebench.specs.task import WHOLE_TABLE, Table, TaskSpec
+from slidebench.specs.task import WHOLE_TABLE, Features, Table, TaskSpec
 from slidebench.specs.yaml_file import YamlFile, read_yaml
 from slidebench.targets.metrics import Metric
-from slidebench.tasks.data_folder import with_features_in
 from slidebench.tasks.patho_bench import TABLE, is_patho_bench, read_patho_bench
 from slidebench.terminal import log
-
-# @@ A hand-typed task file. Any name under `table` is valid, so slips there need a check.
-
-
-def parse_task(file: YamlFile) -> TaskSpec:
-    spec = file.parse(TaskSpec, name=file.path.stem)
-    raise_all([f"{file.at('table', name)}: {slip}" for name, slip in _slips(spec)][:1])
-    return spec
-
-
-def _slips(spec: TaskSpec) -> Iterator[tuple[str, str]]:
-    sides = {SIDES.get(normalise_name(name)) for name in spec.table}
-    for name, table in spec.table.items():
-        if name in Table.model_fields:
-            yield name, f"'{name}' is no side or cohort. For one table, write `table: FILE`."
-        elif normalise_name(name) in SIDES:
-            if table.optional:
-                yield name, "only an external cohort can be `optional`."
-        elif like := [
-            w for w in SIDES if SIDES[w] not in sides and _is_slip(normalise_name(name), w)
-        ]:
-            yield name, f"'{name}' would be an external cohort. Did you mean '{like[0]}'?"
-    if WHOLE_TABLE not in spec.table and Partition.TRAIN not in sides:
-        yield "", "one of the names under `table` must be `train` or `development`."
-
-
-def _is_slip(name: str, word: str) -> bool:
-    is_near = SequenceMatcher(None, name, word).ratio() >= 0.8
-    return name.isalpha() and (is_near or sorted(name) == sorted(word))
 
 
 @dataclass(frozen=True)
@@ -62,15 +32,38 @@ class Task:
     options: Mapping[str, Any] = field(default_factory=dict)
     is_stand_in: bool = False
     named_at: Callable[[str], str] | None = None
-    """The file and line in which the user wrote a text."""
+    """It returns the file and line in which the user wrote a text."""
     reference: str = ""
-    """As it was given to --task."""
+    """This is what was given to --task."""
     data: str | None = None
     metric: Metric | None = None
     """The one that the spec names. Only scoring needs it, so its plugin may be absent."""
 
     def path(self, written: str) -> Path:
         return self.folder / Path(written).expanduser()
+
+
+def load_task(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
+    data = data or os.environ.get("SLIDEBENCH_DATA")
+    task = _load(name, registry, data, cache)
+    metric = registry.find(Metric, task.spec.metric) if task.spec.metric else None
+    return replace(task, reference=str(name), metric=metric)
+
+
+def parse_task(file: YamlFile) -> TaskSpec:
+    spec = file.parse(TaskSpec, name=file.path.stem)
+    if problem := next(_table_name_problems(spec), None):
+        name, message = problem
+        raise UserError(f"{file.at('table', name)}: {message}")
+    return spec
+
+
+def suites(registry: Registry) -> dict[str, list[str]]:
+    members = defaultdict(list)
+    for builtin in registry.all(BuiltinTask):
+        for suite in builtin.suites:
+            members[suite].append(builtin.name)
+    return members
 
 
 def missing_labels(task: Task) -> list[str]:
@@ -83,35 +76,6 @@ def missing_labels(task: Task) -> list[str]:
 def missing_files(task: Task, needed: Sequence[tuple[str, str]]) -> list[str]:
     paths = [(what, task.path(place)) for what, place in needed]
     return [f"The {what} {path} does not exist." for what, path in paths if not path.exists()]
-
-
-def expand_suites(names: Sequence[Path | str], registry: Registry) -> dict[Path | str, bool]:
-    """Each task, and whether only a suite asked for it."""
-    found: dict[Path | str, bool] = {}
-    for name in names:
-        path = Path(name).expanduser()
-        is_task = path.is_file() or is_patho_bench(path) or registry.find(BuiltinTask, str(name))
-        members = [] if is_task else suites(registry).get(str(name), [])
-        for member in members:
-            found.setdefault(member, True)
-        if not members:
-            found[name] = False
-    return found
-
-
-def suites(registry: Registry) -> dict[str, list[str]]:
-    members = defaultdict(list)
-    for builtin in registry.all(BuiltinTask):
-        for suite in builtin.suites:
-            members[suite].append(builtin.name)
-    return members
-
-
-def load_task(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
-    data = data or os.environ.get("SLIDEBENCH_DATA")
-    task = _load(name, registry, data, cache)
-    metric = registry.find(Metric, task.spec.metric) if task.spec.metric else None
-    return replace(task, reference=str(name), metric=metric)
 
 
 def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
@@ -138,7 +102,8 @@ def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: 
         log.warning(
             "No data folder is set, so this runs on %s, a simulated cohort, with open stand-in "
             "encoders. For the real task, put the cohort in DIR/%s and pass --data DIR.",
-            *(builtin.stand_in, cohort),
+            builtin.stand_in,
+            cohort,
         )
         return replace(_load(builtin.stand_in, registry, None, cache), is_stand_in=True)
     if not data:
@@ -147,10 +112,14 @@ def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: 
             f"Name that with --data or SLIDEBENCH_DATA. {spec.get}".strip()
         )
     folder = Path(data).expanduser() / cohort
-    features = with_features_in(folder, spec.features)
-    return Task(
-        spec.model_copy(update={"features": features}), folder, builtin.options, data=str(data)
-    )
+    features = Features.found_in(folder)
+    for key, declared in spec.features.items():
+        # Declared features that are not at their own path may lie in `features/` too.
+        is_elsewhere = key in features and not (folder / declared.path).exists()
+        path = features[key].path if is_elsewhere else declared.path
+        features[key] = declared.model_copy(update={"path": path})
+    spec = spec.model_copy(update={"features": features})
+    return Task(spec, folder, builtin.options, data=str(data))
 
 
 def _simulated(simulator: str, cache: Cache) -> Path:
@@ -165,3 +134,25 @@ def _simulated(simulator: str, cache: Cache) -> Path:
             if not folder.exists():  # Another run may have got there first.
                 shutil.move(draft, folder)
     return folder
+
+
+def _table_name_problems(spec: TaskSpec) -> Iterator[tuple[str, str]]:
+    """Any name under `table` is valid, so a typo there needs a check of its own."""
+    partitions = {SIDES.get(normalise_name(name)) for name in spec.table}
+    for name, table in spec.table.items():
+        if name in Table.model_fields:
+            yield name, f"'{name}' is no set or cohort. For one table, write `table: FILE`."
+        elif normalise_name(name) in SIDES:
+            if table.optional:
+                yield name, "only an external cohort can be `optional`."
+        elif like := [
+            w for w in SIDES if SIDES[w] not in partitions and _is_typo(normalise_name(name), w)
+        ]:
+            yield name, f"'{name}' would be an external cohort. Did you mean '{like[0]}'?"
+    if WHOLE_TABLE not in spec.table and Partition.TRAIN not in partitions:
+        yield "", "one of the names under `table` must be `train` or `development`."
+
+
+def _is_typo(name: str, word: str) -> bool:
+    is_near = SequenceMatcher(None, name, word).ratio() >= 0.8
+    return name.isalpha() and (is_near or sorted(name) == sorted(word))

@@ -1,4 +1,4 @@
-"""A Patho-Bench task folder, `DATASET/TASK/` with `k=all.tsv` and `config.yaml`, as a task."""
+"""This module reads a Patho-Bench folder (`DATASET/TASK/k=all.tsv` and `config.yaml`) as a task."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,6 @@ from slidebench.errors import UserError, abbreviate
 from slidebench.specs.base import AnyCase, Spec, Text, Texts
 from slidebench.specs.task import Features, TaskSpec
 from slidebench.specs.yaml_file import read_yaml
-from slidebench.tasks.data_folder import features_in
 from slidebench.terminal import log
 
 TABLE, CONFIG = "k=all.tsv", "config.yaml"
@@ -42,7 +41,7 @@ def is_patho_bench(path: Path) -> bool:
 
 
 def read_patho_bench(path: Path, data: Path | str | None) -> tuple[TaskSpec, Path]:
-    """The task, and the folder that its paths start from."""
+    """Returns the task, and the folder that its paths start from."""
     given = (path if path.is_dir() else path.parent).absolute()
     folder = given.resolve() if ".." in given.parts else given
     table, dataset = folder / TABLE, folder.parent.name
@@ -62,7 +61,7 @@ def read_patho_bench(path: Path, data: Path | str | None) -> tuple[TaskSpec, Pat
     slides = [place.absolute() / "slides" for place in places]
     features: dict[str, Features] = {}
     for place in reversed(places):
-        features |= features_in(place)
+        features |= Features.found_in(place)
     spec = TaskSpec.model_validate(
         {
             "name": f"{dataset}_{folder.name}",
@@ -88,14 +87,14 @@ def _label_column(folder: Path, header: list[str]) -> str:
         return folder.name
     if len(others) != 1:
         raise UserError(
-            f"Say which column holds the label ({abbreviate(others)}) by writing `task_col: COLUMN` in "
-            f"{folder / CONFIG}."
+            f"Say which column holds the label ({abbreviate(others)}) by writing "
+            f"`task_col: COLUMN` in {folder / CONFIG}."
         )
     return others[0]
 
 
 def _classes(column: str, values: set[str], label_dict: dict[str, str]) -> dict[str, Any]:
-    """Named by `label_dict`, in the order of their codes, which weighted kappa depends on."""
+    """Names the classes by `label_dict`, in the order of their codes, which kappa depends on."""
     present = {meaning(value) for value in values if not is_missing(value)}
     codes = sorted(present, key=lambda code: (number(code) or 0, code))
     named = {meaning(code): name for code, name in label_dict.items()}

@@ -7,8 +7,9 @@ from typing import TypeVar
 from slidebench.cache.store import Cache
 from slidebench.errors import DataAbsent, attempt_all, raise_all
 from slidebench.plugin.registry import Registry
-from slidebench.plugin.specs import TileEncoderSpec
-from slidebench.tasks.loading import Task, expand_suites, load_task, missing_files, missing_labels
+from slidebench.plugin.specs import BuiltinTask, TileEncoderSpec
+from slidebench.tasks.loading import Task, load_task, missing_files, missing_labels, suites
+from slidebench.tasks.patho_bench import is_patho_bench
 from slidebench.terminal import log
 
 Item = TypeVar("Item")
@@ -18,17 +19,15 @@ Outcome = TypeVar("Outcome")
 class Suites:
     def __init__(self, names: Sequence[Path | str], registry: Registry) -> None:
         self._registry = registry
-        self._may_skip = {
-            str(n): is_member for n, is_member in expand_suites(names, registry).items()
-        }
+        self._may_skip = {str(name): may for name, may in _expanded(names, registry).items()}
 
     def load(self, encoders: Sequence[str], data: Path | str | None, cache: Cache) -> list[Task]:
         def with_labels(name: str) -> Task:
             task = load_task(name, self._registry, data, cache)
-            return self._unless(task, missing_labels(task))
+            return self._skip_if_missing(task, missing_labels(task))
 
         def with_features(task: Task) -> Task:
-            return self._unless(task, _missing_features(task, imported, self._registry))
+            return self._skip_if_missing(task, _missing_features(task, imported, self._registry))
 
         tasks = self.each(with_labels, self._may_skip, str)
         inputs = {name.strip() for text in encoders for name in text.partition(":")[2].split("+")}
@@ -38,7 +37,7 @@ class Suites:
     def each(
         self, work: Callable[[Item], Outcome], items: Iterable[Item], name: Callable[[Item], str]
     ) -> list[Outcome]:
-        """Like `attempt_all`, less a suite's tasks that lack data. `name` is as given to --task."""
+        """Works like `attempt_all`, but skips a suite's tasks that lack data."""
         outcomes, absences = [], []
 
         def attempt(item: Item) -> None:
@@ -56,10 +55,24 @@ class Suites:
             log.warning("%s", absence)
         return outcomes
 
-    def _unless(self, task: Task, missing: Sequence[str]) -> Task:
+    def _skip_if_missing(self, task: Task, missing: Sequence[str]) -> Task:
         if missing and self._may_skip[task.reference]:
             raise DataAbsent(" ".join([*missing, task.spec.get]).strip())
         return task
+
+
+def _expanded(names: Sequence[Path | str], registry: Registry) -> dict[Path | str, bool]:
+    """Returns each task, and whether only a suite asked for it."""
+    found: dict[Path | str, bool] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        is_task = path.is_file() or is_patho_bench(path) or registry.find(BuiltinTask, str(name))
+        members = [] if is_task else suites(registry).get(str(name), [])
+        for member in members:
+            found.setdefault(member, True)
+        if not members:
+            found[name] = False
+    return found
 
 
 def _missing_features(task: Task, names: Collection[str], registry: Registry) -> list[str]:
