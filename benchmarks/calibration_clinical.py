@@ -20,7 +20,7 @@ from slidebench import TrainingData
 from slidebench.cohort.records import Cohort, Partition, Record
 from slidebench.cohort.splits import design_or_reasons
 from slidebench.evaluation.clinical import analyse
-from slidebench.results.predictions import FoldPredictions, Predictions, answers_of
+from slidebench.results.predictions import FoldPredictions, Predictions, group_predictions
 from slidebench.results.record import Analysis, Estimate
 from slidebench.specs.task import TaskSpec
 from slidebench.stats.clinical import (
@@ -145,7 +145,7 @@ def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:
                 fits.append(
                     FoldPredictions(tested, models[-1](embedding[tested]), len(fold.train_val))
                 )
-            first, *external = answers_of(replace(target_data, half_samples=[]), fits)
+            first, *external = group_predictions(replace(target_data, half_samples=[]), fits)
             by_design = {"fixed": first}
             if not is_fixed:
                 once = Predictions(

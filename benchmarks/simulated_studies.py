@@ -14,7 +14,7 @@ from slidebench.cohort.records import Partition, Record
 from slidebench.cohort.splits import Splitter
 from slidebench.cohort.training_variance import with_training_variance
 from slidebench.evaluation.fit import as_fit
-from slidebench.results.predictions import Predictions, answers_of
+from slidebench.results.predictions import Predictions, group_predictions
 from slidebench.specs.task import TaskSpec
 from slidebench.targets.kinds import KINDS
 from slidebench_plugins.protocols import linear
@@ -180,7 +180,7 @@ class Simulation:
             as_fit(target, fold, self._predict(target, fold, embeddings, seed))
             for fold in target.all_folds
         ]
-        return list(answers_of(target, fits))
+        return list(group_predictions(target, fits))
 
     def _predict(self, target: TargetData, fold: Fold, embeddings: np.ndarray, seed: int):
         rows, wanted = fold.train_val, embeddings[target.predicted(fold)]

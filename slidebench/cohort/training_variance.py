@@ -31,7 +31,7 @@ _MOST_DRAW_OVERLAP = 0.5
 
 def with_training_variance(target: TargetData, design: Design) -> TargetData:
     folds, half_samples = target.folds, list(_half_samples(target, design))
-    if not _have_one_test(folds):
+    if not are_one_test([fold.test for fold in folds]):
         folds = list(map(_with_cross_check, folds, folds[1:] + folds[:1]))
     return replace(target, folds=folds, half_samples=half_samples)
 
@@ -42,8 +42,9 @@ def overlap(folds: Sequence[Fold]) -> float:
     return float(counts @ (counts - 1) / (counts.sum() * (len(folds) - 1)))
 
 
-def _have_one_test(folds: Sequence[Fold]) -> bool:
-    return all(np.array_equal(fold.test, folds[0].test) for fold in folds)
+def are_one_test(test_sets: Sequence[Indices]) -> bool:
+    """Returns whether the test sets are all the same, as they are unless cross-validating."""
+    return all(np.array_equal(rows, test_sets[0]) for rows in test_sets)
 
 
 def _with_cross_check(fold: Fold, following: Fold) -> Fold:
@@ -57,7 +58,7 @@ def _half_samples(target: TargetData, design: Design) -> Iterator[Fold]:
     for folds in grouped(target.folds, lambda fold: fold.k).values():
         # The last fold is the one whose pretrained encoder is at hand.
         last = folds[-1]
-        if not _have_one_test(folds):
+        if not are_one_test([fold.test for fold in folds]):
             if not target.cohorts:
                 continue
             last = replace(last, test=last.test[:0])

@@ -1,4 +1,4 @@
-"""`figures`: the board's figures, and those that need a result's private files."""
+"""The `figures` command draws the board's figures, and those that need a result's private files."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,14 +8,15 @@ from slidebench.errors import UserError, raise_all, suggest
 from slidebench.files import ensure_folder
 from slidebench.report.board.build import build_board
 from slidebench.report.board.model import Task
-from slidebench.report.board.reading import Places, read_records
 from slidebench.report.figures import KINDS, of_biomarkers, of_suites, of_targets
 from slidebench.report.figures.page import Drawing, check_formats, looks_of
 from slidebench.report.figures.predictions import has_predictions, kinds_of
 from slidebench.report.figures.private import PRIVATE_FOLDER, PRIVATE_KINDS, of_patients
+from slidebench.report.results import Places, folders_of
+from slidebench.results.reading import read_records
 from slidebench.terminal import log, progress
 
-MOST_TARGETS_UNASKED = 8
+_MOST_DEFAULT_TARGETS = 8
 
 Names = Sequence[str] | str
 
@@ -31,30 +32,30 @@ def figures(
     formats: Names = "pdf",
     paper_statistics: bool = False,
 ) -> list[Path]:
-    """Draw the figures of the results below these folders, and return the files written.
+    """Draws the figures of the results below these folders, and returns the files written.
 
     The arguments are those of `slidebench figures`. What shows single patients goes in
     `out`/private.
     """
     check_formats(formats := _listed(formats))
-    kinds = _chosen("kind of figure", kinds, [*KINDS, *PRIVATE_KINDS])
-    found = read_records(results)
-    folders = {id(record): file.parent for file, record in found.items()}
+    kinds = _matching("kind of figure", kinds, [*KINDS, *PRIVATE_KINDS])
+    by_file = read_records(folders_of(results))
+    folders = {id(record): file.parent for file, record in by_file.items()}
     # Of two copies of a result, the board takes the first: let it be the one with predictions.
-    records = sorted(found.values(), key=lambda record: not has_predictions(folders[id(record)]))
+    records = sorted(by_file.values(), key=lambda record: not has_predictions(folders[id(record)]))
     board = build_board(records, paper_statistics)
     looks = looks_of(board.rows)
     if encoders:
-        names = _chosen("encoder", encoders, [row.encoder for row in board.rows.values()])
+        names = _matching("encoder", encoders, [row.encoder for row in board.rows.values()])
         board = build_board((r for r in records if r.encoder in names), paper_statistics)
-    names = _chosen("task", tasks, [task.name for task in board.tasks.values()])
+    names = _matching("task", tasks, [task.name for task in board.tasks.values()])
     chosen = {title: task for title, task in board.tasks.items() if task.name in names}
     known = [name for task in chosen.values() for name in _targets_of(task)]
-    asked = set(_chosen("target", targets, known)) if targets else None
+    asked = set(_matching("target", targets, known)) if targets else None
     folder = ensure_folder(out)
 
     def of_task(task: Task) -> Iterator[Drawing]:
-        own = _unasked(task) if asked is None else asked.intersection(_targets_of(task))
+        own = _default_targets(task) if asked is None else asked.intersection(_targets_of(task))
         if not own and asked:
             return
         yield from of_targets(task, own, looks)
@@ -68,8 +69,9 @@ def figures(
     written: list[Path] = []
     with progress("Drawing", 1 + len(chosen)) as advance:
         for drawings in (of_suites(suites, looks), *map(of_task, chosen.values())):
-            for drawing in (each for each in drawings if each.kind in kinds):
-                written += drawing.write(folder, formats)
+            for drawing in drawings:
+                if drawing.kind in kinds:
+                    written += drawing.write(folder, formats)
             advance(1)
     if not written:
         raise UserError("These results give no such figure. Try without --kind and --target.")
@@ -82,29 +84,24 @@ def _listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _chosen(what: str, patterns: Names, known: Iterable[str]) -> list[str]:
-    """All that are known, if there is no pattern."""
-    names = list(dict.fromkeys(known))
-    matches = {
-        pattern: [
-            *filter(
-                re.compile(".*".join(map(re.escape, pattern.split("*"))), re.S).fullmatch, names
-            )
-        ]
-        for pattern in _listed(patterns) or ["*"]
-    }
+def _matching(what: str, patterns: Names, known: Iterable[str]) -> list[str]:
+    """Returns the known names that match a pattern, or all of them if there is no pattern."""
+    names, matches = list(dict.fromkeys(known)), {}
+    for pattern in _listed(patterns) or ["*"]:
+        expression = ".*".join(map(re.escape, pattern.split("*")))
+        matches[pattern] = [name for name in names if re.fullmatch(expression, name, re.S)]
     raise_all([f"There is no {what} '{p}'. {suggest(p, names)}" for p in matches if not matches[p]])
-    return list(dict.fromkeys(name for own in matches.values() for name in own))
+    return list(dict.fromkeys(name for matched in matches.values() for name in matched))
 
 
 def _targets_of(task: Task) -> list[str]:
     return [*(column.target for column in task.columns), *kinds_of(task)]
 
 
-def _unasked(task: Task) -> Collection[str]:
+def _default_targets(task: Task) -> Collection[str]:
     """A panel counts as one target. Its single biomarkers are drawn only by name."""
     designs = task.results[0].record.targets
-    if len(designs) <= MOST_TARGETS_UNASKED:
+    if len(designs) <= _MOST_DEFAULT_TARGETS:
         return {design.name for design in designs}
     message = "%s has %d targets, so none is drawn alone. Name some with --target, or all with '*'."
     log.info(message, task.title, len(designs))

@@ -1,4 +1,4 @@
-"""`leaderboard`: rankings and paired comparisons from result folders."""
+"""The `leaderboard` command ranks and compares the results in some folders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from slidebench.report.board.build import build_board
 from slidebench.report.board.flat import LISTS, as_json
 from slidebench.report.board.model import Board
 from slidebench.report.board.publishing import check_published, publish
-from slidebench.report.board.reading import Places, read_records
 from slidebench.report.board.texts import for_terminal
+from slidebench.report.results import Places, folders_of
+from slidebench.results.reading import read_records
 from slidebench.results.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE
 from slidebench.terminal import log
 
@@ -68,7 +69,7 @@ def leaderboard(
     must agree with itself, and the tables in `out` with the records. `paper_statistics` shows the
     papers' own tests, whose p-values are too small.
     """
-    records = read_records(results, check)
+    records = read_records(folders_of(results), check)
     board = build_board(records.values(), paper_statistics)
     for note in board.notes:
         log.warning("%s", note)
@@ -79,10 +80,14 @@ def leaderboard(
         )
     if out is not None:
         folder = Path(out).expanduser()
-        (check_published if check else publish)(board, folder)
+        if check:
+            check_published(board, folder)
+        else:
+            publish(board, folder)
         _warn_of_private_files(folder, list(records))
     if check:
-        log.info("Checked %d record(s)%s.", len(records), f" and the tables in {out}" * bool(out))
+        tables = f" and the tables in {out}" if out else ""
+        log.info("Checked %d record(s)%s.", len(records), tables)
     elif out is not None:
         log.info("The leaderboard is in %s.", out)
     return Leaderboard(board)

@@ -28,7 +28,7 @@ from slidebench.plugin.code import load_code
 from slidebench.plugin.interface import TrainingData
 from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.plugin.tracking import refuse_untracked
-from slidebench.results.predictions import FoldPredictions, Outputs, Predictions, answers_of
+from slidebench.results.predictions import FoldPredictions, Outputs, Predictions, group_predictions
 from slidebench.stats.biomarkers import youden_thresholds
 from slidebench.stats.metrics import Floats, Labels
 from slidebench.targets.kinds import TargetKind
@@ -101,7 +101,7 @@ def answers_from(
             for fold in target.all_folds:
                 fits.append(as_fit(target, fold, next(outputs)))
                 advance(1)
-            answers += answers_of(target, fits)
+            answers += group_predictions(target, fits)
     return answers
 
 

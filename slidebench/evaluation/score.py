@@ -1,4 +1,8 @@
-"""From predictions to scores with their intervals."""
+"""This module computes every score, with its interval, from a target's predictions.
+
+`Scorer.score` is the entry point, and `measure` calls a metric's function. The built-in functions
+are in `stats.metrics`, and those for a panel of biomarkers are in `stats.biomarkers`.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +20,7 @@ from slidebench.cohort.design import Design, TargetData, title_of
 from slidebench.cohort.training_variance import overlap
 from slidebench.errors import UserError
 from slidebench.plugin.code import load_code, source_of
-from slidebench.results.evidence import interval_of
+from slidebench.results.evidence import interval_of, least_margin
 from slidebench.results.predictions import FoldPredictions, Outputs, Predictions
 from slidebench.results.record import (
     FEWEST_DESCRIBED,
@@ -27,13 +31,7 @@ from slidebench.results.record import (
 from slidebench.results.resamples import Resamples
 from slidebench.specs.task import TaskSpec
 from slidebench.stats.biomarkers import PerBiomarker, score_biomarkers
-from slidebench.stats.intervals import (
-    FOLD_REPLICATES,
-    REPLICATES,
-    error_dof,
-    least_margin,
-    tail_margin,
-)
+from slidebench.stats.intervals import FOLD_REPLICATES, REPLICATES, error_dof, tail_margin
 from slidebench.stats.metrics import Floats, mean_of_defined
 from slidebench.targets.kinds import TargetKind
 from slidebench.targets.metrics import (
@@ -44,12 +42,191 @@ from slidebench.targets.metrics import (
     MetricDefinition,
 )
 
-# @@ Calling a metric's function, which may be a plugin's.
-
-
 _ROUNDING = 1e-6
 _MOST_COINCIDENT = 0.2
-"""The share of resamples whose score may equal one unit's own by chance."""
+"""At most this share of the resamples may score one unit's own value by chance."""
+_FEWEST_UNITS = 6
+_LEAST_PROBABILITY = 1e-12
+_FEWEST_IN_A_FOLD = 3
+_BIOMARKER_REPLICATES = 40
+"""A panel has hundreds of biomarkers, and their tests need only a variance."""
+
+
+@dataclass
+class Scores:
+    scores: list[EvidencedScore] = field(default_factory=list)
+    by_biomarker: list[BiomarkerScores] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    metric: Metric
+    group: str | None
+    by_fit: Sequence[float]
+    resampled: Floats
+    half_samples: Floats
+    class_sizes: Sequence[int]
+
+
+class Scorer:
+    """A scorer scores any number of predictions on one design, with the same resamples.
+
+    `about` names the run in each score. Secret resamples are slow, so they are drawn only if the
+    scores may be published.
+    """
+
+    def __init__(
+        self,
+        task: TaskSpec,
+        design: Design,
+        metric: Metric | None = None,
+        about: dict[str, Any] | None = None,
+        is_published: bool = True,
+    ) -> None:
+        self._task, self._design, self._metric = task, design, metric
+        self._about = about or {"task": "", "encoder": "", "protocol": "", "synthetic": False}
+        self._strata = design.strata() if task.columns.stratum else None
+        self._resamples = cache(partial(Resamples.of, design, is_published=is_published))
+
+    def digest(self, target: TargetData, cohort: str | None) -> str:
+        """Returns a digest of the units, labels and splits that may be published."""
+        return self._resamples(cohort).published_digest(target, self._design, cohort)
+
+    def score(self, all_predictions: Iterable[Predictions]) -> Scores:
+        """Scores each set of predictions by every metric that fits its target."""
+        result = Scores()
+        for predictions in all_predictions:
+            target, resamples = predictions.target, self._resamples(predictions.external)
+            metrics = metrics_of(self._task, target.kind, self._metric)
+            if target.groups:
+                measurements, tables = self._measure_panel(predictions, resamples)
+                result.by_biomarker += tables
+            else:
+                measurements = list(self._measure_target(predictions, resamples, metrics))
+            about = self._about | self._interval_fields(predictions)
+            about |= {"resamples": resamples.key, "patients": resamples.patients}
+            about["design"] = self.digest(target, predictions.external)
+            has_refits = predictions.half_samples or predictions.draw_overlap is not None
+            if predictions.is_one_test and not has_refits:
+                result.notes.append(
+                    f"'{target.title}' could not be fitted on half of its training patients, so "
+                    "its intervals and tests leave out the variance from the training set."
+                )
+            for measured in measurements:
+                if np.isfinite(measured.by_fit).all():
+                    about["ranked"] = measured.metric == metrics[0]
+                    result.scores.append(_with_interval(predictions, measured, **about))
+                else:
+                    result.notes.append(
+                        f"'{title_of(target.name, measured.group)}' has no {measured.metric.name}: "
+                        "a fold or cohort leaves it undefined."
+                    )
+        return result
+
+    def _interval_fields(self, predictions: Predictions) -> dict[str, Any]:
+        if predictions.is_one_test:
+            return {"interval": "patient bootstrap", "draw_overlap": predictions.draw_overlap}
+        tests = sum(len(fit.units) for fit in predictions.fits)
+        ratio = {"test_to_train": tests / sum(fit.trained for fit in predictions.fits)}
+        # Sites differ by more than their patients show, and a fold's one or two positives hardly
+        # vary under resampling. Only the folds then tell the error.
+        if self._task.split.group == "site" or _has_few_in_a_fold(predictions):
+            return ratio | {"interval": "corrected resampled t"}
+        share = round(training_share(predictions), 2)
+        return ratio | {"interval": "corrected patient bootstrap", "training_share": share}
+
+    def _measure_target(
+        self, predictions: Predictions, resamples: Resamples, metrics: list[Metric]
+    ) -> Iterator[_Measurement]:
+        target, tested = predictions.target, predictions.tested
+        fits, is_one_test = predictions.fits, predictions.is_one_test
+        count = REPLICATES if is_one_test else FOLD_REPLICATES
+        members = target.kind.members(target.labels[tested], target.classes)
+        sizes = resamples.patients_among(tested, members)
+        if self._strata is not None and target.classes:
+            metrics = [*metrics, WITHIN_STRATUM]
+
+        def scored(metric: Metric, fit: FoldPredictions, weights: Floats | None = None) -> Floats:
+            labels, outputs = target.labels[fit.units], fit.outputs.astype(float)
+            weights = np.ones((1, len(fit.units))) if weights is None else weights
+            options = self._options(metric, fit)
+            return measure(metric, target.kind, labels, outputs, weights, **options)
+
+        def resampled(metric: Metric, fit: FoldPredictions, value: float) -> Floats:
+            draws = resamples.weights(fit, count)
+            if metric.divides_by_variance and metric.vectorised and not is_one_test:
+                # A resample of a small fold may leave the labels next to no variance to divide
+                # by. Going half of the way to it, and doubling the change, avoids that.
+                return 2 * np.concatenate([scored(metric, fit, (1 + w) / 2) for w in draws]) - value
+            return np.concatenate([scored(metric, fit, weights) for weights in draws])
+
+        for metric in metrics:
+            if metric.name not in BUILT_IN:
+                _check_privacy(metric, predictions, resamples)
+            values = [scored(metric, fit)[0] for fit in fits]
+            by_fit = [resampled(metric, fit, v) for fit, v in zip(fits, values, strict=True)]
+            halves = np.array([scored(metric, fit)[0] for fit in predictions.half_samples])
+            mean = mean_of_defined(np.array(by_fit))
+            yield _Measurement(metric, target.group, values, mean, halves, sizes)
+
+    def _options(self, metric: Metric, fit: FoldPredictions) -> dict[str, Any]:
+        """Returns the arguments of the two metrics that a task's other keys add."""
+        if metric is WITHIN_STRATUM:
+            return {"strata": self._strata_of(fit)}
+        return {"npv": self._task.clinical.npv} if metric is PPV_AT_NPV else {}
+
+    def _measure_panel(
+        self, predictions: Predictions, resamples: Resamples
+    ) -> tuple[list[_Measurement], list[BiomarkerScores]]:
+        """Measures the mean of each group of biomarkers, and each biomarker on its own."""
+        target, tested = predictions.target, predictions.tested
+
+        def scored(fits: list[FoldPredictions], weights: Floats) -> list[PerBiomarker]:
+            labels = target.labels[fits[0].units][:, target.counted]
+            scores = np.stack([fit.outputs for fit in fits])
+            thresholds = np.array([fit.thresholds for fit in fits])
+            strata = self._strata_of(fits[0])
+            return list(score_biomarkers(labels, scores, thresholds, weights, strata))
+
+        if predictions.is_one_test:  # The draws' mean is resampled over their one test set.
+            count, test_sets = REPLICATES, [predictions.fits]
+        else:
+            count, test_sets = FOLD_REPLICATES, [[fit] for fit in predictions.fits]
+        by_test_set = [
+            scored(fits, np.concatenate([*resamples.weights(fits[0], count)])) for fits in test_sets
+        ]
+        half_fits = predictions.half_samples
+        halves = scored(half_fits, np.ones((1, len(tested)))) if half_fits else []
+        calls = target.labels[tested][:, target.counted]
+        sizes = np.array([resamples.patients_among(tested, calls == call) for call in (0, 1)])
+        measurements, tables = [], []
+        for place, parts in enumerate(zip(*by_test_set, strict=True)):
+            metric, by_fit = parts[0].metric, np.concatenate([part.by_fit for part in parts])
+            by_half = halves[place].by_fit if halves else by_fit[:0]
+            # A fold may lose a rare biomarker's positives, which leaves its score where it was.
+            changes = [np.nan_to_num(part.resampled - part.by_fit.mean(axis=0)) for part in parts]
+            evidence = [*_biomarker_evidence(metric, by_fit, np.mean(changes, 0), by_half, sizes)]
+            table = [_rounded(row, 4) for row in by_fit]
+            tables.append(
+                BiomarkerScores(
+                    metric=metric.name, k=predictions.k, values=table, evidence=evidence
+                )
+            )
+            for group, members in target.groups.items():
+                columns = np.isin(target.counted, members)
+                values = mean_of_defined(by_fit[:, columns].T).tolist()
+                means = [mean_of_defined(part.resampled[:, columns].T) for part in parts]
+                resampled = mean_of_defined(np.array(means))
+                half_samples = mean_of_defined(by_half[:, columns].T)
+                class_sizes = sizes[:, columns].ravel().tolist()
+                measurements.append(
+                    _Measurement(metric, group, values, resampled, half_samples, class_sizes)
+                )
+        return measurements, tables
+
+    def _strata_of(self, fit: FoldPredictions) -> NDArray[np.intp] | None:
+        return None if self._strata is None else self._strata[fit.units]
 
 
 def measure(
@@ -66,7 +243,7 @@ def measure(
         if metric.vectorised:
             values = np.asarray(function(labels, outputs, weights, **options), float)
         else:
-            values = _one_by_one(function, kind, labels, outputs, weights)
+            values = _measure_each_resample(function, kind, labels, outputs, weights)
         values = values.reshape(len(weights))
     except Exception as error:
         raise UserError(
@@ -84,34 +261,29 @@ def measure(
     return values
 
 
-def _one_by_one(
-    function: Callable[..., Any],
-    kind: TargetKind,
-    labels: NDArray[Any],
-    outputs: Floats,
-    weights: Floats,
-) -> Floats:
-    """A plain function gets each unit as many times as it was drawn."""
-    predictions, members = kind.predictions(outputs), kind.members(labels, outputs.shape[1])
-    values = np.full(len(weights), np.nan)
-    with warnings.catch_warnings(action="ignore"):  # Each would come once for every resample.
-        for place, counts in enumerate(weights):
-            rows = np.repeat(np.arange(len(labels)), counts.astype(np.intp))
-            if not len(rows):
-                continue
-            try:
-                values[place] = float(function(labels[rows], predictions[rows]))
-            except (ValueError, ZeroDivisionError):
-                # Many functions refuse labels that lack a class. The score is then undefined.
-                if members[rows].any(axis=0).all():
-                    raise
-    return values
+def metrics_of(task: TaskSpec, kind: TargetKind, chosen: Metric | None) -> list[Metric]:
+    """Returns a target's metrics, starting with the one to rank by."""
+    metrics = list(kind.metrics)
+    if chosen and (chosen in metrics or kind.name in chosen.fits):
+        metrics = [chosen, *(metric for metric in metrics if metric != chosen)]
+    if task.clinical.npv and kind.has_positive and not kind.is_panel:
+        metrics.append(PPV_AT_NPV)
+    return metrics
+
+
+def definition_of(metric: Metric) -> MetricDefinition:
+    """Returns what a result says about a plugin's metric, which names no file or module."""
+    fields = metric.model_dump(include=set(MetricDefinition.model_fields))
+    if metric.version is None:
+        code = files_digest([source_of(metric.function)]), helper_digests([metric.function], {})
+        fields["version"] = key_of(metric.function, *code)[:12]
+    return MetricDefinition(**fields)
 
 
 def refuse_single_patients(
     metric: Metric, kind: TargetKind, labels: NDArray[Any], outputs: Floats, weights: Floats
 ) -> None:
-    """A maximum or a median is one patient's own value, and its replicates would list several."""
+    """Refuses a metric such as a maximum, whose replicates would list single patients' values."""
     alone = np.full(len(labels), np.nan)
     for row in range(len(labels)):
         with suppress(UserError):  # Many metrics are undefined on one unit.
@@ -130,49 +302,129 @@ def refuse_single_patients(
         )
 
 
-def definition_of(metric: Metric) -> MetricDefinition:
-    """Returns what a result says about a plugin's metric, which names no file or module."""
-    fields = metric.model_dump(include=set(MetricDefinition.model_fields))
-    if metric.version is None:
-        code = files_digest([source_of(metric.function)]), helper_digests([metric.function], {})
-        fields["version"] = key_of(metric.function, *code)[:12]
-    return MetricDefinition(**fields)
-
-
-# @@ How much of a cross-validated prediction is owed to the luck of the training patients.
-
-
-_FEWEST_UNITS = 6
-_LEAST_PROBABILITY = 1e-12
-
-
-def training_share(answer: Predictions) -> float:
-    """The share of the predictions' variance, among units with the same label, that would change
-    with other training patients. Where the models cannot show it, it is taken to be all of it.
+def training_share(predictions: Predictions) -> float:
+    """Returns the share of the predictions' variance, among units with the same label, that comes
+    from the training set. It is 1 where the fold models cannot show it.
 
     One of two models that are compared has seen the units. That moves its predictions towards
     their labels, which is taken out. Whatever else it does only raises the share.
     """
-    target, shares = answer.target, []
-    folds, fits = target.folds, answer.fits
+    target, shares = predictions.target, []
+    folds, fits = target.folds, predictions.fits
     for place, (fold, fit) in enumerate(zip(folds, fits, strict=False)):
         following = (place + 1) % len(fits)
-        rows, apart = fold.cross_check, 1 - overlap([fold, folds[following]])
-        if fit.cross_check is None or len(rows) < _FEWEST_UNITS or not apart:
+        rows, unshared = fold.cross_check, 1 - overlap([fold, folds[following]])
+        if fit.cross_check is None or len(rows) < _FEWEST_UNITS or not unshared:
             continue
         held_out = fits[following].outputs[np.isin(fits[following].units, rows)]
         first, second = (
-            _beyond_labels(target, target.labels[rows], outputs)
+            _residuals(target, target.labels[rows], outputs)
             for outputs in (fit.cross_check, held_out)
         )
         lengths = np.linalg.norm(first, axis=0) * np.linalg.norm(second, axis=0)
         correlations = (first * second).sum(axis=0) / np.maximum(lengths, np.finfo(float).tiny)
-        shares.append((1 - correlations.mean()) / apart)
+        shares.append((1 - correlations.mean()) / unshared)
     return float(np.clip(np.mean(shares), 0, 1)) if shares else 1.0
 
 
-def _beyond_labels(target: TargetData, labels: NDArray[Any], outputs: Outputs) -> Floats:
-    """The residuals of a regression of the outputs, on the scale of logits, on the labels."""
+def _with_interval(
+    predictions: Predictions, measured: _Measurement, **about: Any
+) -> EvidencedScore:
+    target, metric, values = predictions.target, measured.metric, measured.by_fit
+    if target.kind.is_continuous:
+        about |= _long_tail_fields(predictions, metric)
+    value = float(np.mean(values))
+    score = EvidencedScore(
+        **about,
+        target=target.name,
+        metric=metric.name,
+        k=predictions.k,
+        group=measured.group,
+        cohort=predictions.cohort,
+        value=value,
+        ci_low=value,
+        ci_high=value,
+        n=len(predictions.tested),
+        folds=list(values) if len(values) > 1 else None,
+        replicates=_rounded(measured.resampled, 5),
+        half_samples=_filled(measured.half_samples, 5),
+        least_margin=least_margin(metric, measured.class_sizes),
+    )
+    low, high = interval_of(score, metric)
+    return score.model_copy(update={"ci_low": low, "ci_high": high})
+
+
+def _long_tail_fields(predictions: Predictions, metric: Metric) -> dict[str, float | None]:
+    labels, predicted = predictions.target.labels, np.zeros(len(predictions.target.labels))
+    for fit in predictions.fits:
+        predicted[fit.units] = fit.outputs[:, 0]
+    errors = (labels - predicted)[predictions.tested]
+    margin = None
+    if metric.has_tail_margin:
+        trained = predictions.target.folds[0].train_val
+        margin = tail_margin(labels[np.union1d(trained, predictions.tested)])
+    dof = error_dof(metric, errors, is_cross_validated=not predictions.is_one_test)
+    # More digits could give away the value of the most extreme patient.
+    return {"dof": float(f"{dof:.2g}"), "tail_margin": margin and float(f"{margin:.1g}")}
+
+
+def _measure_each_resample(
+    function: Callable[..., Any],
+    kind: TargetKind,
+    labels: NDArray[Any],
+    outputs: Floats,
+    weights: Floats,
+) -> Floats:
+    """Calls a plain function once for each resample, with every unit as often as it was drawn."""
+    predictions, members = kind.predictions(outputs), kind.members(labels, outputs.shape[1])
+    values = np.full(len(weights), np.nan)
+    with warnings.catch_warnings(action="ignore"):  # Each would come once for every resample.
+        for place, counts in enumerate(weights):
+            rows = np.repeat(np.arange(len(labels)), counts.astype(np.intp))
+            if not len(rows):
+                continue
+            try:
+                values[place] = float(function(labels[rows], predictions[rows]))
+            except (ValueError, ZeroDivisionError):
+                # Many functions refuse labels that lack a class. The score is then undefined.
+                if members[rows].any(axis=0).all():
+                    raise
+    return values
+
+
+def _check_privacy(metric: Metric, predictions: Predictions, resamples: Resamples) -> None:
+    target, fit = predictions.target, predictions.fits[0]
+    labels, weights = target.labels[fit.units], next(resamples.weights(fit, FOLD_REPLICATES))
+    refuse_single_patients(metric, target.kind, labels, fit.outputs.astype(float), weights)
+
+
+def _biomarker_evidence(
+    metric: Metric, by_fit: Floats, changes: Floats, by_half: NDArray[Any], sizes: NDArray[np.intp]
+) -> Iterator[BiomarkerEvidence]:
+    """Yields what each biomarker's paired test needs. The arrays' last axis is the biomarker."""
+    if metric is WITHIN_STRATUM:  # No table tests it biomarker by biomarker.
+        return
+    is_tested = (sizes.min(axis=0) >= FEWEST_DESCRIBED) & np.isfinite(by_fit).all(axis=0)
+    for column in np.flatnonzero(is_tested).tolist():
+        replicates = by_fit[:, column].mean() + changes[:_BIOMARKER_REPLICATES, column]
+        yield BiomarkerEvidence(
+            position=column,
+            replicates=_rounded(replicates, 3),
+            half_samples=_filled(by_half[:, column], 3),
+            least_margin=round(least_margin(metric, sizes[:, column].tolist()) or 0, 4),
+        )
+
+
+def _has_few_in_a_fold(predictions: Predictions) -> bool:
+    target = predictions.target
+    if not target.kind.concordance:
+        return False
+    sizes = [target.kind.count_events(target.labels[fit.units]) for fit in predictions.fits]
+    return bool(np.mean(sizes) < _FEWEST_IN_A_FOLD)
+
+
+def _residuals(target: TargetData, labels: NDArray[Any], outputs: Outputs) -> Floats:
+    """Returns the residuals of a regression of the outputs, as logits, on the labels."""
     values = outputs.astype(float)
     if target.kind.is_panel:
         values = _log(values) - _log(1 - values)
@@ -193,265 +445,8 @@ def _log(probabilities: Floats) -> Floats:
     return np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
 
 
-_FEWEST_IN_A_FOLD = 3
-_BIOMARKER_REPLICATES = 40
-"""A panel has hundreds of biomarkers, and their tests need only a variance."""
-
-
-def metrics_of(task: TaskSpec, kind: TargetKind, chosen: Metric | None) -> list[Metric]:
-    """The one to rank by comes first. A metric that the task has not `chosen` adds nothing."""
-    metrics = list(kind.metrics)
-    if chosen and (chosen in metrics or kind.name in chosen.fits):
-        metrics = [chosen, *(metric for metric in metrics if metric != chosen)]
-    if task.clinical.npv and kind.has_positive and not kind.is_panel:
-        metrics.append(PPV_AT_NPV)
-    return metrics
-
-
-@dataclass
-class Scores:
-    scores: list[EvidencedScore] = field(default_factory=list)
-    by_biomarker: list[BiomarkerScores] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class _Measured:
-    metric: Metric
-    group: str | None
-    values: Sequence[float]
-    """For each fit."""
-    resampled: Floats
-    half_samples: Floats
-    class_sizes: Sequence[int]
-
-
-class Scorer:
-    """It keeps only what all answers share. `about` names the run in each score. Resamples are
-    secret, which is slow, only if the scores' replicates may be published."""
-
-    def __init__(
-        self,
-        task: TaskSpec,
-        design: Design,
-        metric: Metric | None = None,
-        about: dict[str, Any] | None = None,
-        is_published: bool = True,
-    ) -> None:
-        self._task, self._design, self._metric = task, design, metric
-        self._about = about or {"task": "", "encoder": "", "protocol": "", "synthetic": False}
-        self._strata = design.strata() if task.columns.stratum else None
-        self._resamples = cache(partial(Resamples.of, design, is_published=is_published))
-
-    def digest(self, target: TargetData, cohort: str | None) -> str:
-        """Of the units, labels and splits, in a form that may be published."""
-        return self._resamples(cohort).published_digest(target, self._design, cohort)
-
-    def score(self, answers: Iterable[Predictions]) -> Scores:
-        found = Scores()
-        for answer in answers:
-            target, cohort = answer.target, answer.external
-            drawn = self._resamples(cohort)
-            metrics = metrics_of(self._task, target.kind, self._metric)
-            if target.groups:
-                measured, tables = self._of_biomarkers(answer, drawn)
-                found.by_biomarker += tables
-            else:
-                measured = list(self._of_target(answer, drawn, metrics))
-            ranked, about = metrics[0], self._about | self._design_fields(answer)
-            about |= {"resamples": drawn.key, "patients": drawn.patients}
-            about["design"] = self.digest(target, cohort)
-            if answer.is_one_test and not answer.half_samples and answer.draw_overlap is None:
-                found.notes.append(
-                    f"'{target.title}' could not be fitted on half of its training patients, so "
-                    "its intervals and tests leave out the luck of the training set."
-                )
-            for each in measured:
-                if np.isfinite(each.values).all():
-                    found.scores.append(_score(answer, each, ranked=each.metric == ranked, **about))
-                else:
-                    found.notes.append(
-                        f"'{title_of(target.name, each.group)}' has no {each.metric.name}: "
-                        "a fold or cohort leaves it undefined."
-                    )
-        return found
-
-    def _design_fields(self, answer: Predictions) -> dict[str, Any]:
-        if answer.is_one_test:
-            return {"interval": "patient bootstrap", "draw_overlap": answer.draw_overlap}
-        tests = sum(len(fit.units) for fit in answer.fits)
-        ratio = {"test_to_train": tests / sum(fit.trained for fit in answer.fits)}
-        # Sites differ by more than their patients show, and a fold's one or two positives hardly
-        # vary under resampling. Only the folds then tell the error.
-        if self._task.split.group == "site" or _has_few_in_a_fold(answer):
-            return ratio | {"interval": "corrected resampled t"}
-        share = round(training_share(answer), 2)
-        return ratio | {"interval": "corrected patient bootstrap", "training_share": share}
-
-    def _of_target(
-        self, answer: Predictions, drawn: Resamples, metrics: list[Metric]
-    ) -> Iterator[_Measured]:
-        target, tested = answer.target, answer.tested
-        count = REPLICATES if answer.is_one_test else FOLD_REPLICATES
-        members = target.kind.members(target.labels[tested], target.classes)
-        sizes = drawn.patients_among(tested, members)
-        if self._strata is not None and target.classes:
-            metrics = [*metrics, WITHIN_STRATUM]
-
-        def scored(metric: Metric, fit: FoldPredictions, weights: Floats | None = None) -> Floats:
-            labels, outputs = target.labels[fit.units], fit.outputs.astype(float)
-            weights = np.ones((1, len(fit.units))) if weights is None else weights
-            options = self._options(metric, fit)
-            return measure(metric, target.kind, labels, outputs, weights, **options)
-
-        def resampled(metric: Metric, fit: FoldPredictions, value: float) -> Floats:
-            draws = drawn.weights(fit, count)
-            if metric.divides_by_variance and metric.vectorised and not answer.is_one_test:
-                # A resample of a small fold may leave the labels next to no variance to divide
-                # by. Going half of the way to it, and doubling the change, avoids that.
-                return 2 * np.concatenate([scored(metric, fit, (1 + w) / 2) for w in draws]) - value
-            return np.concatenate([scored(metric, fit, weights) for weights in draws])
-
-        for metric in metrics:
-            if metric.name not in BUILT_IN:
-                _check_privacy(metric, answer, drawn)
-            values = [scored(metric, fit)[0] for fit in answer.fits]
-            by_fit = [resampled(metric, *pair) for pair in zip(answer.fits, values, strict=True)]
-            halves = np.array([scored(metric, fit)[0] for fit in answer.half_samples])
-            mean = mean_of_defined(np.array(by_fit))
-            yield _Measured(metric, target.group, values, mean, halves, sizes)
-
-    def _options(self, metric: Metric, fit: FoldPredictions) -> dict[str, Any]:
-        """The two metrics that other keys of a task add take their arguments from those keys."""
-        if metric is WITHIN_STRATUM:
-            return {"strata": self._strata_of(fit)}
-        return {"npv": self._task.clinical.npv} if metric is PPV_AT_NPV else {}
-
-    def _of_biomarkers(
-        self, answer: Predictions, drawn: Resamples
-    ) -> tuple[list[_Measured], list[BiomarkerScores]]:
-        """Draws share a test set, so their mean is resampled over its patients."""
-        target, is_one_test = answer.target, answer.is_one_test
-        count = REPLICATES if is_one_test else FOLD_REPLICATES
-
-        def scored(fits: list[FoldPredictions], weights: Floats) -> list[PerBiomarker]:
-            labels = target.labels[fits[0].units][:, target.counted]
-            scores = np.stack([fit.outputs for fit in fits])
-            thresholds, strata = (
-                np.array([fit.thresholds for fit in fits]),
-                self._strata_of(fits[0]),
-            )
-            return list(score_biomarkers(labels, scores, thresholds, weights, strata))
-
-        parts = [
-            scored(fits, np.concatenate([*drawn.weights(fits[0], count)]))
-            for fits in ([answer.fits] if is_one_test else [[fit] for fit in answer.fits])
-        ]
-        tested, measured, tables = answer.tested, [], []
-        halves = (
-            scored(answer.half_samples, np.ones((1, len(tested)))) if answer.half_samples else []
-        )
-        calls = target.labels[tested][:, target.counted]
-        sizes = np.array([drawn.patients_among(tested, calls == call) for call in (0, 1)])
-        for place, same in enumerate(zip(*parts, strict=True)):
-            metric, by_fit = same[0].metric, np.concatenate([part.by_fit for part in same])
-            by_half = halves[place].by_fit if halves else by_fit[:0]
-            # A fold may lose a rare biomarker's positives, which leaves its score where it was.
-            changes = np.mean(
-                [np.nan_to_num(part.resampled - part.by_fit.mean(axis=0)) for part in same], axis=0
-            )
-            evidence = _biomarker_evidence(metric, by_fit, changes, by_half, sizes)
-            table = [_rounded(row, 4) for row in by_fit]
-            tables.append(
-                BiomarkerScores(metric=metric.name, k=answer.k, values=table, evidence=[*evidence])
-            )
-            for group, members in target.groups.items():
-                columns = np.isin(target.counted, members)
-                values = mean_of_defined(by_fit[:, columns].T).tolist()
-                means = [mean_of_defined(part.resampled[:, columns].T) for part in same]
-                resampled, own = mean_of_defined(np.array(means)), sizes[:, columns].ravel()
-                of_halves = mean_of_defined(by_half[:, columns].T)
-                measured.append(
-                    _Measured(metric, group, values, resampled, of_halves, own.tolist())
-                )
-        return measured, tables
-
-    def _strata_of(self, fit: FoldPredictions) -> NDArray[np.intp] | None:
-        return None if self._strata is None else self._strata[fit.units]
-
-
-def _check_privacy(metric: Metric, answer: Predictions, drawn: Resamples) -> None:
-    target, fit = answer.target, answer.fits[0]
-    labels, weights = target.labels[fit.units], next(drawn.weights(fit, FOLD_REPLICATES))
-    refuse_single_patients(metric, target.kind, labels, fit.outputs.astype(float), weights)
-
-
-def _biomarker_evidence(
-    metric: Metric, by_fit: Floats, changes: Floats, by_half: NDArray[Any], sizes: NDArray[np.intp]
-) -> Iterator[BiomarkerEvidence]:
-    """The last axis of each array is the biomarker."""
-    if metric is WITHIN_STRATUM:  # No table tests it biomarker by biomarker.
-        return
-    is_tested = (sizes.min(axis=0) >= FEWEST_DESCRIBED) & np.isfinite(by_fit).all(axis=0)
-    for column in np.flatnonzero(is_tested).tolist():
-        replicates = by_fit[:, column].mean() + changes[:_BIOMARKER_REPLICATES, column]
-        yield BiomarkerEvidence(
-            position=column,
-            replicates=_rounded(replicates, 3),
-            half_samples=_defined(by_half[:, column], 3),
-            least_margin=round(least_margin(metric, sizes[:, column].tolist()) or 0, 4),
-        )
-
-
-def _has_few_in_a_fold(answer: Predictions) -> bool:
-    target = answer.target
-    if not target.kind.concordance:
-        return False
-    sizes = [target.kind.count_events(target.labels[fit.units]) for fit in answer.fits]
-    return bool(np.mean(sizes) < _FEWEST_IN_A_FOLD)
-
-
-def _score(answer: Predictions, measured: _Measured, **about: Any) -> EvidencedScore:
-    target, metric, values = answer.target, measured.metric, measured.values
-    if target.kind.is_continuous:
-        about |= _of_long_tails(answer, metric)
-    value = float(np.mean(values))
-    score = EvidencedScore(
-        **about,
-        target=target.name,
-        metric=metric.name,
-        k=answer.k,
-        group=measured.group,
-        cohort=answer.cohort,
-        value=value,
-        ci_low=value,
-        ci_high=value,
-        n=len(answer.tested),
-        folds=list(values) if len(values) > 1 else None,
-        replicates=_rounded(measured.resampled, 5),
-        half_samples=_defined(measured.half_samples, 5),
-        least_margin=least_margin(metric, measured.class_sizes),
-    )
-    low, high = interval_of(score, metric)
-    return score.model_copy(update={"ci_low": low, "ci_high": high})
-
-
-def _of_long_tails(answer: Predictions, metric: Metric) -> dict[str, float | None]:
-    labels, predicted = answer.target.labels, np.zeros(len(answer.target.labels))
-    for fit in answer.fits:
-        predicted[fit.units] = fit.outputs[:, 0]
-    errors = (labels - predicted)[answer.tested]
-    margin = None
-    if metric.has_tail_margin:
-        trained = answer.target.folds[0].train_val
-        margin = tail_margin(labels[np.union1d(trained, answer.tested)])
-    dof = error_dof(metric, errors, is_cross_validated=not answer.is_one_test)
-    # More digits could give away the value of the most extreme patient.
-    return {"dof": float(f"{dof:.2g}"), "tail_margin": margin and float(f"{margin:.1g}")}
-
-
-def _defined(values: Floats, digits: int) -> list[float] | None:
-    """A half-sample that leaves the score undefined takes the mean of the others."""
+def _filled(values: Floats, digits: int) -> list[float] | None:
+    """Gives a half-sample that leaves the score undefined the mean of the others."""
     if not np.isfinite(values).any():
         return None
     filled = np.where(np.isfinite(values), values, np.nanmean(values))
@@ -459,5 +454,5 @@ def _defined(values: Floats, digits: int) -> list[float] | None:
 
 
 def _rounded(values: NDArray[np.floating[Any]], digits: int) -> list[float | None]:
-    """To significant digits, since an error may be on any scale."""
+    """Rounds to significant digits, since an error may be on any scale."""
     return [float(f"{v:.{digits}g}") if isfinite(v) else None for v in values.tolist()]

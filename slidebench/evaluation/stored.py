@@ -22,7 +22,7 @@ from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import as_written
-from slidebench.report.board.reading import read_record
+from slidebench.results.reading import read_record
 from slidebench.results.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, TISSUE, ResultRecord
 from slidebench.results.request import Request
 from slidebench.results.resamples import design_digest

@@ -1,4 +1,4 @@
-"""Result folders, as the Python API hands them back."""
+"""This module holds `Results`, which is how the Python API returns a run's result folders."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from slidebench.files import as_written
 from slidebench.report.score_tables import score_tables
 from slidebench.results.predictions import read_arrays
+from slidebench.results.reading import Folders
 from slidebench.results.record import (
     EXCLUDED_FILE,
     PREDICTION_ARRAYS_FILE,
@@ -47,7 +48,7 @@ class Results:
         def read(record: ResultRecord, folder: Path) -> Iterator["DataFrame"]:
             kinds = [KINDS[target.kind] for target in record.targets]
             has_classes = any(kind.has_classes or kind.is_panel for kind in kinds)
-            texts = [*_TEXT_COLUMNS, *["label", "predicted"] * has_classes]
+            texts = (*_TEXT_COLUMNS, "label", "predicted") if has_classes else _TEXT_COLUMNS
             if (folder / name).exists():
                 yield pd.read_csv(folder / name, converters=dict.fromkeys(texts, as_written))
             if name == PREDICTIONS_FILE and (folder / PREDICTION_ARRAYS_FILE).exists():
@@ -61,8 +62,15 @@ class Results:
         return pd.concat(frames, ignore_index=True)
 
     def table(self, paper_statistics: bool = False) -> str:
-        """What `slidebench run` prints."""
+        """Returns what `slidebench run` prints."""
         return score_tables(self.records, paper_statistics)
 
     def __repr__(self) -> str:
         return self.table()
+
+
+Places = Results | Folders
+
+
+def folders_of(results: Places) -> Folders:
+    return results.folders if isinstance(results, Results) else results

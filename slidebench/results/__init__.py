@@ -1,1 +1,1 @@
-"""What a run stores: the record's schema, the predictions, and their folders."""
+"""This package defines what a run stores, writes it to a result folder, and reads it back."""

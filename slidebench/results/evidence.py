@@ -1,19 +1,19 @@
-"""From recorded scores to the evidence that intervals and tests are computed from."""
+"""This module turns recorded scores into the evidence behind their intervals and tests."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from slidebench.results.record import EvidencedScore
+from slidebench.results.record import FEWEST_DESCRIBED, EvidencedScore
 from slidebench.stats.intervals import interval_around, score_interval
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import Evidence
-from slidebench.targets.metrics import MetricDefinition
+from slidebench.targets.metrics import Metric, MetricDefinition
 
 
 def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
-    """The scores are several encoders' on one design. Records of versions 1 and 2 hold less, and
-    the evidence is then what all of them have."""
+    """Joins several encoders' scores on one design. Records of versions 1 and 2 hold less, and the
+    evidence is then what all of them have."""
     first, shares = scores[0], [score.training_share for score in scores]
     is_paired = len({score.resamples for score in scores}) == 1
     overlaps = [score.draw_overlap for score in scores if score.draw_overlap is not None]
@@ -41,10 +41,27 @@ def interval_of(score: EvidencedScore, metric: MetricDefinition) -> tuple[float,
         replicates = None if evidence.replicates is None else evidence.replicates[0]
         values = score.folds or [score.value]
         return score_interval(metric, values, score.test_to_train, replicates, score.n, margin)
-    found = evidence.spread(np.ones((1, 1)))
-    error, dof = float(found.errors[0]), float(found.dof[0])
-    low, high = interval_around(metric, score.value, error, dof, score.n, margin)
+    estimates = evidence.spread(np.ones((1, 1)))
+    standard_error, dof = float(estimates.standard_errors[0]), float(estimates.dof[0])
+    low, high = interval_around(metric, score.value, standard_error, dof, score.n, margin)
     return low, max(high, score.value + (score.tail_margin or 0))
+
+
+def least_margin(metric: Metric, class_sizes: Sequence[int]) -> float | None:
+    """Returns how far a score could move with the patients whom a small class fails to show.
+
+    Folds and resamples vary only as the tested patients do. With m of a class, a share of up to
+    1 - 0.025^(1/m) of it (the exact bound for none in m) may be of a kind that was not drawn, such
+    as a hard one. The class carries 1 / classes of the score.
+    """
+    sizes = [size for size in class_sizes if size]
+    if not metric.weighs_classes_alike or not sizes:
+        return None
+    # One or two patients hardly vary under resampling, yet two encoders may differ on all of them.
+    # Three and four count alike, so that the margin does not publish their number.
+    fewest = min(sizes) if min(sizes) >= FEWEST_DESCRIBED else 3
+    share = 1 - 0.025 ** (1 / fewest) if min(sizes) > 2 else 1.5
+    return float(share) / max(len(sizes), 2)
 
 
 def _half_samples(scores: Sequence[EvidencedScore]) -> Floats | None:
@@ -54,7 +71,7 @@ def _half_samples(scores: Sequence[EvidencedScore]) -> Floats | None:
 
 
 def _table(rows: Sequence[Sequence[float | None] | None]) -> Floats | None:
-    """As wide as the shortest row, and None if a row is missing."""
+    """Returns the rows cut to the shortest one's length, or None if a row is missing."""
     whole = [row for row in rows if row]
     if len(whole) < len(rows):
         return None

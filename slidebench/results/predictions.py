@@ -1,4 +1,5 @@
-"""A question's predictions, in the lots that each give one score."""
+"""This module groups the fold models' predictions into sets that each give one score, and writes
+them to a result folder. They name patients, so the files are private."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Indices
-from slidebench.cohort.training_variance import overlap
+from slidebench.cohort.training_variance import are_one_test, overlap
 from slidebench.cohort.values import follow_up
 from slidebench.files import new_hdf5, open_hdf5, write_csv
 from slidebench.plugin.interface import UNKNOWN
@@ -18,39 +19,41 @@ from slidebench.results.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE
 from slidebench.specs.task import TaskSpec
 
 Outputs = NDArray[np.floating[Any]]
-
 DEVELOPMENT = "development"
+MAX_CSV_ROWS = 1_000_000
+_COLUMNS = ("unit", "patient", "target", "k", "fold", "label", "predicted", "score", "synthetic")
+Row = dict[str, object]
 
 
 @dataclass(frozen=True)
 class FoldPredictions:
-    """One model's predictions, or the mean of the fold models'."""
+    """These are one model's predictions, or the mean of the fold models'."""
 
     units: Indices
     outputs: Outputs
-    """[units, outputs that count]."""
+    """The shape is [units, outputs that count]."""
     trained: int
     thresholds: Outputs | None = None
-    """For biomarkers, from the validation units."""
+    """A panel has a threshold for each biomarker, chosen on the validation units."""
     cross_check: Outputs | None = None
-    """For its fold's `cross_check` units."""
+    """These are the outputs for its fold's `cross_check` units."""
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """The folds of a cross-validation, the draws of one k, or one fit on one test set."""
+    """These give one score: the folds of a cross-validation, the draws of one k, or one fit."""
 
     target: TargetData
     fits: list[FoldPredictions]
     k: int | None = None
     cohort: str | None = None
     half_samples: list[FoldPredictions] = field(default_factory=list)
-    """The same test set, predicted by models that saw half of the training patients."""
+    """These predict the same test set with models that saw half of the training patients."""
     draw_overlap: float | None = None
 
     @property
     def external(self) -> str | None:
-        """Its cohort, if that is one of the question's `cohorts`."""
+        """This is the cohort's name, if it is one of the target's external `cohorts`."""
         return self.cohort if self.cohort in self.target.cohorts else None
 
     @property
@@ -59,128 +62,52 @@ class Predictions:
 
     @property
     def is_one_test(self) -> bool:
-        return all(np.array_equal(fit.units, self.fits[0].units) for fit in self.fits)
+        return are_one_test([fit.units for fit in self.fits])
 
 
-def answers_of(target: TargetData, fits: Sequence[FoldPredictions]) -> Iterator[Predictions]:
-    """`fits` has the predictions for `question.tested(fold)` of each of `question.all_folds`."""
+def group_predictions(target: TargetData, fits: Sequence[FoldPredictions]) -> Iterator[Predictions]:
+    """Groups by k and cohort. `fits` predicts `target.tested(fold)` for `target.all_folds`."""
     pairs = list(zip(target.all_folds, fits, strict=True))
     for k in dict.fromkeys(fold.k for fold in target.folds):
-        own = [(fold, fit) for fold, fit in pairs if fold.k == k and not fold.half_sample]
+        whole = [(fold, fit) for fold, fit in pairs if fold.k == k and not fold.half_sample]
         halves = [fit for fold, fit in pairs if fold.k == k and fold.half_sample]
-        shared = None if halves or len(own) < 2 else overlap([fold for fold, _ in own])
-        halves = halves if all(np.isfinite(fit.outputs).all() for fit in halves) else []
-        is_cross_validation = k is None and len(own) > 1
-        name = (DEVELOPMENT if is_cross_validation else "test") if target.cohorts else None
-        if len(test := own[0][0].test):
-            answer = Predictions(target, [_part(fit, fold.test) for fold, fit in own], k, name)
-            if answer.is_one_test:
-                parts = [_part(fit, test) for fit in halves]
-                answer = replace(answer, half_samples=parts, draw_overlap=shared)
-            yield answer
+        folds = [fold for fold, _ in whole]
+        draw_overlap = None if halves or len(folds) < 2 else overlap(folds)
+        if not all(np.isfinite(fit.outputs).all() for fit in halves):
+            halves = []
+        is_cross_validation = k is None and len(folds) > 1
+        name = DEVELOPMENT if is_cross_validation else "test"
+        if len(folds[0].test):
+            parts = [_restricted(fit, fold.test) for fold, fit in whole]
+            internal = Predictions(target, parts, k, name if target.cohorts else None)
+            if internal.is_one_test:
+                half_samples = [_restricted(fit, folds[0].test) for fit in halves]
+                internal = replace(internal, half_samples=half_samples, draw_overlap=draw_overlap)
+            yield internal
         for cohort, units in target.cohorts.items():
-            parts = [_part(fit, units) for _, fit in own]
+            parts = [_restricted(fit, units) for _, fit in whole]
             if is_cross_validation:
                 mean = np.mean([part.outputs for part in parts], axis=0)
                 parts = [FoldPredictions(units, mean, parts[0].trained)]
-            yield Predictions(
-                target, parts, k, cohort, [_part(fit, units) for fit in halves], shared
-            )
-
-
-def _part(fit: FoldPredictions, units: Indices) -> FoldPredictions:
-    return replace(fit, units=units, outputs=fit.outputs[np.isin(fit.units, units)])
-
-
-# @@ A result's predictions. They name patients, so they are private.
-
-
-MAX_CSV_ROWS = 1_000_000
-_COLUMNS = ("unit", "patient", "target", "k", "fold", "label", "predicted", "score", "synthetic")
-
-Row = dict[str, object]
+            half_samples = [_restricted(fit, units) for fit in halves]
+            yield Predictions(target, parts, k, cohort, half_samples, draw_overlap)
 
 
 def write_predictions(
-    folder: Path, task: TaskSpec, design: Design, answers: Sequence[Predictions]
+    folder: Path, task: TaskSpec, design: Design, predictions: Sequence[Predictions]
 ) -> None:
-    biomarkers = [answer for answer in answers if answer.target.groups]
-    if sum(fit.outputs.size for answer in biomarkers for fit in answer.fits) > MAX_CSV_ROWS:
-        _write_arrays(folder / PREDICTION_ARRAYS_FILE, design, biomarkers, task.synthetic)
-        answers = [answer for answer in answers if not answer.target.groups]
-    if answers:
-        header = _header(task, answers)
-        rows = ([row.get(name) for name in header] for row in _rows(task, design, answers))
+    panels = [p for p in predictions if p.target.groups]
+    if sum(fit.outputs.size for panel in panels for fit in panel.fits) > MAX_CSV_ROWS:
+        _write_arrays(folder / PREDICTION_ARRAYS_FILE, design, panels, task.synthetic)
+        predictions = [p for p in predictions if not p.target.groups]
+    if predictions:
+        header = _header(task, predictions)
+        rows = ([row.get(name) for name in header] for row in _rows(task, design, predictions))
         write_csv(folder / PREDICTIONS_FILE, header, rows)
 
 
-def _header(task: TaskSpec, answers: Sequence[Predictions]) -> list[str]:
-    targets = [answer.target for answer in answers]
-    has_times = bool(task.clinical.survival.time) or any(q.kind.has_times for q in targets)
-    classes = (f"p_{name}" for q in targets if q.kind.has_classes for name in q.outputs)
-    return [
-        *_COLUMNS,
-        *["group"] * bool(task.by),
-        *["cohort"] * any(answer.cohort for answer in answers),
-        *["time", "event"] * has_times,
-        *dict.fromkeys(classes),
-    ]
-
-
-def _rows(task: TaskSpec, design: Design, answers: Sequence[Predictions]) -> Iterator[Row]:
-    survival = task.clinical.survival
-    times = follow_up(survival, design.units).tolist() if survival.time else None
-    for answer in answers:
-        target = answer.target
-        shared = {"target": target.name, "group": target.group, "cohort": answer.cohort}
-        for number, fit in enumerate(answer.fits):
-            tags = shared | {"k": answer.k, "fold": number, "synthetic": task.synthetic}
-            for row, cells in (_calls if target.groups else _outcomes)(target, fit):
-                unit = design.units[row]
-                followed = _followed(*times[row]) if times else {}
-                yield {"unit": unit.id, "patient": unit.patient, **tags, **followed, **cells}
-
-
-def _followed(time: float, event: float) -> Row:
-    return {"time": time, "event": int(event)} if np.isfinite(time + event) else {}
-
-
-def _outcomes(target: TargetData, fit: FoldPredictions) -> Iterator[tuple[int, Row]]:
-    names, labels = target.outputs, target.labels[fit.units].tolist()
-    for row, label, outputs in zip(fit.units.tolist(), labels, fit.outputs.tolist(), strict=True):
-        yield row, target.kind.cells(label, outputs, names)
-
-
-def _calls(target: TargetData, fit: FoldPredictions) -> Iterator[tuple[int, Row]]:
-    assert fit.thresholds is not None
-    counted, limits = target.counted, fit.thresholds.tolist()
-    names = [target.outputs[column] for column in counted]
-    for row, probabilities in zip(fit.units.tolist(), fit.outputs.tolist(), strict=True):
-        calls = target.labels[row, counted].tolist()
-        for name, call, probability, limit in zip(names, calls, probabilities, limits, strict=True):
-            if call != UNKNOWN:
-                yield row, {"target": name, **target.kind.cells(call, [probability, limit], ())}
-
-
-def _write_arrays(
-    path: Path, design: Design, answers: Sequence[Predictions], synthetic: bool
-) -> None:
-    target = answers[0].target
-    fits = [(answer.k, *numbered) for answer in answers for numbered in enumerate(answer.fits)]
-    with new_hdf5(path) as file:
-        file.attrs["synthetic"] = synthetic
-        file["targets"] = [target.outputs[column] for column in target.counted]
-        for i, (k, number, fit) in enumerate(fits):
-            group = file.create_group(f"fits/{i:03}")
-            group.attrs.update({"fold": number} | ({"k": k} if k else {}))
-            group["unit"] = [design.units[row].id for row in fit.units]
-            group["patient"] = [design.units[row].patient for row in fit.units]
-            group["label"] = target.labels[fit.units][:, target.counted]
-            group["score"], group["threshold"] = fit.outputs, fit.thresholds
-
-
 def read_arrays(path: Path) -> dict[str, Any]:
-    """As the columns that the CSV file would have had."""
+    """Reads the HDF5 file as the columns that the CSV file would have had."""
     parts = []
     with open_hdf5(path) as file:
         targets = file["targets"].asstr()[()]
@@ -194,3 +121,72 @@ def read_arrays(path: Path) -> dict[str, Any]:
             found = [table[rows, columns] for table in (labels, called, scores)]
             parts.append([*who, targets[columns], k, number, *found, synthetic])
     return dict(zip(_COLUMNS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+
+def _restricted(fit: FoldPredictions, units: Indices) -> FoldPredictions:
+    return replace(fit, units=units, outputs=fit.outputs[np.isin(fit.units, units)])
+
+
+def _header(task: TaskSpec, predictions: Sequence[Predictions]) -> list[str]:
+    header, targets = list[str](_COLUMNS), [p.target for p in predictions]
+    if task.by:
+        header.append("group")
+    if any(p.cohort for p in predictions):
+        header.append("cohort")
+    if task.clinical.survival.time or any(target.kind.has_times for target in targets):
+        header += ["time", "event"]
+    classes = (name for target in targets if target.kind.has_classes for name in target.outputs)
+    return header + [f"p_{name}" for name in dict.fromkeys(classes)]
+
+
+def _rows(task: TaskSpec, design: Design, all_predictions: Sequence[Predictions]) -> Iterator[Row]:
+    survival = task.clinical.survival
+    times = follow_up(survival, design.units).tolist() if survival.time else None
+    for predictions in all_predictions:
+        target = predictions.target
+        shared = {"target": target.name, "group": target.group, "cohort": predictions.cohort}
+        cells_of = _biomarker_cells if target.groups else _target_cells
+        for number, fit in enumerate(predictions.fits):
+            tags = shared | {"k": predictions.k, "fold": number, "synthetic": task.synthetic}
+            for row, cells in cells_of(target, fit):
+                unit = design.units[row]
+                followed = _follow_up_cells(*times[row]) if times else {}
+                yield {"unit": unit.id, "patient": unit.patient, **tags, **followed, **cells}
+
+
+def _follow_up_cells(time: float, event: float) -> Row:
+    return {"time": time, "event": int(event)} if np.isfinite(time + event) else {}
+
+
+def _target_cells(target: TargetData, fit: FoldPredictions) -> Iterator[tuple[int, Row]]:
+    names, labels = target.outputs, target.labels[fit.units].tolist()
+    for row, label, outputs in zip(fit.units.tolist(), labels, fit.outputs.tolist(), strict=True):
+        yield row, target.kind.cells(label, outputs, names)
+
+
+def _biomarker_cells(target: TargetData, fit: FoldPredictions) -> Iterator[tuple[int, Row]]:
+    assert fit.thresholds is not None
+    counted, limits = target.counted, fit.thresholds.tolist()
+    names = [target.outputs[column] for column in counted]
+    for row, probabilities in zip(fit.units.tolist(), fit.outputs.tolist(), strict=True):
+        calls = target.labels[row, counted].tolist()
+        for name, call, probability, limit in zip(names, calls, probabilities, limits, strict=True):
+            if call != UNKNOWN:
+                yield row, {"target": name, **target.kind.cells(call, [probability, limit], ())}
+
+
+def _write_arrays(
+    path: Path, design: Design, panels: Sequence[Predictions], synthetic: bool
+) -> None:
+    target = panels[0].target
+    fits = [(panel.k, number, fit) for panel in panels for number, fit in enumerate(panel.fits)]
+    with new_hdf5(path) as file:
+        file.attrs["synthetic"] = synthetic
+        file["targets"] = [target.outputs[column] for column in target.counted]
+        for i, (k, number, fit) in enumerate(fits):
+            group = file.create_group(f"fits/{i:03}")
+            group.attrs.update({"fold": number} | ({"k": k} if k else {}))
+            group["unit"] = [design.units[row].id for row in fit.units]
+            group["patient"] = [design.units[row].patient for row in fit.units]
+            group["label"] = target.labels[fit.units][:, target.counted]
+            group["score"], group["threshold"] = fit.outputs, fit.thresholds

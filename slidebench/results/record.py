@@ -1,4 +1,5 @@
-"""`result.json`. It may be published: nothing in it names a patient, a slide or a local path."""
+"""This module is the schema of `result.json`, which may be published: nothing in it names a slide
+or a local path, or describes a single patient."""
 
 import os
 from collections.abc import Iterable
@@ -12,87 +13,6 @@ from slidebench.specs.base import Spec
 from slidebench.targets.kinds import KindName
 from slidebench.targets.metrics import BUILT_IN, MetricDefinition
 
-# @@ The clinical analyses in a result. Like the rest of it, they describe no single patient.
-
-
-class Estimate(Spec):
-    value: float
-    ci_low: float
-    ci_high: float
-
-    def __str__(self) -> str:
-        return f"{self.value:#.3g} ({self.ci_low:#.3g}-{self.ci_high:#.3g})"
-
-
-class Finding(Spec):
-    n: int | Literal["a few", "all but a few"]
-    """The patients who have all that it needs. A few are one to four."""
-    reason: str | None = None
-    """Why figures are missing."""
-
-
-class ScoreGroup(Spec):
-    n: int | None
-    """None where the split's own `n` is not a number."""
-    events_at_least: int | None = None
-    """The events, rounded down to a multiple of five."""
-    median_reached: bool | None = None
-    smoothed_median: float | None = None
-    """The mean of the five event times around the median. None if there are not five."""
-    events: int | None = None
-    median_survival: float | None = None
-    """Only records of versions 1 and 2 have these two. They are exact, and are never shown."""
-
-
-class MedianSplit(Finding):
-    low: ScoreGroup | None = None
-    high: ScoreGroup | None = None
-    hazard_ratio: Estimate | None = None
-    """Of high scores to low."""
-    log_rank_p: float | None = None
-
-
-class MarkerCombination(Finding):
-    marker: str
-    metric: Literal["auroc", "c_index"]
-    direction: Literal["higher", "lower", "varies by fold", "higher (assumed)"] | None = None
-    """Which of its values go with the positive class or the event, among training patients."""
-    score_alone: Estimate | None = None
-    marker_alone: Estimate | None = None
-    combined: Estimate | None = None
-    gain: Estimate | None = None
-    """Combined less the marker alone, paired."""
-
-
-class Term(Spec):
-    column: str | None
-    """None for the score."""
-    contrast: str
-    """`per SD`, or a category against the commonest."""
-    ratio: Estimate
-    p: float
-
-
-class Adjustment(Finding):
-    ratio: Literal["odds", "hazard"]
-    terms: list[Term] = Field(default_factory=list)
-    """The score comes first. A covariate that does not vary has none."""
-
-
-class Analysis(Spec):
-    target: str
-    group: str | None = None
-    cohort: str | None = None
-    n: int
-    """The patients tested."""
-    errors: Literal["cross-validated", "held out"] | None = None
-    """Which standard errors its p-values and intervals use. It is None in records of versions 1
-    and 2, whose figures are not calibrated and may describe one patient, and are never shown."""
-    median_split: MedianSplit | None = None
-    markers: list[MarkerCombination] = Field(default_factory=list)
-    adjustment: Adjustment | None = None
-
-
 RESULT_FILE = "result.json"
 PREDICTIONS_FILE = "predictions.csv"
 PREDICTION_ARRAYS_FILE = "predictions.h5"
@@ -101,8 +21,8 @@ EMBEDDINGS_FILE = "embeddings.h5"
 REQUEST_FILE = "request.json"
 
 TISSUE = "tissue"
-"""Among a record's `digests`, that of the tissue rule and the masks that chose its tiles. Records
-of the first rule have none, nor have those that cut no tiles."""
+"""This key in a record's `digests` is for the tissue rule and the masks that chose its tiles.
+Records of the first rule have none, nor have those that cut no tiles."""
 FEWEST_DESCRIBED = 5
 """A class, a biomarker or a clinical group with fewer patients is not described on its own."""
 
@@ -120,44 +40,48 @@ class Score(Spec):
     synthetic: bool
     k: int | None = None
     group: str | None = None
-    """A value of the task's `by` column, or a group of biomarkers."""
+    """The group is a value of the task's `by` column, or a group of biomarkers."""
     cohort: str | None = None
-    """Where a task tests on several: `development`, `test` or an external cohort's name."""
+    """In a task with several cohorts, it is `development`, `test` or an external one's name."""
 
 
 class EvidencedScore(Score):
-    """With what a paired test needs.
+    """This is a score with the evidence that a paired test needs.
 
     Cross-validation has `folds` and `test_to_train`, and several draws on one test set have
     `folds`. Versions 1 and 2 end with `least_margin`.
     """
 
     design: str
-    """A digest of the units, labels and splits. Scores can be paired only where it is equal."""
+    """Scores can be paired only where this digest of the units, labels and splits is equal."""
     resamples: str
     """Where this is equal, replicate i of each score drew the same patients."""
     ranked: bool
-    """Whether this is the metric that its task ranks by."""
+    """It is true for the metric that its task ranks by."""
     interval: Literal["corrected resampled t", "patient bootstrap", "corrected patient bootstrap"]
     folds: list[float] | None = None
-    """A value for each fold or draw."""
+    """There is a value for each fold or draw."""
     test_to_train: float | None = None
     replicates: list[float | None] | None = None
-    """`value` under resamples of the tested patients, the models held fixed."""
+    """These are `value` under resamples of the tested patients, with the models held fixed."""
     least_margin: float | None = Field(None, ge=0, le=1)
-    """The shortest arm of an interval, from the number of patients in the rarest class."""
+    """No arm of the interval is shorter than this, given the size of the rarest class."""
     tail_margin: float | None = Field(None, ge=0)
-    """The shortest upper arm of a mean squared error, from how long the labels' tail is."""
+    """A mean squared error's upper arm is no shorter than this, given the labels' tail."""
     patients: str | None = None
-    """A digest of the tested patients alone."""
+    """This is a digest of the tested patients alone."""
     half_samples: list[float] | None = Field(None, min_length=2)
-    """`value` for models that were fitted on halves of the training patients."""
+    """These are `value` for models that were fitted on halves of the training patients."""
     draw_overlap: float | None = Field(None, ge=0, lt=1)
-    """The share of their training patients that two draws have in common."""
+    """Two draws have this share of their training patients in common."""
     training_share: float | None = Field(None, ge=0, le=1)
-    """In cross-validation, how much of a prediction would change with other training patients."""
+    """In cross-validation, this share of a prediction's variance comes from the training set."""
     dof: float | None = Field(None, ge=1)
-    """For a regression, the degrees of freedom of the replicates' variance."""
+    """In a regression, the replicates' variance has these degrees of freedom."""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.target, self.group, self.cohort, self.k, self.metric
 
     @property
     def population(self) -> str:
@@ -169,10 +93,10 @@ class EvidencedScore(Score):
 
 
 class BiomarkerEvidence(Spec):
-    """What a paired test of one biomarker needs, as in `EvidencedScore`."""
+    """This is what a paired test of one biomarker needs, as in `EvidencedScore`."""
 
     position: int = Field(ge=0)
-    """Among the biomarkers that count."""
+    """The position is among the biomarkers that count."""
     replicates: list[float | None] = Field(min_length=2)
     half_samples: list[float] | None = Field(None, min_length=2)
     least_margin: float = Field(ge=0, le=0.5)
@@ -182,7 +106,7 @@ class BiomarkerScores(Spec):
     metric: str
     k: int | None
     values: list[list[float | None]]
-    """[fold or draw][biomarker that counts]."""
+    """The shape is [folds or draws][biomarkers that count]."""
     evidence: list[BiomarkerEvidence] = Field(default_factory=list)
     """A biomarker with a rare class has none, since its replicates would follow single patients."""
 
@@ -192,19 +116,19 @@ class TargetDesign(Spec):
     group: str | None = None
     kind: KindName
     outputs: list[str]
-    """The classes, or the biomarkers that count. A class of a few patients is only numbered."""
+    """These are the classes, or the biomarkers that count. A rare class is only numbered."""
     groups: dict[str, list[int]]
-    """For biomarkers, each group's positions in `outputs`."""
+    """Each group of biomarkers has its positions in `outputs`."""
     train_sizes: list[int]
     validation_sizes: list[int]
-    """Of a given validation side. `train_sizes` includes it where it may be fitted on."""
+    """These count a given validation set. `train_sizes` includes it where it may be fitted on."""
     test_sizes: list[int]
     cohort_sizes: dict[str, int]
     digest: str
 
 
 class SiteEffect(Spec):
-    """Cross-validated among the patients who are not set aside for testing."""
+    """A site effect is cross-validated among the patients who are not set aside for testing."""
 
     column: Literal["site", "scanner"]
     sites: int
@@ -217,35 +141,113 @@ class SiteEffect(Spec):
     ci_high: float
 
 
+class Estimate(Spec):
+    value: float
+    ci_low: float
+    ci_high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:#.3g} ({self.ci_low:#.3g}-{self.ci_high:#.3g})"
+
+
+class Finding(Spec):
+    n: int | Literal["a few", "all but a few"]
+    """This counts the patients who have all that the analysis needs. A few are one to four."""
+    reason: str | None = None
+    """This says why figures are missing."""
+
+
+class ScoreGroup(Spec):
+    n: int | None
+    """It is None where the split's own `n` is not a number."""
+    events_at_least: int | None = None
+    """The count of events is rounded down to a multiple of five."""
+    median_reached: bool | None = None
+    smoothed_median: float | None = None
+    """This is the mean of the five event times around the median, if there are five."""
+    events: int | None = None
+    median_survival: float | None = None
+    """Only records of versions 1 and 2 have these two. They are exact, and are never shown."""
+
+
+class MedianSplit(Finding):
+    low: ScoreGroup | None = None
+    high: ScoreGroup | None = None
+    hazard_ratio: Estimate | None = None
+    """The ratio is of high scores to low."""
+    log_rank_p: float | None = None
+
+
+class MarkerCombination(Finding):
+    marker: str
+    metric: Literal["auroc", "c_index"]
+    direction: Literal["higher", "lower", "varies by fold", "higher (assumed)"] | None = None
+    """These values of the marker go with the positive class or the event in training."""
+    score_alone: Estimate | None = None
+    marker_alone: Estimate | None = None
+    combined: Estimate | None = None
+    gain: Estimate | None = None
+    """The gain is the paired difference between `combined` and `marker_alone`."""
+
+
+class Term(Spec):
+    column: str | None
+    """It is None for the score."""
+    contrast: str
+    """The contrast is `per SD`, or a category against the commonest."""
+    ratio: Estimate
+    p: float
+
+
+class Adjustment(Finding):
+    ratio: Literal["odds", "hazard"]
+    terms: list[Term] = Field(default_factory=list)
+    """The score comes first. A covariate that does not vary has none."""
+
+
+class Analysis(Spec):
+    target: str
+    group: str | None = None
+    cohort: str | None = None
+    n: int
+    """This counts the tested patients."""
+    errors: Literal["cross-validated", "held out"] | None = None
+    """Its p-values and intervals use this kind of standard error. Records of versions 1 and 2 have
+    none. Their figures are not calibrated and may describe one patient, so are never shown."""
+    median_split: MedianSplit | None = None
+    markers: list[MarkerCombination] = Field(default_factory=list)
+    adjustment: Adjustment | None = None
+
+
 class Cost(Spec):
     parameters: int | None
-    """Of the slide encoder and its tile encoders. None if any is unknown."""
+    """This counts the slide encoder and its tile encoders, and is None if any is unknown."""
     width: int | None
-    """Of the embedding."""
+    """This is the embedding's width."""
     tiles_per_second: float | None
-    """Through all of its tile encoders, as measured when the features were made."""
+    """The speed through all of its tile encoders was measured when the features were made."""
     device: str | None
 
 
 class TileFeatures(Spec):
-    """How an input's features were made. It has several of these if its slides differ."""
+    """This says how an input's features were made. An input whose slides differ has several."""
 
     input: str
     precision: str
     decoding: str
     slides: int
     median_cosine: float | None
-    """To the exact features, on a few of the cohort's tiles. Of several runs, the lowest."""
+    """It compares a few tiles with their exact features, and is the lowest of several runs."""
     worst_cosine: float | None
 
 
 class Provenance(Spec):
     source: list[str]
-    """The task's datasets and institutions. Empty is unknown."""
+    """These are the task's datasets and institutions. The list is empty if they are unknown."""
     cohort_sources: dict[str, list[str]]
-    """Those of external cohorts that state their own."""
+    """An external cohort may state its own sources."""
     trained_on: dict[str, list[str] | None]
-    """By model: the slide encoder and each of its inputs. None is unknown."""
+    """The slide encoder and each of its inputs have an entry, which is None if unknown."""
 
 
 class ResultRecord(Spec):
@@ -259,12 +261,12 @@ class ResultRecord(Spec):
     features: list[TileFeatures] = Field(default_factory=list)
     """Features that the task brings are not listed, and version 1 lists none."""
     embedding_precision: str | None = None
-    """A frozen slide encoder's."""
+    """Only a frozen slide encoder has one."""
     synthetic: bool
     caveat: str
     suites: list[str]
     command: list[str]
-    """The arguments of `slidebench` that give this result, with files by their names alone."""
+    """These arguments of `slidebench` give this result, with files by their names alone."""
     created: str
     plugin_metrics: list[MetricDefinition] = Field(default_factory=list)
     """Only version 4 has them. With these, a leaderboard needs no plugin."""
@@ -273,30 +275,30 @@ class ResultRecord(Spec):
     analyses: list[Analysis]
     site_effects: list[SiteEffect]
     cost: Cost | None
-    """None for a baseline that uses no encoder."""
+    """It is None for a baseline that uses no encoder."""
     provenance: Provenance
     targets: list[TargetDesign]
     skipped_targets: dict[str, str]
     counts: dict[str, int]
     excluded: dict[str, int]
-    """Slides left out, by reason."""
+    """This counts the slides that were left out, by reason."""
     notes: list[str]
     specs: dict[str, JsonValue]
     digests: dict[str, str]
     input_digests: dict[str, str] = Field(default_factory=dict)
-    """For each input, of its feature files, or of its slides and tile encoder's weights."""
+    """An input's digest covers its feature files, or its slides and tile encoder's weights."""
     versions: dict[str, str]
     hardware: dict[str, JsonValue]
     timings: dict[str, JsonValue]
 
     @property
     def metrics(self) -> dict[str, MetricDefinition]:
-        """Every metric that its scores may name."""
+        """These are all the metrics that its scores may name."""
         return {**BUILT_IN, **{metric.name: metric for metric in self.plugin_metrics}}
 
     @property
     def metric_names(self) -> list[str]:
-        """Those that it has a score for."""
+        """These are the metrics that it has a score for."""
         names = [score.metric for score in self.scores]
         return list(dict.fromkeys(names + [effect.metric for effect in self.site_effects]))
 
@@ -326,7 +328,7 @@ def metrics_in(records: Iterable[ResultRecord]) -> dict[str, MetricDefinition]:
 
 
 def publishable(value: Any) -> Any:
-    """Local paths by their last part, and no addresses."""
+    """Returns the value with each local path cut to its last part, and each address hidden."""
     if isinstance(value, dict):
         return {key: publishable(item) for key, item in value.items()}
     if isinstance(value, list):

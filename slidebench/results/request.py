@@ -1,4 +1,4 @@
-"""`request.json`: what was asked for, with its local paths. It is private."""
+"""This module is the schema of `request.json`, which holds local paths and so is private."""
 
 import json
 import re
@@ -13,10 +13,10 @@ from slidebench.specs.base import Spec
 
 
 class Request(Spec):
-    """The arguments of `run` that bear on one result."""
+    """A request holds the arguments of `run` that bear on one result."""
 
     folder: str
-    """Where relative paths start."""
+    """Relative paths start here."""
     encoder: str
     task: str
     data: str | None
@@ -28,16 +28,18 @@ class Request(Spec):
     exact: bool
     fast: bool = False
     arithmetic: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
-    """For each input, the slides that had each precision and decoding."""
+    """For each input, this lists the slides that had each precision and decoding."""
     designs: list[str] = Field(default_factory=list)
-    """The digests of its units, labels and splits. Those in `result.json` may need a key."""
+    """These digest its units, labels and splits. The digests in `result.json` may need a key."""
 
     def command(self) -> list[str]:
-        """With files by their names alone."""
+        """Returns the arguments that give this result, with files by their names alone."""
         parts = re.split(r"([:+@])", self.encoder)
         encoder = "".join(PurePath(part).name if is_plugin_file(part) else part for part in parts)
         words = ["run", "--encoder", encoder, "--task", PurePath(self.task).name]
-        words += ["--data", "DATA"] * bool(self.data) + ["--protocol", self.protocol]
+        if self.data:
+            words += ["--data", "DATA"]
+        words += ["--protocol", self.protocol]
         for name, file in self.weights.items():
             words += ["--weights", f"{name}={PurePath(file).name}"]
         for key, value in publishable(self.options).items():

@@ -1,1 +1,1 @@
-"""Metrics and their intervals."""
+"""This package holds the built-in metrics' functions, and the intervals and tests of scores."""

@@ -1,4 +1,4 @@
-"""Scores for many binary labels at once. Labels are [units, biomarkers]: 0, 1 or unknown."""
+"""This module scores a panel at once. Labels are [units, biomarkers], each 0, 1 or unknown."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ Scores = NDArray[np.floating[Any]]
 
 
 def youden_thresholds(labels: Calls, scores: Scores) -> Scores:
-    """Calling `score >= threshold` positive maximises sensitivity + specificity. Each lies midway
-    between two scores."""
+    """Returns the thresholds at which calling `score >= threshold` positive maximises sensitivity +
+    specificity. Each lies midway between two scores."""
     scores = np.where(labels == UNKNOWN, -np.inf, scores.astype(np.float64))
     order = np.argsort(-scores, axis=0)
     ranked, truth = np.take_along_axis(scores, order, 0), np.take_along_axis(labels, order, 0)
@@ -31,24 +31,24 @@ def youden_thresholds(labels: Calls, scores: Scores) -> Scores:
 class PerBiomarker:
     metric: Metric
     by_fit: Scores
-    """[fits, biomarkers]."""
+    """The shape is [fits, biomarkers]."""
     resampled: Scores
-    """[resamples, biomarkers], each the mean over the fits. NaN where a class is not drawn."""
+    """This mean over the fits is [resamples, biomarkers], and NaN where a class is not drawn."""
 
 
 def score_biomarkers(
     labels: Calls, scores: Scores, thresholds: Scores, weights: Scores, strata: Calls | None
 ) -> Iterator[PerBiomarker]:
-    """`scores` is [fits, units, biomarkers] and `weights` [resamples, units]."""
+    """Yields each metric. `scores` is [fits, units, biomarkers], `weights` [resamples, units]."""
     draws = np.ascontiguousarray(weights.T, np.float32)
     called = scores >= thresholds[:, None, :]
     recalls, resampled = [], []
     with np.errstate(invalid="ignore"):
         for members, right in ((labels == 1, called), (labels == 0, ~called)):
-            found = right & members
-            recalls.append(found.sum(1) / members.sum(0))
+            correct = right & members
+            recalls.append(correct.sum(1) / members.sum(0))
             drawn = members.T.astype(np.float32) @ draws
-            resampled.append(found.mean(0, dtype=np.float32).T @ draws / drawn)
+            resampled.append(correct.mean(0, dtype=np.float32).T @ draws / drawn)
     yield PerBiomarker(BALANCED_ACCURACY, np.mean(recalls, axis=0), np.mean(resampled, axis=0).T)
     for metric, groups in ((AUROC, np.zeros(len(labels), np.intp)), (WITHIN_STRATUM, strata)):
         if groups is not None:
@@ -60,8 +60,8 @@ def score_biomarkers(
 def _ranked_pairs(
     labels: Calls, scores: Scores, groups: Calls, draws: Scores
 ) -> tuple[Scores, Scores]:
-    """The AUROC of `metrics.auroc`, in a form that is over ten times as fast on a panel: positives
-    are few, so a table of every pair is small, and all resamples of all fits are one product."""
+    """Returns what `metrics.auroc` does, over ten times as fast on a panel: positives are few, so a
+    table of every pair is small, and all resamples of all fits are one product."""
     positives = np.flatnonzero(labels == 1)
     is_pair = (labels == 0) & (groups[positives, None] == groups)
     wins = np.zeros(is_pair.shape, np.float32)

@@ -1,4 +1,4 @@
-"""Regression that adjusts a score for clinical covariates, and its comparison with a marker."""
+"""This module adjusts a score for clinical covariates, and compares it with a marker."""
 
 from dataclasses import dataclass, replace
 
@@ -11,17 +11,14 @@ from slidebench.stats.metrics import Floats, Labels, auroc, c_index
 from slidebench.stats.survival import widened_error
 from slidebench.targets.kinds import TargetKind
 
-# @@ Unpenalised logistic and Cox regression on a few terms, with Wald intervals.
-
-
 _STEPS, _HALVINGS = 25, 20
 _TOLERANCE = 1e-6
-# Of a logarithm. Beyond it the interval spans hundreds of orders of magnitude.
+# Beyond this standard error of a log ratio, the interval spans hundreds of orders of magnitude.
 _WIDEST_ERROR = 100
 
 
 class NotEstimable(Exception):
-    """Why an analysis has no figures. It may be published."""
+    """The message says why an analysis has no figures, and may be published."""
 
 
 class Separated(NotEstimable):
@@ -34,7 +31,7 @@ class Separated(NotEstimable):
 
 @dataclass(frozen=True)
 class Effect:
-    """An odds or hazard ratio for one unit of a column."""
+    """An effect is an odds or hazard ratio for one unit of a column."""
 
     ratio: float
     ci_low: float
@@ -50,7 +47,8 @@ def effects(
     share: float = 1,
     dof: float = np.inf,
 ) -> list[Effect]:
-    """Logistic for [patients] of 0 and 1. Cox for [patients, 2] of times and events.
+    """Fits an unpenalised logistic regression to [patients] of 0 and 1, or a Cox regression to
+    [patients, 2] of times and events, and returns each column's effect with its Wald interval.
 
     `overlap` and `share` describe the first column, as in `widened_error`. With few patients
     Wald's errors are too small, the more so the more terms there are, which `dof` allows for.
@@ -63,7 +61,7 @@ def effects(
         columns = np.column_stack([columns, np.ones(len(columns))])
 
     def at(point: Floats) -> tuple[float, Floats, Floats]:
-        """The log likelihood, its gradient and the information."""
+        """Returns the log likelihood, its gradient and the information."""
         linear = columns @ point
         if sets:
             cox = PartialLikelihood(sets, linear)
@@ -77,22 +75,23 @@ def effects(
     for _ in range(_STEPS):
         variances, axes = np.linalg.eigh(information)
         covariance = (axes / variances.clip(1e-12)) @ axes.T
-        step, errors = covariance @ gradient, np.sqrt(covariance.diagonal()[:count])
-        if errors.max() > _WIDEST_ERROR:
+        step, standard_errors = covariance @ gradient, np.sqrt(covariance.diagonal()[:count])
+        if standard_errors.max() > _WIDEST_ERROR:
             break
         if np.abs(step).max() < _TOLERANCE:
             logarithms = (point + step)[:count]
-            added = widened_error(logarithms[0], errors[0], overlap, share) ** 2 - errors[0] ** 2
+            widened = widened_error(logarithms[0], standard_errors[0], overlap, share)
+            added = widened**2 - standard_errors[0] ** 2
             # A term that is correlated with the first takes on part of its error.
             slopes = covariance[0, :count] / covariance[0, 0]
-            errors = np.sqrt((errors**2 + added * slopes**2) * (1 + (count - 1) / dof))
-            return [_effect(*pair, dof) for pair in zip(logarithms, errors, strict=True)]
-        for share in 0.5 ** np.arange(_HALVINGS):
-            trial = at(point + share * step)
+            totals = np.sqrt((standard_errors**2 + added * slopes**2) * (1 + (count - 1) / dof))
+            return [_effect(*pair, dof) for pair in zip(logarithms, totals, strict=True)]
+        for length in 0.5 ** np.arange(_HALVINGS):
+            trial = at(point + length * step)
             if trial[0] >= value - 1e-9:
                 break
-        point, (value, gradient, information) = point + share * step, trial
-    raise Separated(int(errors.argmax()))
+        point, (value, gradient, information) = point + length * step, trial
+    raise Separated(int(standard_errors.argmax()))
 
 
 def with_error_of_sd(effect: Effect, values: Floats) -> Effect:
@@ -105,27 +104,23 @@ def with_error_of_sd(effect: Effect, values: Floats) -> Effect:
     return replace(effect, ci_low=low, ci_high=high)
 
 
-def _effect(logarithm: float, error: float, dof: float) -> Effect:
-    margin = stdtrit(dof, 0.975) * error
-    ratio, low, high = np.exp(logarithm + margin * np.array([0, -1, 1])).tolist()
-    return Effect(ratio, low, high, float(2 * stdtr(dof, -abs(logarithm) / error)))
-
-
-# @@ Putting a score and a laboratory marker on one scale, with nothing fitted.
-
-
 def percentile_ranks(values: Floats) -> Floats:
-    """From -0.5 to 0.5, so that a change of sign reverses them. Ties share their mean rank."""
+    """Ranks from -0.5 to 0.5, so that a change of sign reverses them. Ties share a mean rank."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((counts.cumsum() - counts / 2 - len(values) / 2)[places] / len(values))
 
 
 def concordance(kind: TargetKind, outcomes: Floats, values: Floats) -> float:
-    """AUROC for [patients] of 0 and 1, and the C-index for [patients, 2] of times and events."""
+    """Returns the AUROC for [patients] of 0 and 1, or the C-index for times and events."""
     weights = np.ones((1, len(values)))
     if kind.has_times:
         return float(c_index(outcomes, values[:, None], weights)[0])
     return float(auroc(outcomes.astype(np.intp), np.column_stack([-values, values]), weights)[0])
+
+
+def direction(kind: TargetKind, outcomes: Floats, marker: Floats) -> float:
+    """Returns 1 if high values go with the positive class or event, -1 if low, NaN if unknown."""
+    return float(np.sign(concordance(kind, outcomes, marker) - 0.5) or 1)
 
 
 def influences(kind: TargetKind, outcomes: Floats, values: Floats) -> Floats:
@@ -144,6 +139,12 @@ def influences(kind: TargetKind, outcomes: Floats, values: Floats) -> Floats:
     return np.asarray((net_wins - pairs * net_wins.sum() / pairs.sum()) / pairs.sum())
 
 
+def _effect(logarithm: float, standard_error: float, dof: float) -> Effect:
+    margin = stdtrit(dof, 0.975) * standard_error
+    ratio, low, high = np.exp(logarithm + margin * np.array([0, -1, 1])).tolist()
+    return Effect(ratio, low, high, float(2 * stdtr(dof, -abs(logarithm) / standard_error)))
+
+
 def _net_lead(times: Labels, ranks: Labels, is_counted: NDArray[np.bool_]) -> Labels:
     """For each patient, counts the later ones who rank lower, less those who rank higher."""
     lead, span = np.zeros_like(ranks), times.max() + 1
@@ -154,8 +155,3 @@ def _net_lead(times: Labels, ranks: Labels, is_counted: NDArray[np.bool_]) -> La
         later = np.searchsorted(places, other + span) - np.searchsorted(places, other + times + 1)
         lead += np.where(buckets % 2, later, -later)
     return lead
-
-
-def direction(kind: TargetKind, outcomes: Floats, marker: Floats) -> float:
-    """1 if high values go with the positive class or the event, -1 if low, NaN if unknown."""
-    return float(np.sign(concordance(kind, outcomes, marker) - 0.5) or 1)

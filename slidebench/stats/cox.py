@@ -1,4 +1,4 @@
-"""Cox's partial likelihood with Efron's handling of ties, in time linear in the units."""
+"""This module computes Cox's partial likelihood, with Efron's ties, in time linear in the units."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from slidebench.stats.metrics import Floats
 
 
 class RiskSets:
-    """For each event, who was still at risk. Events that tie with it count only in part."""
+    """These say who was still at risk at each event. Events that tie with it count only in part."""
 
     def __init__(self, outcomes: Floats) -> None:
         """`outcomes` is [units, 2]: the time, and 1 for an event or 0 for censoring."""
@@ -23,12 +23,12 @@ class RiskSets:
         self._discounts = (places / sizes[self._tie])[:, None]
 
     def over_units(self, values: Floats) -> Floats:
-        """[units, columns] to each event's sum over its risk set."""
+        """Sums [units, columns] over each event's risk set."""
         sums = values[self._latest_first].cumsum(axis=0)[self._at_risk - 1]
         return np.asarray(sums - self._discounts * self._over_ties(values[self._events]))
 
     def over_events(self, values: Floats) -> Floats:
-        """The transpose: [events, columns] to each unit's sum over the risk sets that hold it."""
+        """Sums [events, columns] over the risk sets that hold each unit, which is the transpose."""
         earlier = np.zeros((len(values) + 1, values.shape[1]))
         earlier[:-1] = values[::-1].cumsum(axis=0)[::-1]
         sums = earlier[self._first_seen]
@@ -40,7 +40,7 @@ class RiskSets:
 
 
 class PartialLikelihood:
-    """Its logarithm at these log hazards, and its derivatives with respect to them."""
+    """This is the log likelihood at these log hazards, and its derivatives with respect to them."""
 
     def __init__(self, risk_sets: RiskSets, log_hazards: Floats) -> None:
         self._sets, shifted = risk_sets, log_hazards - log_hazards.max()
@@ -49,11 +49,11 @@ class PartialLikelihood:
         self._totals = risk_sets.over_units(self._hazards)
         self.value = float(shifted[risk_sets.is_event].sum() - np.log(self._totals).sum())
         self.expected: Floats = (self._hazards * risk_sets.over_events(1 / self._totals))[:, 0]
-        """How many events the model expects of each unit during its follow-up."""
+        """The model expects this many events of each unit during its follow-up."""
         self.gradient: Floats = risk_sets.is_event - self.expected
 
     def information_times(self, columns: Floats) -> Floats:
-        """The negated Hessian, [units, units] and never formed, times [units, columns]."""
+        """Multiplies the negated Hessian, which is never formed, by [units, columns]."""
         means = self._sets.over_units(self._hazards * columns) / self._totals
         shared = self._hazards * self._sets.over_events(means / self._totals)
         return np.asarray(self.expected[:, None] * columns - shared)

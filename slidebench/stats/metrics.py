@@ -1,5 +1,5 @@
-"""Classification metrics under many weightings of the units at once, which is all that a
-bootstrap needs. Each averages over the classes that a weighting leaves."""
+"""This module has the built-in metrics' functions, which `targets.metrics` names. Each scores many
+weightings of the units at once, as a bootstrap needs, over the classes that a weighting leaves."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.intp]
+_WEIGHTS_AT_ONCE = 100_000
 
 
 def auroc(
     labels: Labels, probabilities: Floats, weights: Floats, strata: Labels | None = None
 ) -> Floats:
-    """Macro one-vs-rest for more than two classes. With `strata`, only pairs within one count."""
-    parts = [slice(None)] if strata is None else [strata == each for each in np.unique(strata)]
+    """The AUROC is macro one-vs-rest beyond two classes. With `strata`, only pairs in one count."""
+    parts = [slice(None)] if strata is None else [strata == s for s in np.unique(strata)]
     areas = []
-    for each in [1] if probabilities.shape[1] == 2 else range(probabilities.shape[1]):
-        calls, scores = labels[None] == each, probabilities[None, :, each]
+    for positive in [1] if probabilities.shape[1] == 2 else range(probabilities.shape[1]):
+        calls, scores = labels[None] == positive, probabilities[None, :, positive]
         wins, pairs = np.sum([_pairs(calls[:, p], scores[:, p], weights[:, p]) for p in parts], 0)
         with np.errstate(invalid="ignore"):
             areas.append(wins[:, 0] / pairs[:, 0])
@@ -26,7 +27,7 @@ def auroc(
 
 
 def row_aurocs(calls: NDArray[Any], scores: NDArray[np.floating]) -> Floats:
-    """The AUROC of each row of [problems, units], or NaN for one that lacks a class."""
+    """Returns the AUROC of each row of [problems, units], or NaN for one that lacks a class."""
     wins, pairs = _pairs(calls, scores, np.ones((1, calls.shape[1])))
     with np.errstate(invalid="ignore"):
         return np.asarray(wins[0] / pairs[0])
@@ -34,13 +35,104 @@ def row_aurocs(calls: NDArray[Any], scores: NDArray[np.floating]) -> Floats:
 
 def balanced_accuracy(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
     members = labels[:, None] == np.arange(probabilities.shape[1])
-    found = members & (probabilities.argmax(axis=1) == labels)[:, None]
+    correct = members & (probabilities.argmax(axis=1) == labels)[:, None]
     with np.errstate(invalid="ignore"):
-        return mean_of_defined(((weights @ found) / (weights @ members)).T, least=2)
+        return mean_of_defined(((weights @ correct) / (weights @ members)).T, least=2)
+
+
+def weighted_kappa(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
+    """This is Cohen's kappa, with quadratic weights over the classes in their order."""
+    true, called = labels.astype(float), probabilities.argmax(1).astype(float)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        disagreement = mse(true, called[:, None], weights)
+        by_chance = disagreement + 2 * _covariance(true, called, weights)
+        return np.asarray(1 - disagreement / by_chance)
+
+
+def ppv_at_npv(labels: Labels, probabilities: Floats, weights: Floats, npv: float) -> Floats:
+    """Returns the PPV at the threshold that rules out the most units while their NPV is at least
+    `npv`. Where none does, nobody is ruled out, and this is the prevalence."""
+    order = np.argsort(probabilities[:, 1])
+    cuts = np.flatnonzero(np.diff(probabilities[order, 1]))
+    out, missed = (np.cumsum(w[:, order], axis=1) for w in (weights, weights * labels))
+    total, positives = out[:, -1:], missed[:, -1:]
+    out, missed = (np.pad(sums[:, cuts], ((0, 0), (1, 0))) for sums in (out, missed))
+    is_allowed = (out - missed >= npv * out - 1e-9) & (out < total)
+    best = np.where(is_allowed, out, -1).argmax(axis=1)[:, None]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.take_along_axis((positives - missed) / (total - out), best, 1)[:, 0]
+
+
+def mse(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(weights @ (labels - predicted[:, 0]) ** 2 / weights.sum(1))
+
+
+def r2(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return 1 - mse(labels, predicted, weights) / _variance(labels, weights)
+
+
+def pearson(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
+    """Predictions that do not vary score 0: they say nothing about the label."""
+    spreads = _variance(labels, weights), _variance(predicted[:, 0], weights)
+    correlation = _covariance(labels, predicted[:, 0], weights) / np.sqrt(spreads[0] * spreads[1])
+    return np.where(np.isnan(spreads[1]) & np.isfinite(spreads[0]), 0, correlation)
+
+
+def c_index(labels: Floats, risks: Floats, weights: Floats) -> Floats:
+    """This is Harrell's C-index. An event precedes a later time, and a censoring at its own
+    time."""
+    keys = 2 * np.unique(labels[:, 0], return_inverse=True)[1] + (labels[:, 1] != 1)
+    order = np.argsort(keys)
+    keys, ranks = keys[order], np.unique(risks[order, 0], return_inverse=True)[1]
+    count, events = len(keys), np.flatnonzero(keys % 2 == 0)
+    first_later = np.searchsorted(keys, keys, "right")
+
+    def outlivers(buckets: Labels, asking: Labels, offset: int = 0) -> _Pairs:
+        """Pairs each asking event with the later units of its own bucket, or of a neighbour."""
+        places = np.sort(buckets * count + np.arange(count))
+        base = (buckets[asking] + offset) * count
+        starts, ends = np.searchsorted(places, [base + first_later[asking], base + count])
+        return _Pairs(order[asking], order[places % count], starts, ends)
+
+    comparable, tied = outlivers(np.zeros_like(ranks), events), outlivers(ranks, events)
+    # A lower rank first differs from a higher at one bit, so each concordant pair is met once.
+    concordant = [
+        outlivers(ranks >> bit, events[(ranks[events] >> bit) % 2 == 1], -1)
+        for bit in range(int(ranks.max()).bit_length())
+    ]
+    indices = []
+    for part in np.array_split(weights, min(len(weights), 1 + weights.size // _WEIGHTS_AT_ONCE)):
+        wins = tied.weight(part) / 2 + sum(pairs.weight(part) for pairs in concordant)
+        with np.errstate(invalid="ignore"):
+            indices.append(wins / comparable.weight(part))
+    return np.concatenate(indices)
+
+
+def mean_of_defined(values: NDArray[np.floating], least: int = 1) -> Floats:
+    defined = np.isfinite(values).sum(axis=0)
+    return np.where(defined >= least, np.nansum(values, axis=0) / np.maximum(defined, 1), np.nan)
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """This pairs each of `firsts` with a run of `seconds`."""
+
+    firsts: Labels
+    seconds: Labels
+    starts: Labels
+    ends: Labels
+
+    def weight(self, weights: Floats) -> Floats:
+        sums = np.zeros((len(weights), len(self.seconds) + 1))
+        np.cumsum(weights.take(self.seconds, 1), axis=1, out=sums[:, 1:])
+        runs = sums.take(self.ends, 1) - sums.take(self.starts, 1)
+        return np.asarray((weights.take(self.firsts, 1) * runs).sum(axis=1))
 
 
 def _pairs(calls: NDArray[Any], scores: NDArray[np.floating], weights: Floats) -> list[Floats]:
-    """How often a positive outranks a negative, with ties counting half, and out of how many.
+    """Counts how often a positive outranks a negative, with ties as half, and all such pairs.
 
     `calls` and `scores` are [problems, units], and a call that is neither 0 nor 1 is left out.
     Both counts are [weightings, problems]. The problems are sorted and then laid end to end.
@@ -73,34 +165,6 @@ def _sums(values: Floats, edges: Labels) -> Floats:
     return sums
 
 
-def mean_of_defined(values: NDArray[np.floating], least: int = 1) -> Floats:
-    defined = np.isfinite(values).sum(axis=0)
-    return np.where(defined >= least, np.nansum(values, axis=0) / np.maximum(defined, 1), np.nan)
-
-
-# @@ Metrics beyond AUROC and balanced accuracy, under many weightings of the units at once.
-
-
-_WEIGHTS_AT_ONCE = 100_000
-
-
-def mse(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(weights @ (labels - predicted[:, 0]) ** 2 / weights.sum(1))
-
-
-def r2(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return 1 - mse(labels, predicted, weights) / _variance(labels, weights)
-
-
-def pearson(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
-    """Predictions that do not vary score 0: they say nothing about the label."""
-    spreads = _variance(labels, weights), _variance(predicted[:, 0], weights)
-    found = _covariance(labels, predicted[:, 0], weights) / np.sqrt(spreads[0] * spreads[1])
-    return np.where(np.isnan(spreads[1]) & np.isfinite(spreads[0]), 0, found)
-
-
 def _covariance(first: Floats, second: Floats, weights: Floats) -> Floats:
     first, second = first - first.mean(), second - second.mean()
     with np.errstate(invalid="ignore"):
@@ -109,75 +173,6 @@ def _covariance(first: Floats, second: Floats, weights: Floats) -> Floats:
 
 
 def _variance(values: Floats, weights: Floats) -> Floats:
-    """NaN where the values that were drawn are all the same."""
+    """The variance is NaN where the values that were drawn are all the same."""
     variance = _covariance(values, values, weights)
     return np.where(variance > 1e-12 * values.var() + 1e-24 * values[0] ** 2, variance, np.nan)
-
-
-def c_index(labels: Floats, risks: Floats, weights: Floats) -> Floats:
-    """Harrell's. An event precedes a later time, and a censoring at the same time."""
-    keys = 2 * np.unique(labels[:, 0], return_inverse=True)[1] + (labels[:, 1] != 1)
-    order = np.argsort(keys)
-    keys, ranks = keys[order], np.unique(risks[order, 0], return_inverse=True)[1]
-    count, events = len(keys), np.flatnonzero(keys % 2 == 0)
-    first_later = np.searchsorted(keys, keys, "right")
-
-    def outlivers(buckets: Labels, asking: Labels, offset: int = 0) -> _Pairs:
-        """Pairs each asking event with the later units of its own bucket, or of a neighbour."""
-        places = np.sort(buckets * count + np.arange(count))
-        base = (buckets[asking] + offset) * count
-        starts, ends = np.searchsorted(places, [base + first_later[asking], base + count])
-        return _Pairs(order[asking], order[places % count], starts, ends)
-
-    comparable, tied = outlivers(np.zeros_like(ranks), events), outlivers(ranks, events)
-    # A lower rank first differs from a higher at one bit, so each concordant pair is met once.
-    concordant = [
-        outlivers(ranks >> bit, events[(ranks[events] >> bit) % 2 == 1], -1)
-        for bit in range(int(ranks.max()).bit_length())
-    ]
-    found = []
-    for part in np.array_split(weights, min(len(weights), 1 + weights.size // _WEIGHTS_AT_ONCE)):
-        wins = tied.weight(part) / 2 + sum(pairs.weight(part) for pairs in concordant)
-        with np.errstate(invalid="ignore"):
-            found.append(wins / comparable.weight(part))
-    return np.concatenate(found)
-
-
-@dataclass(frozen=True)
-class _Pairs:
-    """Each of `firsts` with a run of `seconds`."""
-
-    firsts: Labels
-    seconds: Labels
-    starts: Labels
-    ends: Labels
-
-    def weight(self, weights: Floats) -> Floats:
-        sums = np.zeros((len(weights), len(self.seconds) + 1))
-        np.cumsum(weights.take(self.seconds, 1), axis=1, out=sums[:, 1:])
-        runs = sums.take(self.ends, 1) - sums.take(self.starts, 1)
-        return np.asarray((weights.take(self.firsts, 1) * runs).sum(axis=1))
-
-
-def weighted_kappa(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
-    """Cohen's, with quadratic weights over the classes in their order."""
-    true, called = labels.astype(float), probabilities.argmax(1).astype(float)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        disagreement = mse(true, called[:, None], weights)
-        return np.asarray(
-            1 - disagreement / (disagreement + 2 * _covariance(true, called, weights))
-        )
-
-
-def ppv_at_npv(labels: Labels, probabilities: Floats, weights: Floats, npv: float) -> Floats:
-    """At the threshold that rules out the most units while their NPV is at least `npv`. Where
-    none does, nobody is ruled out, and this is the prevalence."""
-    order = np.argsort(probabilities[:, 1])
-    cuts = np.flatnonzero(np.diff(probabilities[order, 1]))
-    out, missed = (np.cumsum(w[:, order], axis=1) for w in (weights, weights * labels))
-    total, positives = out[:, -1:], missed[:, -1:]
-    out, missed = (np.pad(each[:, cuts], ((0, 0), (1, 0))) for each in (out, missed))
-    is_allowed = (out - missed >= npv * out - 1e-9) & (out < total)
-    best = np.where(is_allowed, out, -1).argmax(axis=1)[:, None]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return np.take_along_axis((positives - missed) / (total - out), best, 1)[:, 0]

@@ -1,4 +1,4 @@
-"""Paired tests on one target, for all pairs of encoders at once."""
+"""This module tests all pairs of encoders at once, on one target or on the mean of many."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -12,59 +12,61 @@ from slidebench.stats.metrics import Floats
 
 LEVEL = 0.05
 FOLD_TEST = "corrected resampled t-test"
-
 # In cross-validation a patient counts as a test case and again as a training case. For a linear
 # model that adds at most 1.5 times the part of the bootstrap's variance which is owed to the
 # training patients, and doubles the variance at worst. The cap has room for long tails.
 _TRAINING_WEIGHT, _MOST_INFLATION = 1.5, 2.25
-
 _Variance = tuple[Floats, float]
-"""For each contrast, and then its degrees of freedom."""
+"""This pairs each contrast's variance with its degrees of freedom."""
+POOLED_TEST = "t-test of the mean, pooling each target's paired error"
+# Where there is nothing to learn, the corrected variance is up to 15% too small. The long tails
+# of t over a few folds make up for that on one target, but not on the mean of many.
+_FOLD_MARGIN = 1.1
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """Each with its standard error, and the degrees of freedom of that."""
+    """Each estimate has a standard error, with its degrees of freedom."""
 
     values: Floats
-    errors: Floats
+    standard_errors: Floats
     dof: Floats
 
     @property
     def interval(self) -> tuple[Floats, Floats]:
-        margin = stdtrit(self.dof, 1 - LEVEL / 2) * self.errors
+        margin = stdtrit(self.dof, 1 - LEVEL / 2) * self.standard_errors
         return self.values - margin, self.values + margin
 
     @property
     def p(self) -> Floats:
-        """Two-sided, against 0."""
+        """The p-values are two-sided, against 0."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            t = np.where(self.values == 0, 0, np.abs(self.values) / self.errors)
+            t = np.where(self.values == 0, 0, np.abs(self.values) / self.standard_errors)
         return np.asarray(2 * stdtr(self.dof, -t))
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Several encoders' scores on the same patients. The first axis is the encoder."""
+    """This holds several encoders' scores on the same patients. The first axis is the encoder."""
 
     values: Floats
     units: int
     folds: Floats | None = None
-    """Or draws, if there is no `test_to_train`."""
+    """These are draws, if there is no `test_to_train`."""
     test_to_train: float | None = None
     replicates: Floats | None = None
     margins: Floats | None = None
-    """The longer arm of each score's own interval."""
+    """This is the longer arm of each score's own interval."""
     least_margin: float = 0
-    """What the rarest class leaves open, of a score or a difference."""
+    """The rarest class leaves a score or a difference open by this much."""
     half_samples: Floats | None = None
-    """The scores of models that were fitted on halves of the training patients."""
+    """These are the scores of models that were fitted on halves of the training patients."""
     draw_overlap: float | None = None
-    """The share of their training patients that two draws have in common."""
+    """Two draws have this share of their training patients in common."""
     training_shares: Floats | None = None
-    """In cross-validation, how much of each model would change with other training patients."""
+    """In cross-validation, this share of each model's variance comes from the training set."""
     dof: float | None = None
-    """Of the bootstrap's variance, where a few patients carry most of it."""
+    """The bootstrap's variance has these degrees of freedom where a few patients carry it."""
     is_paired: bool = True
     """Replicates from other resamples are independent, which only widens a difference's error."""
 
@@ -86,7 +88,7 @@ class Evidence:
         return f"{name} and {'half-samples' if self.folds is None else 'draws'}"
 
     def deviations(self, contrasts: Floats) -> Floats:
-        """[contrasts, replicates] from their means; 0 where a resample gave no score."""
+        """Returns the centred replicates of each contrast, with 0 where one gave no score."""
         assert self.replicates is not None
         is_scored = np.isfinite(self.replicates).all(axis=0)
         centred = self.replicates - self.replicates[:, is_scored].mean(axis=1, keepdims=True)
@@ -95,130 +97,79 @@ class Evidence:
         return np.asarray(contrasts @ scaled)
 
     def estimate(self, contrasts: Floats) -> Estimates:
-        """`contrasts` is [contrasts, encoders]: a row of 1 and -1 gives a difference."""
-        found = self._never_certain(self.spread(contrasts), contrasts)
-        return self._with_least_margin(found, contrasts)
+        """Estimates each row of [contrasts, encoders]. A row of 1 and -1 gives a difference."""
+        estimates = self._never_certain(self.spread(contrasts), contrasts)
+        return self._with_least_margin(estimates, contrasts)
 
     def spread(self, contrasts: Floats) -> Estimates:
-        """As the folds and resamples show it, with no allowance for what they cannot show."""
+        """Estimates from the folds and resamples alone, without the floors of `estimate`."""
         if not self.test_to_train:
-            parts = self._of_one_test(contrasts)
+            parts = self._one_test_variances(contrasts)
         elif self.training_shares is None:
-            parts = self._of_folds(contrasts)
+            parts = self._fold_variances(contrasts)
         else:
-            parts = self._of_cross_validation(contrasts)
+            parts = self._cross_validation_variances(contrasts)
         variances = np.array([variance for variance, _ in parts])
         dofs = np.array([np.full(len(contrasts), dof) for _, dof in parts], float)
-        return Estimates(contrasts @ self.values, *independent_sum(np.sqrt(variances), dofs))
+        return Estimates(contrasts @ self.values, *_independent_sum(np.sqrt(variances), dofs))
 
-    def _over_patients(self, contrasts: Floats) -> _Variance:
+    def _bootstrap_variance(self, contrasts: Floats) -> _Variance:
         assert self.replicates is not None
         dof = min(self.units - 1, self.replicates.shape[1] - 1, self.dof or np.inf)
-        return sum_of_squares(self.deviations(contrasts)), max(dof, 1)
+        return _sum_of_squares(self.deviations(contrasts)), max(dof, 1)
 
-    def _of_one_test(self, contrasts: Floats) -> list[_Variance]:
-        parts = [self._over_patients(contrasts)]
+    def _one_test_variances(self, contrasts: Floats) -> list[_Variance]:
+        parts = [self._bootstrap_variance(contrasts)]
         if self.half_samples is not None:
             parts.append(_variance(contrasts @ np.nan_to_num(self.half_samples)))
         if self.folds is not None:
             variance, dof = _variance(contrasts @ self.folds)
-            # The draws come from one pool, whose own luck no number of draws averages out.
+            # The draws share one pool, so some variance from the training set never averages out.
             shared = self.draw_overlap or 0
             parts.append((variance * (1 / (dof + 1) + shared / (1 - shared)), dof))
         return parts
 
-    def _of_cross_validation(self, contrasts: Floats) -> list[_Variance]:
+    def _cross_validation_variances(self, contrasts: Floats) -> list[_Variance]:
         assert self.folds is not None and self.training_shares is not None
-        tested, dof = self._over_patients(contrasts)
-        own, _ = self._over_patients(np.eye(len(self.values)))
+        tested, dof = self._bootstrap_variance(contrasts)
+        own, _ = self._bootstrap_variance(np.eye(len(self.values)))
         trained = _TRAINING_WEIGHT * contrasts**2 @ (self.training_shares * own)
         variance = np.minimum(tested + trained, _MOST_INFLATION * tested)
         # A training that goes astray in one fold shows only between the folds.
         between, fold_dof = _variance(contrasts @ self.folds)
         return [(variance, dof), (np.maximum(between / (fold_dof + 1) - variance, 0), fold_dof)]
 
-    def _of_folds(self, contrasts: Floats) -> list[_Variance]:
+    def _fold_variances(self, contrasts: Floats) -> list[_Variance]:
         assert self.folds is not None
         between, dof = _variance(contrasts @ self.folds)
         variance = between * fold_factor(self.folds.shape[1], self.test_to_train)
         # Small folds may agree exactly by chance, which does not make the mean certain.
         is_flat = between <= 1e-24 * (contrasts @ self.values) ** 2
         if self.replicates is not None and is_flat.any():
-            variance[is_flat] = sum_of_squares(self.deviations(contrasts[is_flat]))
+            variance[is_flat] = _sum_of_squares(self.deviations(contrasts[is_flat]))
         return [(variance, min(dof, self.dof or dof))]
 
-    def _with_least_margin(self, found: Estimates, contrasts: Floats) -> Estimates:
-        """As an error, so that p and pooled means agree with the interval."""
+    def _with_least_margin(self, estimates: Estimates, contrasts: Floats) -> Estimates:
+        """The margin becomes a standard error, so that p and pooled means agree with it."""
         if not self.least_margin:
-            return found
+            return estimates
         is_uncertain = True if self.margins is None else self.margins > 1e-9
         margins = self.least_margin * np.abs(contrasts * is_uncertain).max(axis=1)
-        least = margins / stdtrit(found.dof, 1 - LEVEL / 2)
-        return replace(found, errors=np.maximum(found.errors, least))
+        least = margins / stdtrit(estimates.dof, 1 - LEVEL / 2)
+        return replace(estimates, standard_errors=np.maximum(estimates.standard_errors, least))
 
-    def _never_certain(self, found: Estimates, contrasts: Floats) -> Estimates:
+    def _never_certain(self, estimates: Estimates, contrasts: Floats) -> Estimates:
         """A perfect score varies in no fold or resample, so the scores' own intervals stand in.
         Only scores that vary, and always together, are taken to be the same."""
-        is_exact = found.errors <= 1e-12 * np.abs(self.values).max()
+        is_exact = estimates.standard_errors <= 1e-12 * np.abs(self.values).max()
         if self.margins is None or not is_exact.any():
-            return found
-        is_chance = found.values != 0
+            return estimates
+        is_chance = estimates.values != 0
         if self.test_to_train and self.folds is not None:
             is_chance |= contrasts**2 @ np.ptp(self.folds, axis=1) == 0
-        unpaired = np.sqrt(contrasts**2 @ self.margins**2) / stdtrit(found.dof, 1 - LEVEL / 2)
-        return replace(found, errors=np.where(is_exact & is_chance, unpaired, found.errors))
-
-
-def _variance(rows: Floats) -> _Variance:
-    return rows.var(axis=1, ddof=1), rows.shape[1] - 1
-
-
-def sum_of_squares(rows: Floats) -> Floats:
-    return np.asarray(np.einsum("ij,ij->i", rows, rows))
-
-
-def independent_sum(errors: Floats, dofs: Floats) -> tuple[Floats, Floats]:
-    """The error of a sum of independent terms (the first axis), with Satterthwaite's freedom."""
-    variance = (errors**2).sum(axis=0)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        dof = 1 / ((errors**2 / variance) ** 2 / dofs).sum(axis=0)
-    return np.sqrt(variance), np.where(variance > 0, dof, dofs.min(axis=0))
-
-
-def pair_contrasts(count: int) -> Floats:
-    """In the order of `itertools.combinations`."""
-    first, second = np.triu_indices(count, 1)
-    return np.asarray(np.eye(count)[first] - np.eye(count)[second])
-
-
-def holm(p: Floats) -> Floats:
-    order, adjusted = np.argsort(p, kind="stable"), np.empty_like(p)
-    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
-    return np.minimum(adjusted, 1)
-
-
-def one_sided_verdicts(differences: Floats, test_to_train: float | None) -> Floats:
-    """For each column of [draws or folds, columns]: 1 or -1 where a one-sided t-test finds the
-    mean above or below 0, and else 0. A NaN is a draw that gave no score."""
-    is_scored = np.isfinite(differences)
-    count = np.maximum(is_scored.sum(axis=0), 1)
-    mean = np.nansum(differences, axis=0) / count
-    dof = np.maximum(count - 1, 1)
-    spread = np.nansum((differences - mean) ** 2, axis=0) / dof
-    counts = range(1, len(differences) + 1)
-    factors = np.array([fold_factor(each, test_to_train) for each in counts])
-    error = np.sqrt(spread * factors[count - 1])
-    critical = stdtrit(counts, 1 - LEVEL)[dof - 1]
-    return np.asarray(np.sign(mean) * ((np.abs(mean) > critical * error) & (count > 1)))
-
-
-# @@ The mean over many targets and tasks, with an error that respects the patients they share.
-
-
-POOLED_TEST = "t-test of the mean, pooling each target's paired error"
-# Where there is nothing to learn, the corrected variance is up to 15% too small. The long tails
-# of t over a few folds make up for that on one target, but not on the mean of many.
-_FOLD_MARGIN = 1.1
+        unpaired = np.sqrt(contrasts**2 @ self.margins**2) / stdtrit(estimates.dof, 1 - LEVEL / 2)
+        standard_errors = np.where(is_exact & is_chance, unpaired, estimates.standard_errors)
+        return replace(estimates, standard_errors=standard_errors)
 
 
 @dataclass(frozen=True)
@@ -232,38 +183,83 @@ class Term:
 
 
 def pooled_estimate(terms: Sequence[Term], contrasts: Floats) -> Estimates:
-    """One term gives that term's own test."""
+    """Estimates the terms' weighted sum, with an error that respects the patients they share."""
     if len(terms) == 1:
         return terms[0].evidence.estimate(terms[0].weight * contrasts)
-    errors, dofs = [], []
+    standard_errors, dofs = [], []
     for cohort in grouped(terms, lambda term: term.cohort).values():
         blocks = grouped(cohort, lambda term: term.resamples).values()
-        found = np.array([_with_shared_resamples(block, contrasts) for block in blocks])
+        estimates = np.array([_with_shared_resamples(block, contrasts) for block in blocks])
         # How these covary is not known, so assume the worst: that they move as one.
-        errors.append(found[:, 0].sum(axis=0))
-        dofs.append(found[:, 1].min(axis=0))
+        standard_errors.append(estimates[:, 0].sum(axis=0))
+        dofs.append(estimates[:, 1].min(axis=0))
     means = np.sum([term.weight * term.evidence.values for term in terms], axis=0)
-    return Estimates(contrasts @ means, *independent_sum(np.array(errors), np.array(dofs)))
+    pooled = _independent_sum(np.array(standard_errors), np.array(dofs))
+    return Estimates(contrasts @ means, *pooled)
+
+
+def pair_contrasts(count: int) -> Floats:
+    """Returns a contrast for each pair of encoders, in the order of `itertools.combinations`."""
+    first, second = np.triu_indices(count, 1)
+    return np.asarray(np.eye(count)[first] - np.eye(count)[second])
+
+
+def holm(p: Floats) -> Floats:
+    order, adjusted = np.argsort(p, kind="stable"), np.empty_like(p)
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
+    return np.minimum(adjusted, 1)
+
+
+def one_sided_verdicts(differences: Floats, test_to_train: float | None) -> Floats:
+    """Returns, for each column of [draws or folds, columns], 1 or -1 where a one-sided t-test finds
+    the mean above or below 0, and else 0. A NaN is a draw that gave no score."""
+    is_scored = np.isfinite(differences)
+    count = np.maximum(is_scored.sum(axis=0), 1)
+    mean = np.nansum(differences, axis=0) / count
+    dof = np.maximum(count - 1, 1)
+    spread = np.nansum((differences - mean) ** 2, axis=0) / dof
+    counts = range(1, len(differences) + 1)
+    factors = np.array([fold_factor(folds, test_to_train) for folds in counts])
+    error = np.sqrt(spread * factors[count - 1])
+    critical = stdtrit(counts, 1 - LEVEL)[dof - 1]
+    return np.asarray(np.sign(mean) * ((np.abs(mean) > critical * error) & (count > 1)))
 
 
 def _with_shared_resamples(terms: Sequence[Term], contrasts: Floats) -> tuple[Floats, Floats]:
     """Each term has the error of its own test, and the replicates give only the correlations."""
     own = [term.evidence.estimate(contrasts) for term in terms]
     scales = [t.weight * (_FOLD_MARGIN if t.evidence.test == FOLD_TEST else 1) for t in terms]
-    errors = np.array([scale * each.errors for scale, each in zip(scales, own, strict=True)])
-    dofs = np.array([each.dof for each in own])
+    standard_errors = np.array([s * e.standard_errors for s, e in zip(scales, own, strict=True)])
+    dofs = np.array([estimates.dof for estimates in own])
     if len(terms) == 1:
-        return errors[0], dofs[0]
+        return standard_errors[0], dofs[0]
     tables = [term.evidence.replicates for term in terms]
     count = min((table.shape[1] for table in tables if table is not None), default=0)
     total, unexplained = np.zeros((len(contrasts), count)), np.zeros(len(contrasts))
-    for term, table, error in zip(terms, tables, errors, strict=True):
+    for term, table, error in zip(terms, tables, standard_errors, strict=True):
         moves = 0 * total if table is None else term.evidence.deviations(contrasts)[:, :count]
-        spread = np.sqrt(sum_of_squares(moves))
+        spread = np.sqrt(_sum_of_squares(moves))
         does_move = spread > 1e-9 * error
         total += moves * (does_move * error / np.where(does_move, spread, 1))[:, None]
         unexplained += error * ~does_move
-    error = np.sqrt(sum_of_squares(total)) + unexplained
+    error = np.sqrt(_sum_of_squares(total)) + unexplained
     with np.errstate(invalid="ignore", divide="ignore"):
-        worth = np.fmax((errors.sum(axis=0) / error) ** 2, 1)  # In independent terms.
-    return error, np.minimum(independent_sum(errors, dofs)[1], worth * dofs.min(axis=0))
+        independent_terms = np.fmax((standard_errors.sum(axis=0) / error) ** 2, 1)
+    most_dof = independent_terms * dofs.min(axis=0)
+    return error, np.minimum(_independent_sum(standard_errors, dofs)[1], most_dof)
+
+
+def _variance(rows: Floats) -> _Variance:
+    return rows.var(axis=1, ddof=1), rows.shape[1] - 1
+
+
+def _sum_of_squares(rows: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->i", rows, rows))
+
+
+def _independent_sum(standard_errors: Floats, dofs: Floats) -> tuple[Floats, Floats]:
+    """Returns the standard error of a sum over the first axis, and Satterthwaite's dof."""
+    variance = (standard_errors**2).sum(axis=0)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        dof = 1 / ((standard_errors**2 / variance) ** 2 / dofs).sum(axis=0)
+    return np.sqrt(variance), np.where(variance > 0, dof, dofs.min(axis=0))

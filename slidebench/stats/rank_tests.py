@@ -1,4 +1,4 @@
-"""Tests on ranks across tasks, and letter groups."""
+"""This module has the tests on ranks across tasks, and sorts encoders into letter groups."""
 
 from itertools import combinations, product
 from string import ascii_letters
@@ -11,19 +11,19 @@ from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import LEVEL
 
 FEWEST_FOR_WILCOXON = 6
-"""With fewer, its p cannot reach 0.05."""
+"""With fewer tasks, the test's p cannot reach 0.05."""
 _ENUMERATED, _EXACT = 13, 50
 
 
 def wilcoxon_p(differences: Floats) -> Floats:
-    """For each row of [pairs, tasks], what `scipy.stats.wilcoxon` gives for that row alone."""
+    """Returns for each row of [pairs, tasks] what `scipy.stats.wilcoxon` gives for it alone."""
     sizes, p = np.abs(differences), np.ones(len(differences))
     if sizes.shape[1] <= _ENUMERATED:
         # SciPy takes seconds over this where there are ties.
         ranks = np.where(sizes > 0, stats.rankdata(sizes, axis=1) - (sizes == 0).sum(1)[:, None], 0)
         signs = np.array(list(product((-1.0, 1.0), repeat=sizes.shape[1])))
-        found = np.abs((ranks * np.sign(differences)).sum(axis=1))
-        return np.asarray((np.abs(signs @ ranks.T) >= found).mean(axis=0))
+        observed = np.abs((ranks * np.sign(differences)).sum(axis=1))
+        return np.asarray((np.abs(signs @ ranks.T) >= observed).mean(axis=0))
     # One tied row would make SciPy approximate them all.
     is_tied = (np.diff(np.sort(sizes), prepend=0) == 0).any(axis=1)
     for rows in (~is_tied, is_tied & sizes.any(axis=1)):
@@ -33,30 +33,19 @@ def wilcoxon_p(differences: Floats) -> Floats:
 
 
 def hodges_lehmann(differences: Floats) -> Floats:
-    """[3, pairs]: the shift that Wilcoxon's test is about, and its 95% interval."""
+    """Returns the shift that Wilcoxon's test is about and its 95% interval, as [3, pairs]."""
     tasks = differences.shape[1]
     first, second = np.triu_indices(tasks)
-    place, found = _critical_rank_sum(tasks), []
+    place, shifts = _critical_rank_sum(tasks), []
     for row in differences:
         means = np.sort(row[first] + row[second]) / 2
         middle = (means[len(means) // 2] + means[(len(means) - 1) // 2]) / 2
-        found.append((middle, means[place], means[-1 - place]))
-    return np.array(found).reshape(-1, 3).T
-
-
-def _critical_rank_sum(tasks: int) -> int:
-    """The largest sum of ranks that the test rejects."""
-    most = tasks * (tasks + 1) // 2
-    if tasks > _EXACT:
-        return int(stats.norm.ppf(LEVEL / 2, most / 2, np.sqrt(most * (2 * tasks + 1) / 12)))
-    probabilities = np.eye(1, most + 1)[0]
-    for rank in range(1, tasks + 1):
-        probabilities = (probabilities + np.roll(probabilities, rank)) / 2
-    return int((np.cumsum(probabilities) <= LEVEL / 2).sum()) - 1
+        shifts.append((middle, means[place], means[-1 - place]))
+    return np.array(shifts).reshape(-1, 3).T
 
 
 def friedman(scores: Floats) -> tuple[float, float]:
-    """Of [encoders, tasks]: the statistic and its p."""
+    """Returns Friedman's statistic and its p, for scores that are [encoders, tasks]."""
     if (scores == scores[0]).all():
         return 0.0, 1.0
     statistic, p = stats.friedmanchisquare(*scores)
@@ -64,20 +53,20 @@ def friedman(scores: Floats) -> tuple[float, float]:
 
 
 def critical_difference(encoders: int, tasks: float) -> float:
-    """Nemenyi's, of mean ranks."""
+    """Returns Nemenyi's critical difference of mean ranks."""
     q = stats.studentized_range.ppf(1 - LEVEL, encoders, np.inf)
     return float(q * np.sqrt(encoders * (encoders + 1) / (12 * tasks)))
 
 
 def mean_ranks(scores: Floats, weights: Floats) -> Floats:
-    """Of [encoders, tasks]. The highest score has rank 1, and ties share their mean rank."""
+    """Ranks [encoders, tasks] so that the highest score is 1, and ties share their mean rank."""
     return np.asarray((stats.rankdata(-scores, axis=0) * weights).sum(axis=1))
 
 
 def letter_groups(count: int, differ: NDArray[np.bool_]) -> list[str]:
     """Two encoders share a letter exactly where they do not `differ`, which has their pairs in
     the order of `itertools.combinations`. After z come A to Z, and then a1, b1 and so on."""
-    alike = [{each} for each in range(count)]
+    alike = [{encoder} for encoder in range(count)]
     for (a, b), does_differ in zip(combinations(range(count), 2), differ.tolist(), strict=True):
         if not does_differ:
             alike[a].add(b)
@@ -102,3 +91,14 @@ def letter_groups(count: int, differ: NDArray[np.bool_]) -> list[str]:
         for member in group:
             letters[member] += f"{ascii_letters[place]}{lap or ''}"
     return letters
+
+
+def _critical_rank_sum(tasks: int) -> int:
+    """Returns the largest sum of ranks that the test rejects."""
+    most = tasks * (tasks + 1) // 2
+    if tasks > _EXACT:
+        return int(stats.norm.ppf(LEVEL / 2, most / 2, np.sqrt(most * (2 * tasks + 1) / 12)))
+    probabilities = np.eye(1, most + 1)[0]
+    for rank in range(1, tasks + 1):
+        probabilities = (probabilities + np.roll(probabilities, rank)) / 2
+    return int((np.cumsum(probabilities) <= LEVEL / 2).sum()) - 1

@@ -1,4 +1,4 @@
-"""Survival curves, the log-rank test, and the split of patients at their median score."""
+"""This module has survival curves, the log-rank test, and the split at the median score."""
 
 from math import hypot, pi, sqrt
 from typing import Any
@@ -10,18 +10,16 @@ from scipy.special import stdtr
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats, pearson
 
-# @@ The standard error of a statistic of pooled out-of-fold scores. In cross-validation, patient A's
-# outcome shapes B's score and B's outcome shapes A's, so a chance likeness between them counts
-# twice. The usual standard errors count it once.
-
-
 MEDIAN_SPLIT_SHARE = 2 / pi
-"""The share of a normal score's variance that a split at the median keeps."""
+"""A split at the median keeps this share of a normal score's variance."""
+Mask = NDArray[np.bool_]
 
 
 def widened_error(effect: float, error: float, overlap: float, share: float = 1) -> float:
     """Returns the standard error of `effect`, given the `error` that independent scores would have.
 
+    In cross-validation, patient A's outcome shapes B's score and B's outcome shapes A's, so a
+    chance likeness between them counts twice. The usual standard errors count it once.
     `overlap` is the correlation between what the models were trained on and the outcome that is
     analysed: 1 for the target itself, and 0 where no tested patient trained a model. `share` is
     how much of the score's variance the statistic uses. An `effect` of 0 is chance.
@@ -32,13 +30,10 @@ def widened_error(effect: float, error: float, overlap: float, share: float = 1)
     return hypot(error * sqrt(1 + share * overlap**2), contrary)
 
 
-Mask = NDArray[np.bool_]
-
-
 def patient_scores(
     patients: ArrayLike, folds: ArrayLike, scores: ArrayLike
 ) -> tuple[NDArray[Any], Floats]:
-    """From a row for each prediction to the sorted patients and one score for each.
+    """Returns the sorted patients and one score for each, given a row for each prediction.
 
     A patient's slides are averaged. Fold models share no scale, so each fold is centred on its
     median and divided by its standard deviation. A patient's folds are then averaged.
@@ -63,14 +58,14 @@ def above_median(scores: Floats) -> Mask:
 
 
 def kaplan_meier(times: ArrayLike, events: ArrayLike) -> tuple[Floats, Floats]:
-    """Each distinct time, of an event or a censoring, and the share that survives beyond it."""
+    """Returns each distinct time, of an event or a censoring, and the share that outlives it."""
     steps = np.unique(np.asarray(times, float))
     at_risk, failed = _life_table(np.asarray(times, float), np.asarray(events) == 1, steps)
     return steps, np.cumprod(1 - failed / at_risk, dtype=np.float64)
 
 
 def median_survival(times: Floats, events: Floats) -> float | None:
-    """When the curve first reaches one half. None if it never does."""
+    """Returns the time when the curve first reaches one half, or None if it never does."""
     steps, surviving = kaplan_meier(times, events)
     reached = steps[surviving <= 0.5 + 1e-12]
     return float(reached[0]) if len(reached) else None
@@ -91,8 +86,8 @@ def smoothed_median(times: Floats, events: Floats, count: int) -> float | None:
 def log_rank(
     times: Floats, events: Floats, is_high: Mask, overlap: float = 0, dof: float = np.inf
 ) -> float | None:
-    """The two-sided p, or None if no event happens while both groups are at risk. `overlap` is as
-    in `widened_error`, and the statistic is read against t on `dof` degrees of freedom."""
+    """Returns the two-sided p, or None if no event happens while both groups are at risk. `overlap`
+    is as in `widened_error`, and the statistic is read against t on `dof`."""
     is_event = events == 1
     steps = np.unique(times[is_event])
     at_risk, failed = _life_table(times, is_event, steps)
@@ -102,8 +97,8 @@ def log_rank(
     excess = (high_failed - failed * share).sum()
     if not variance:
         return None
-    error = widened_error(excess, np.sqrt(variance), overlap, MEDIAN_SPLIT_SHARE)
-    return float(2 * stdtr(dof, -abs(excess) / error))
+    standard_error = widened_error(excess, np.sqrt(variance), overlap, MEDIAN_SPLIT_SHARE)
+    return float(2 * stdtr(dof, -abs(excess) / standard_error))
 
 
 def correlation_with_hazard(values: Floats, follow_up: Floats) -> float:
@@ -118,7 +113,7 @@ def correlation_with_hazard(values: Floats, follow_up: Floats) -> float:
 def _life_table(
     times: Floats, is_event: Mask, steps: Floats
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """How many are at risk at each step, and how many have their event then."""
+    """Counts those who are at risk at each step, and those who have their event then."""
     failures = np.sort(times[is_event])
     failed = np.searchsorted(failures, steps, "right") - np.searchsorted(failures, steps)
     return len(times) - np.searchsorted(np.sort(times), steps), failed

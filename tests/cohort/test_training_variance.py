@@ -35,11 +35,11 @@ def test_half_samples_and_overlapping_draws_add_their_variance():
     tested, halved, drawn = (np.var(a - b, ddof=1) for a, b in (replicates, halves, draws))
     fixed = Evidence(np.array([0.8, 0.7]), 1000, replicates=replicates, half_samples=halves)
     found = fixed.estimate(PAIR)
-    assert found.errors[0] ** 2 == pytest.approx(tested + halved)
+    assert found.standard_errors[0] ** 2 == pytest.approx(tested + halved)
     dof = (tested + halved) ** 2 / (tested**2 / 999 + halved**2 / 7)
-    assert found.p[0] == pytest.approx(2 * stats.t.sf(0.1 / found.errors[0], dof))
+    assert found.p[0] == pytest.approx(2 * stats.t.sf(0.1 / found.standard_errors[0], dof))
     found = replace(fixed, half_samples=None, folds=draws, draw_overlap=0.25).estimate(PAIR)
-    assert found.errors[0] ** 2 == pytest.approx(tested + drawn * (1 / 5 + 1 / 3))
+    assert found.standard_errors[0] ** 2 == pytest.approx(tested + drawn * (1 / 5 + 1 / 3))
 
 
 @pytest.mark.parametrize(("share", "factor"), [(0, 1), (0.4, 1.6), (1, 2.25)])
@@ -48,10 +48,10 @@ def test_cross_validation_widens_the_bootstrap_by_the_training_share(share, fact
     evidence = Evidence(
         calm.mean(1), 200, calm, 0.25, replicates, training_shares=np.array([share])
     )
-    error = evidence.estimate(np.ones((1, 1))).errors[0]
+    error = evidence.estimate(np.ones((1, 1))).standard_errors[0]
     assert error**2 == pytest.approx(factor * replicates.var(ddof=1))
     astray = np.array([[0.8, 0.8, 0.8, 0.8, 0.3]])
-    error = replace(evidence, folds=astray).estimate(np.ones((1, 1))).errors[0]
+    error = replace(evidence, folds=astray).estimate(np.ones((1, 1))).standard_errors[0]
     assert error == pytest.approx(stats.sem(astray[0]))
 
 
@@ -138,7 +138,7 @@ def test_a_protocol_that_cannot_fit_a_half_keeps_its_score_and_says_so():
         "SPEC = ProtocolSpec(name='near', build=fit)\n"
     )
     results = slidebench.run("mean:f", "task.yaml", plugins=["near.py"], protocol="near")
-    assert "leave out the luck of the training set" in results.records[0].notes[-1]
+    assert "leave out the variance from the training set" in results.records[0].notes[-1]
     test = slidebench.leaderboard(results, check=True).board.suites[0].test
     assert test.endswith("with the training set as given")
 

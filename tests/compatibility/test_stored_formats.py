@@ -12,7 +12,7 @@ from made_up import feature_cohort
 from slidebench.cache.keys import files_digest, spec_key
 from slidebench.models.provenance import refuse_overlap
 from slidebench.plugin.registry import Registry
-from slidebench.report.board.reading import read_records
+from slidebench.results.reading import read_records
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"
 PUBLISHED = Path(__file__).parents[2] / "leaderboard"

@@ -13,7 +13,7 @@ from made_up import feature_cohort, write_task
 from slidebench import Metric, UserError
 from slidebench.evaluation.score import measure, refuse_single_patients
 from slidebench.plugin.registry import Registry
-from slidebench.report.board.reading import read_record
+from slidebench.results.reading import read_record
 from slidebench.stats.intervals import interval_around
 from slidebench.targets.kinds import BINARY, MULTICLASS, REGRESSION
 from slidebench.targets.metrics import MSE

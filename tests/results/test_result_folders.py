@@ -15,7 +15,7 @@ import slidebench
 from made_up import feature_cohort, write_task
 from slidebench.evaluation import output
 from slidebench.files import write_bytes
-from slidebench.report.board.reading import read_records
+from slidebench.results.reading import read_records
 
 
 def run(task="task.yaml", out="results"):

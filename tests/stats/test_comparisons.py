@@ -9,8 +9,9 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportion_confint
 
 from made_up import normal
+from slidebench.results.evidence import least_margin
 from slidebench.stats import rank_tests
-from slidebench.stats.intervals import corrected_interval, least_margin, score_interval
+from slidebench.stats.intervals import corrected_interval, score_interval
 from slidebench.stats.paired import (
     Evidence,
     Term,
@@ -61,7 +62,7 @@ def test_draws_add_their_variance_to_the_patients():
     draws, replicates = 0.7 + 0.02 * normal(4, 2, 5), 0.7 + 0.01 * normal(5, 2, 1000)
     found = Evidence(draws.mean(1), 1000, draws, None, replicates).estimate(PAIR)
     parts = stats.sem(draws[0] - draws[1]), np.std(replicates[0] - replicates[1], ddof=1)
-    assert found.errors[0] == pytest.approx(np.hypot(*parts))
+    assert found.standard_errors[0] == pytest.approx(np.hypot(*parts))
     assert found.dof[0] == pytest.approx(
         np.hypot(*parts) ** 4 / (parts[0] ** 4 / 4 + parts[1] ** 4 / 999)
     )
@@ -140,15 +141,15 @@ def test_the_mean_of_targets_is_resampled_together():
     targets = [one_test_set(0), one_test_set(0), one_test_set(1)]
     found = pooled_estimate([Term(target, 1 / 3, "same", 0) for target in targets], PAIR)
     mean = np.mean([target.replicates[0] - target.replicates[1] for target in targets], axis=0)
-    assert (found.values[0], found.errors[0]) == pytest.approx((0.02, mean.std(ddof=1)))
+    assert (found.values[0], found.standard_errors[0]) == pytest.approx((0.02, mean.std(ddof=1)))
 
 
 def test_errors_add_within_a_cohort_and_in_quadrature_across_cohorts():
     targets = one_test_set(0), one_test_set(1)
-    errors = [target.estimate(PAIR).errors[0] / 2 for target in targets]
+    errors = [target.estimate(PAIR).standard_errors[0] / 2 for target in targets]
     for cohorts, expected in (((0, 0), sum(errors)), ((0, 1), np.hypot(*errors))):
         terms = [Term(targets[i], 0.5, str(i), cohorts[i]) for i in (0, 1)]
-        assert pooled_estimate(terms, PAIR).errors[0] == pytest.approx(expected)
+        assert pooled_estimate(terms, PAIR).standard_errors[0] == pytest.approx(expected)
 
 
 def test_copies_of_a_cross_validated_target_add_no_evidence():

@@ -150,7 +150,7 @@ def build_task(
     _refuse_replaced_inputs(title, records)
     _refuse_other_tissue(title, records)
     scores = [(row, score) for row, record in records.items() for score in record.scores]
-    lots = grouped(scores, lambda each: score_key(each[1]))
+    lots = grouped(scores, lambda each: each[1].key)
     scored = [_scored(title, dict(lot), records) for lot in lots.values()]
     columns, first = [each.column for each in scored], next(iter(records.values()))
     spec = first.specs.get("task")
@@ -171,10 +171,6 @@ def build_task(
         biomarkers=list(biomarker_comparisons(columns, records, paper_statistics)),
     )
     return task, scored
-
-
-def score_key(score: EvidencedScore) -> tuple[object, ...]:
-    return score.target, score.group, score.cohort, score.k, score.metric
 
 
 def _scored(
