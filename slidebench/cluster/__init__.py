@@ -1,2 +1,2 @@
 """Work on dask.distributed. Workers fill the shared cache, and the driver, which is the process
-that the user started, then takes the ordinary path and finds everything there."""
+that the user started, reads their results from there."""

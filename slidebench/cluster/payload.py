@@ -1,4 +1,5 @@
-"""The work of one stage, which goes to the workers once, as a file in the shared cache."""
+"""The work of one stage, and how a worker does a job of it. The work goes to the workers as a file
+in the shared cache, since what dask scatters is lost with the workers that hold it."""
 
 import gc
 import hashlib
@@ -14,7 +15,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from threading import Lock
 from time import monotonic
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from slidebench.cache.keys import spec_key
 from slidebench.errors import UserError, problems_of
@@ -26,14 +27,17 @@ from slidebench.plugin.specs import CodeSpec
 from slidebench.terminal import listener, log
 from slidebench.version import VERSION
 
+# A job uses all of its worker's cores and device, even where dask gives that several threads.
+_ONE_AT_A_TIME = Lock()
+_CHECK_EVERY_S = 1
+
 
 @dataclass(frozen=True)
 class Requirements:
-    """What a worker must see as the driver does."""
+    """The files, models with their weights, and code that a worker must see as the driver does."""
 
     files: Sequence[Path] = ()
     models: Sequence[Model[Any]] = ()
-    """With their weights."""
     code: Sequence[CodeSpec] = ()
 
     @property
@@ -47,12 +51,12 @@ class Requirements:
 class Payload:
     file: Path
     sha256: str
-    """It travels over the connection, so that write access to the cache runs no code."""
+    """The digest travels over the connection, so that write access to the cache runs no code."""
     working_folder: Path
     version: str = VERSION
 
     @classmethod
-    def pack(cls, work: Callable[[Any], Any], needs: Requirements, folder: Path) -> "Payload":
+    def pack(cls, work: Callable[[Any], Any], needs: Requirements, folder: Path) -> Self:
         import cloudpickle
 
         sources = {}
@@ -61,15 +65,15 @@ class Payload:
                 sources[spec.build] = source_of(spec.build)
         keys = [spec_key(spec) for spec in needs.specs]
         content = pickle.dumps([sources, cloudpickle.dumps([work, needs, keys])])
-        file = folder / f"{uuid.uuid4().hex}.parcel"
+        file = folder / f"{uuid.uuid4().hex}.payload"
         write_bytes(file, content)
         return cls(file, hashlib.sha256(content).hexdigest(), Path.cwd())
 
     def check(self) -> None:
         if self.version != VERSION:
-            raise _differs(f"has slidebench {VERSION}. Install {self.version} there, as here.")
+            raise _mismatch(f"has slidebench {VERSION}. Install {self.version} there, as here.")
         if not self.file.exists():
-            raise _differs(
+            raise _mismatch(
                 f"does not see the cache, {self.file.parents[3]}. "
                 "Set SLIDEBENCH_CACHE to a folder that all machines share."
             )
@@ -78,19 +82,19 @@ class Payload:
     def unpack(self) -> Callable[[Any], Any]:
         content = self.file.read_bytes()
         if hashlib.sha256(content).hexdigest() != self.sha256:
-            raise _differs(f"finds {self.file} changed since it was written. Run again.")
+            raise _mismatch(f"finds {self.file} changed since it was written. Run again.")
         sources, inner = pickle.loads(content)
         for reference, file in sources.items():
             _find_code(reference, file)
         work, needs, keys = pickle.loads(inner)
         for spec, key in zip(needs.specs, keys, strict=True):
             if spec_key(spec) != key:
-                raise _differs(f"has other code for {spec.name}. Install the same there as here.")
+                raise _mismatch(f"has other code for {spec.name}. Install the same there as here.")
         for file in needs.files:
             _require(file)
         for model in needs.models:
             if model.checkpoint and not model.checkpoint.local():
-                raise _differs(
+                raise _mismatch(
                     f"does not see the weights of {model.spec.name}. Keep them, or HF_HOME, in "
                     "a folder that all machines share."
                 )
@@ -107,24 +111,16 @@ def _find_code(reference: str, file: Path) -> None:
         Registry().add_file(file)
         source_of(reference)
     except UserError as error:
-        raise _differs(f"cannot load {file} as it was when the run began: {error}") from error
+        raise _mismatch(f"cannot load {file} as it was when the run began: {error}") from error
 
 
 def _require(path: Path) -> None:
     if not path.exists():
-        raise _differs(f"does not see {path.absolute()}. All machines need it at that path.")
+        raise _mismatch(f"does not see {path.absolute()}. All machines need it at that path.")
 
 
-def _differs(how: str) -> UserError:
+def _mismatch(how: str) -> UserError:
     return UserError(f"The worker on {socket.gethostname()} {how}")
-
-
-# @@ A job, as a worker does it.
-
-
-# A job uses all of its worker's cores and device, even where dask gives that several threads.
-_ONE_AT_A_TIME = Lock()
-_LOOK_EVERY_S = 1
 
 
 @dataclass
@@ -133,11 +129,12 @@ class Reply:
     seconds: float = 0
     problems: list[str] = field(default_factory=list)
     messages: list[tuple[int, str]] = field(default_factory=list)
+    """dask's `forward_logging` would also send the messages of a scheduler's other users."""
 
 
 def do_job(payload: Payload, batch: list[Any]) -> Reply:
     reply = Reply()
-    with _ONE_AT_A_TIME, _listening(payload, reply):
+    with _ONE_AT_A_TIME, _watching(payload, reply):
         try:
             payload.check()
             with chdir(payload.working_folder):
@@ -149,34 +146,34 @@ def do_job(payload: Payload, batch: list[Any]) -> Reply:
     return reply
 
 
-def forget() -> None:
-    """Frees the last stage's models."""
+def release_models() -> None:
     _unpacked.cache_clear()
     gc.collect()
 
 
 @lru_cache(maxsize=1)
 def _unpacked(payload: Payload) -> Callable[[Any], Any]:
-    """Kept from job to job, along with the models that it has loaded."""
-    forget()
+    """The work is kept from job to job, along with the models that it has loaded."""
+    release_models()
     return payload.unpack()
 
 
 @contextmanager
-def _listening(payload: Payload, reply: Reply) -> Iterator[None]:
-    looked_at = monotonic()
+def _watching(payload: Payload, reply: Reply) -> Iterator[None]:
+    """Collects a job's messages, and stops it when its run has ended, which dask cannot do."""
+    checked_at = monotonic()
 
-    def stop_if_withdrawn(_: float) -> None:
-        nonlocal looked_at
-        if monotonic() - looked_at > _LOOK_EVERY_S:  # dask cannot stop a job that has begun.
-            looked_at = monotonic()
+    def stop_if_ended(_: float) -> None:
+        nonlocal checked_at
+        if monotonic() - checked_at > _CHECK_EVERY_S:
+            checked_at = monotonic()
             if not payload.file.exists():
                 raise UserError(f"The run has ended, or {payload.file} was removed.")
 
     handler, level = BufferingHandler(capacity=100_000), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    token = listener.set(stop_if_withdrawn)
+    token = listener.set(stop_if_ended)
     try:
         yield
     finally:

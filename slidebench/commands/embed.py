@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cache.store import Cache
-from slidebench.cluster.choice import open_cluster
+from slidebench.cluster.dispatch import open_cluster
 from slidebench.cohort.design import Design, units_of
 from slidebench.errors import UserError
 from slidebench.evaluation.encoders import Resolver

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
-from slidebench.cluster.choice import open_cluster
+from slidebench.cluster.dispatch import open_cluster
 from slidebench.errors import SlideError, UserError, abbreviate, attempt_all, raise_all
 from slidebench.evaluation.encoders import Resolver, by_name
 from slidebench.evaluation.extraction_jobs import extract_on, fingerprint_on

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
-from slidebench.cluster.choice import open_cluster
-from slidebench.cluster.dispatch import Cluster
+from slidebench.cluster.dispatch import Cluster, open_cluster
 from slidebench.errors import UserError, abbreviate, attempt_all
 from slidebench.evaluation.clinical import check_clinical
 from slidebench.evaluation.encoders import Encoder, Resolver

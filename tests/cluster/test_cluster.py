@@ -9,27 +9,24 @@ import ssl
 import subprocess
 import sys
 import time
-from collections import deque
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from distributed import Client, Future, Security
+from distributed import Client, Future, Security, get_client, get_worker
 from safetensors.torch import load_file, save_file
 
 import slidebench
 from made_up import feature_cohort, read_h5, slide_cohort, tissue, write_svs
 from processes import wait_for
 from slidebench.cache.store import Cache
-from slidebench.cluster import choice, pool
+from slidebench.cluster import dispatch, pool
 from slidebench.cluster.dispatch import Stage
 from slidebench.cluster.payload import Payload, Requirements, do_job
-from slidebench.cluster.pool import WorkerPool
-from slidebench.cluster.slurm import SlurmLauncher, SlurmSettings
+from slidebench.cluster.slurm import SlurmPool, SlurmSettings
 from slidebench.errors import UserError, raise_all
 from slidebench.evaluation.extraction_jobs import batches_by_size
 from slidebench.files import DiskFull
@@ -109,7 +106,7 @@ def test_a_worker_killed_mid_slide_changes_no_prediction(watched, monkeypatch, c
 
     # From the cache alone, with neither slides nor workers.
     shutil.move("slides", "away")
-    monkeypatch.setattr(pool.LocalLauncher, "start", None)
+    monkeypatch.setattr(pool.LocalPool, "start", None)
     again = slidebench.run("mean:tiny.py", "task.yaml", cluster="local:2")
     assert again.predictions.equals(results.predictions)
     shutil.move("away", "slides")
@@ -124,7 +121,7 @@ def test_our_cluster_lets_no_stranger_in_and_passes_errors_on():
         raise_all([f"no {item}" for item in batch if isinstance(item, str)])
         return os.getpid()
 
-    with choice.open_cluster("local:1", "cpu", Cache()) as cluster:
+    with dispatch.open_cluster("local:1", "cpu", Cache()) as cluster:
         done = cluster.run(Stage("", work, Requirements()), [[3], [2], [1]])
         assert [batch for batch, _ in done.replies] == [[3], [2], [1]]
         (worker,) = workers()
@@ -174,7 +171,7 @@ def test_a_job_stops_when_its_run_has_ended(monkeypatch):
             shutil.rmtree("cache")
             advance(1)
 
-    monkeypatch.setattr("slidebench.cluster.payload._LOOK_EVERY_S", 0)
+    monkeypatch.setattr("slidebench.cluster.payload._CHECK_EVERY_S", 0)
     payload = Payload.pack(work, Requirements(), Cache().runs / "a")
     assert "The run has ended" in do_job(payload, [1]).problems[0]
 
@@ -189,14 +186,14 @@ def test_the_largest_go_first_and_tiny_ones_together():
 
 def test_each_gpu_gets_a_worker_and_a_share_of_the_cores(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(choice, "has_several_gpus", lambda: True)
+    monkeypatch.setattr(dispatch, "has_several_gpus", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
     monkeypatch.setenv("SLIDEBENCH_CORES", "16")
-    with choice.open_cluster(None, "auto", Cache()) as cluster:
+    with dispatch.open_cluster(None, "auto", Cache()) as cluster:
         assert cluster.size == 3
-    with choice.open_cluster(None, "cpu", Cache()) as cluster:
+    with dispatch.open_cluster(None, "cpu", Cache()) as cluster:
         assert cluster is None
-    shares = [pool.LocalLauncher(None, "auto").variables(slot) for slot in range(3)]
+    shares = [pool.LocalPool(None, "auto").environment(slot) for slot in range(3)]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["4", "5", "7"]
     assert {(s["SLIDEBENCH_CORES"], s["OMP_NUM_THREADS"]) for s in shares} == {("5", "5")}
 
@@ -221,7 +218,7 @@ def test_a_bad_choice_is_refused(cli, where, settings, message):
 
 
 def test_without_dask_there_is_a_hint(cli, monkeypatch):
-    monkeypatch.setattr(choice, "find_spec", lambda _: None)
+    monkeypatch.setattr(dispatch, "find_spec", lambda _: None)
     assert "pip install '.[cluster]'" in cli(RUN, "--cluster", "local:2").err
 
 
@@ -229,7 +226,9 @@ def test_a_path_stays_text_in_the_job_script():
     settings = SlurmSettings(jobs=1, partition="gpu", options=["--constraint=a100|h100"])
     folder = Path("/a b/$(touch ran); 'c'")
     handler = signal.getsignal(signal.SIGINT)
-    script = SlurmLauncher(settings, "auto").script("worker-1", "tls://127.0.0.1:1", folder)
+    jobs = SlurmPool(settings, "auto")
+    jobs.address, jobs.folder = "tls://127.0.0.1:1", folder
+    script = jobs.script("worker-1")
     assert signal.getsignal(signal.SIGINT) is handler
     assert {"#SBATCH -p gpu", "#SBATCH --gres=gpu:1", "#SBATCH --mem=32G"} < {*script.split("\n")}
     echoing = script.replace(f"exec {sys.executable}", "printf '%s\\n'")
@@ -267,7 +266,7 @@ def test_a_slide_that_kills_every_worker_is_left_out(watched):
 @heavy
 def test_a_fit_that_kills_every_worker_ends_the_run():
     with (
-        choice.open_cluster("local:1", "cpu", Cache()) as cluster,
+        dispatch.open_cluster("local:1", "cpu", Cache()) as cluster,
         pytest.raises(UserError, match=r"(?s)Fitting: worker after worker dies.*last words"),
     ):
         cluster.run(
@@ -285,9 +284,10 @@ def test_time_limits_are_read_as_slurm_does(text, seconds):
 
 def test_only_time_lost_with_nothing_saved_counts_against_a_job():
     def is_given_up(*cuts):
-        saved, launcher = (saved_work for _, saved_work in cuts), SimpleNamespace(time_limit_s=100)
-        pool = WorkerPool(launcher, "", Path(), [], deque(("job", seconds) for seconds, _ in cuts))
-        return bool(list(pool.outlasting(lambda _: next(saved))))
+        saved, local = (state for _, state in cuts), pool.LocalPool(1, "cpu")
+        local.time_limit_s = 100
+        local.interruptions.extend(("job", seconds) for seconds, _ in cuts)
+        return bool(list(local.timed_out(lambda _: next(saved))))
 
     assert is_given_up(*[(99, 0)] * 3) and not is_given_up(*[(99, 0)] * 2)
     assert not is_given_up(*[(5, 0)] * 20)
@@ -302,8 +302,8 @@ def test_an_item_that_outlasts_the_time_limit_is_left_out(monkeypatch):
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(60)
 
-    monkeypatch.setattr(pool.LocalLauncher, "time_limit_s", 0.1)
-    with choice.open_cluster("local:1", "cpu", Cache()) as cluster:
+    monkeypatch.setattr(pool.LocalPool, "time_limit_s", 0.1)
+    with dispatch.open_cluster("local:1", "cpu", Cache()) as cluster:
         done = cluster.run(Stage("", work, Requirements(), may_lose=True), [["long", "short"]])
         assert [batch for batch, _ in done.replies] == [["short"]]
         assert "outlasts" in done.lost["long"][0]
@@ -312,20 +312,80 @@ def test_an_item_that_outlasts_the_time_limit_is_left_out(monkeypatch):
 
 
 @heavy
-def test_a_reply_that_goes_with_the_last_worker_is_made_again(monkeypatch):
-    result, killed = Future.result, []
+def test_a_reply_that_goes_with_the_last_worker_is_made_again():
+    killed = Path("killed").absolute()
 
-    def too_late(*arguments):
-        if not killed:
-            killed.extend(workers())
-            killed[0].kill()
-        return result(*arguments)
+    class KillsItsFirstSender:
+        def __reduce__(self):
+            if not killed.exists():
+                killed.write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGKILL)
+            return int, (os.getpid(),)
 
-    monkeypatch.setattr(Future, "result", too_late)
-    monkeypatch.setattr("slidebench.cluster.dispatch._FETCH_WITHIN_S", 1)
-    with choice.open_cluster("local:1", "cpu", Cache()) as cluster:
-        ((_, reply),) = cluster.run(Stage("", lambda _: os.getpid(), Requirements()), [[1]]).replies
-    assert reply.outcome != killed[0].pid
+    with dispatch.open_cluster("local:1", "cpu", Cache()) as cluster:
+        stage = Stage("", lambda _: KillsItsFirstSender(), Requirements())
+        ((_, reply),) = cluster.run(stage, [[1]]).replies
+    assert reply.outcome != int(killed.read_text())
+
+
+@heavy
+def test_a_cancelled_job_ends_the_run():
+    def cancel_own_task(_):
+        client = get_client()
+        client.cancel(Future(get_worker().get_current_task(), client), force=True)
+        time.sleep(60)
+
+    with (
+        dispatch.open_cluster("local:1", "cpu", Cache()) as cluster,
+        pytest.raises(UserError, match="dropped the jobs"),
+    ):
+        cluster.run(Stage("", cancel_own_task, Requirements()), [[1]])
+
+
+@pytest.fixture
+def mock_slurm(monkeypatch):
+    """Gives a function that writes Slurm's commands as shell scripts, in the working folder."""
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    Path("slurm.yaml").write_text("jobs: 1\ncores: 1\ninterface: lo")
+
+    def write(**commands):
+        for name, script in ({"squeue": "", "scancel": "touch cancelled"} | commands).items():
+            Path(name).write_text(f"#!/bin/sh\n{script}\n")
+            Path(name).chmod(0o700)
+
+    return write
+
+
+@heavy
+def test_a_queued_job_is_reported_and_outlives_a_busy_controller(mock_slurm, caplog):
+    caplog.set_level("INFO", "slidebench")
+    mock_slurm(
+        sbatch="cat > job; echo >> submitted; (sleep 2; exec sh job) > log 2>&1 & echo '7;name'",
+        squeue="test -e job || exit 0; mkdir asked || exit 1; echo 7 PENDING Priority",
+    )
+    with dispatch.open_cluster("slurm", "cpu", Cache()) as cluster:
+        ((_, reply),) = cluster.run(Stage("", sum, Requirements()), [[1, 2]]).replies
+    assert reply.outcome == 3 and "1 job(s) wait in the queue (Priority); 0 at" in caplog.text
+    assert Path("submitted").read_text() == "\n" and Path("cancelled").exists()
+    wait_for(lambda: not workers(), 5)
+
+
+@pytest.mark.parametrize(
+    ("commands", "message"),
+    [
+        ({"sbatch": "echo no account >&2; exit 1"}, "Slurm refused: no account. .* gres: none"),
+        ({"sbatch": "echo 7", "squeue": "echo 7 PENDING BadConstraints"}, "never start.*cores: 1"),
+        ({"sbatch": "echo 7"}, "cannot start.* left no log"),
+    ],
+)
+def test_what_slurm_cannot_run_is_explained(mock_slurm, commands, message):
+    mock_slurm(**commands)
+    with (
+        pytest.raises(UserError, match=message),
+        dispatch.open_cluster("slurm", "cpu", Cache()) as cluster,
+    ):
+        cluster.run(Stage("", sum, Requirements()), [[1]])
+    assert Path("cancelled").exists()
 
 
 @heavy
@@ -373,7 +433,7 @@ def test_extract_and_embed_on_the_users_scheduler(watched, cli, monkeypatch):
     save_file({k: v * 2 for k, v in load_file("tiny.safetensors").items()}, "own.safetensors")
     code = (
         "import dask, distributed, time\n"
-        "from slidebench.cluster.connection import WithoutHttp\n"
+        "from slidebench.cluster.servers import WithoutHttp\n"
         "distributed.node.ServerNode.start_http_server = WithoutHttp.start_http_server\n"
         "c = distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False,\n"
         "    protocol='tcp://', host='127.0.0.1', dashboard_address=None, memory_limit=0)\n"
@@ -392,7 +452,7 @@ def test_extract_and_embed_on_the_users_scheduler(watched, cli, monkeypatch):
         theirs.kill()
         theirs.communicate()
     monkeypatch.setenv("SLIDEBENCH_CACHE", "alone")
-    monkeypatch.setattr("slidebench.cluster.connection._CONNECT_WITHIN_S", 0.5)
+    monkeypatch.setattr("slidebench.cluster.dispatch._CONNECT_WITHIN_S", 0.5)
     assert "Cannot connect to the scheduler" in cli(extract, "here", "--cluster", address).err
     assert cli(extract, "here").code == cli(embed, "here.h5").code == 0
     for name, files in {"features": "here/*/s05.h5", "embeddings": "here.h5"}.items():
