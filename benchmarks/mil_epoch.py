@@ -15,10 +15,10 @@ from slidebench.cache.metadata import MetadataStore
 from slidebench.features.imported import FeatureFolder
 from slidebench.models.build import construct
 from slidebench.models.device import half_types, pick_device
-from slidebench.training.cases import BagStore, Cases
+from slidebench.plugin.interface import Schedule
+from slidebench.training.cases import BagStore, StoredCases
 from slidebench.training.context import TrainContext
 from slidebench.training.loop import Trainer
-from slidebench.training.schedule import Schedule
 from slidebench_plugins.protocols import SPECS as PROTOCOLS
 from slidebench_plugins.protocols.finetune import Classifier
 from slidebench_plugins.slide_encoders import ABMIL
@@ -43,7 +43,7 @@ def our_epoch(files, labels, tiles, width, device, budget):
     source = FeatureFolder("bags", files[0].parent, MetadataStore(files[0].parent / "notes"))
     source.entry_of = {file.name: file.name for file in files}
     dtype = torch.bfloat16 if torch.bfloat16 in half_types(device, "bfloat16") else torch.float32
-    cases = Cases(BagStore([source], False, dtype, budget), [(f.name,) for f in files], tiles)
+    cases = StoredCases(BagStore([source], False, dtype, budget), [(f.name,) for f in files], tiles)
     rows, data = np.arange(len(files)), TrainingData(np.empty(0), labels, 2, [], 0, kind="classes")
     model = Classifier(construct(ABMIL, ([width],), 0), 512, cases, data, rows)
     options = next(spec.options for spec in PROTOCOLS if spec.trains_encoder)

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from slidebench import Bag, TrainingData
-from slidebench.training.cases import Cases
-from slidebench.training.context import Finetuning, TrainContext
+from slidebench.training.cases import StoredCases
+from slidebench.training.context import TrainContext
+from slidebench.training.loop import Finetuner
 from slidebench_plugins.protocols import finetune
 
 HIDDEN = 16
@@ -32,9 +33,11 @@ class OneTileBags:
         return self.bags[slides[0]]
 
 
-def cases_of(embeddings: np.ndarray) -> Cases:
+def cases_of(embeddings: np.ndarray) -> StoredCases:
     count = len(embeddings)
-    return Cases(OneTileBags(embeddings), [(row,) for row in range(count)], np.ones(count, np.intp))
+    return StoredCases(
+        OneTileBags(embeddings), [(row,) for row in range(count)], np.ones(count, np.intp)
+    )
 
 
 def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:
@@ -45,7 +48,7 @@ def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:
         with context.seeded(1):
             return Network(nn.Linear(data.embeddings.shape[1], HIDDEN), nn.ReLU())
 
-    finetuning = Finetuning(cases_of(data.embeddings), start, context)
+    finetuning = Finetuner(cases_of(data.embeddings), start, context)
     return finetune.finetune_encoder(replace(data, finetuning=finetuning), **SCHEDULE)(
         cases_of(tested)
     )

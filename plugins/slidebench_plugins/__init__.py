@@ -1,22 +1,12 @@
-"""The built-in models, protocols, metrics and readers. They register as a third party's do."""
+"""The built-in models and protocols register as a third party's do."""
 
-from slidebench import (
-    Metric,
-    ProtocolSpec,
-    SlideEncoderSpec,
-    SlideReaderSpec,
-    TileEncoderFamily,
-    TileEncoderSpec,
-    hookimpl,
-)
-from slidebench.slides.reader_choice import built_in_readers
-from slidebench.targets.metrics import RANKABLE
+from slidebench import ProtocolSpec, SlideEncoderSpec, TileEncoderFamily, TileEncoderSpec, hookimpl
 from slidebench_plugins import protocols, slide_encoders, tile_encoders
 
 
 @hookimpl
 def slidebench_tile_encoders() -> list[TileEncoderSpec | TileEncoderFamily]:
-    return [*tile_encoders.SPECS]
+    return tile_encoders.SPECS
 
 
 @hookimpl
@@ -27,13 +17,3 @@ def slidebench_slide_encoders() -> list[SlideEncoderSpec]:
 @hookimpl
 def slidebench_protocols() -> list[ProtocolSpec]:
     return protocols.SPECS
-
-
-@hookimpl
-def slidebench_metrics() -> list[Metric]:
-    return [*RANKABLE]
-
-
-@hookimpl
-def slidebench_slide_readers() -> list[SlideReaderSpec]:
-    return [*built_in_readers()]

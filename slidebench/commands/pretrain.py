@@ -27,7 +27,7 @@ from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, write_bytes
 from slidebench.models import provenance
 from slidebench.terminal import log
-from slidebench.training import distributed
+from slidebench.training import ranks
 
 
 def pretrain(
@@ -54,21 +54,21 @@ def pretrain(
     earlier = _first_format(file) if rewrite else None
     check_device(device)
     mode = Mode.of(exact, fast=False)
-    with Cache() as cache, reader_pool(), distributed.joined(device) as own_device:
+    with Cache() as cache, reader_pool(), ranks.joined(device) as own_device:
         resolver = Resolver(cache, plugins, weights, options)
         (plan,) = make_plans(resolver, [encoder], [task], data, mode, _keep_offered)
         ensure_folder(file.parent)
         fetch_all(unseen_checkpoints(plan.models))
-        plan.fingerprint(all_slides=distributed.count() > 1)
-        if distributed.count() > 1 and plan.extracted:
+        plan.fingerprint(all_slides=ranks.count() > 1)
+        if ranks.count() > 1 and plan.extracted:
             for source in plan.extracted:
                 source.precision = source.commonest_precision(plan.slide_ids)
             extract_for(
                 plan.extracted,
-                plan.slide_ids[distributed.rank() :: distributed.count()],
+                plan.slide_ids[ranks.rank() :: ranks.count()],
                 own_device,
             )
-            distributed.wait_for_all()
+            ranks.wait_for_all()
         plan.extract(own_device)
         plan.report_exclusions()
         design = Design(units_of(plan.cohort))
@@ -78,7 +78,7 @@ def pretrain(
             del about["format"]
         else:
             state, about = _trained(plan, design, seed, own_device)
-        if distributed.rank() > 0:
+        if ranks.rank() > 0:
             return None
         _write(file, state, about, plan, design)
     return about
@@ -90,7 +90,7 @@ def _trained(
     """The weights, and what the file is to say of them."""
     trainable = Trainable(plan, plan.encoders[0], design, seed, device)
     trained = trainable.pretrained(np.arange(len(design.units)))
-    if distributed.rank() == 0:
+    if ranks.rank() == 0:
         for note in trained.notes:
             log.info("%s", note)
     about = {

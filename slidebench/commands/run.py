@@ -31,6 +31,7 @@ from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder
 from slidebench.plugin.code import load_code
+from slidebench.plugin.interface import Schedule
 from slidebench.plugin.registry import Registry
 from slidebench.report.contact_sheet import leave_contact_sheet
 from slidebench.report.results import Results
@@ -40,7 +41,6 @@ from slidebench.targets.kinds import BIOMARKERS, KINDS
 from slidebench.targets.metrics import Metric
 from slidebench.tasks.loading import Task
 from slidebench.terminal import log
-from slidebench.training.schedule import Schedule
 
 _MOST_LINES = 6
 

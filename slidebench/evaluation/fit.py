@@ -272,11 +272,11 @@ class Fitter(Trainable):
         )
         inputs: Any = self._embeddings[wanted]
         if self.encoder.protocol.trains_encoder:
-            from slidebench.training.context import Finetuning
+            from slidebench.training.loop import Finetuner
 
             setting = replace(self.setting, seed=seed, snapshot=self.snapshot(key))
             data = replace(
-                data, finetuning=Finetuning(self.cases.take(fold.train_val), start, setting)
+                data, finetuning=Finetuner(self.cases.take(fold.train_val), start, setting)
             )
             inputs = self.cases.take(wanted)
         shape = len(wanted), len(target.outputs)

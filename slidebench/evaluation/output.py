@@ -14,6 +14,7 @@ from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import new_hdf5, write_bytes, write_csv, write_json
 from slidebench.grouping import grouped
+from slidebench.plugin.interface import ModelMembers
 from slidebench.results.folders import folder_for, replacing_result
 from slidebench.results.predictions import write_predictions
 from slidebench.results.record import (
@@ -91,7 +92,7 @@ def _write_embeddings(path: Path, done: Evaluation) -> None:
     rows = np.sort(shuffled([unit.id for unit in units], "sample")[:_SAMPLED_EMBEDDINGS])
     widths = done.plan.inputs(done.encoder, units).widths
     if len(widths) > 1 and sum(widths) != done.embeddings.shape[1]:
-        widths = getattr(done.encoder.model.start(widths, seed=0), "member_widths", widths)
+        widths = ModelMembers(done.encoder.model.start(widths, seed=0)).member_widths or widths
     with new_hdf5(path) as file:
         file["ids"], file["embeddings"] = [units[row].id for row in rows], done.embeddings[rows]
         file["sites"] = [units[row].records[0].site or "" for row in rows]

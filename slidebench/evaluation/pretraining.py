@@ -24,7 +24,7 @@ from slidebench.terminal import log
 if TYPE_CHECKING:
     from torch import nn
 
-    from slidebench.training.cases import Cases
+    from slidebench.training.cases import StoredCases
     from slidebench.training.context import TrainContext
 
 _MEMORY_SHARE = 0.3
@@ -99,26 +99,24 @@ class Trainable:
         return TrainContext(device, torch.bfloat16 if is_mixed else torch.float32, self.seed)
 
     @cached_property
-    def cases(self) -> "Cases":
+    def cases(self) -> "StoredCases":
         import torch
 
         from slidebench.models.device import free_bytes
-        from slidebench.training import distributed
-        from slidebench.training.cases import BagStore, Cases
+        from slidebench.training import ranks
+        from slidebench.training.cases import BagStore, StoredCases
 
-        budget = int(
-            _MEMORY_SHARE * free_bytes(torch.device("cpu")) / (distributed.count() * sharers())
-        )
+        budget = int(_MEMORY_SHARE * free_bytes(torch.device("cpu")) / (ranks.count() * sharers()))
         by_slide = self.encoder.model.spec.needs_coords
         store = BagStore(self.inputs.sources, by_slide, self.setting.dtype, budget)
         slides = [unit.slides for unit in self.design.units]
-        return Cases(store, slides, np.array(self.inputs.tiles))
+        return StoredCases(store, slides, np.array(self.inputs.tiles))
 
     def snapshot(self, key: str) -> Path:
         return self.plan.cache.folder / "training" / f"{key}.pt"
 
     def pretrained(self, rows: Indices) -> Pretrained:
-        from slidebench.training import distributed
+        from slidebench.training import ranks
         from slidebench.training.pretraining import Pretrainer
 
         spec, inputs = self.encoder.model.spec, self.inputs
@@ -126,21 +124,21 @@ class Trainable:
         data = offer(self.plan, self.encoder, self.design, rows)
         data = replace(data, widths=inputs.widths, tiles=[inputs.tiles[row] for row in rows])
         patients = [self.design.units[row].patient for row in rows]
-        with distributed.first_goes_first():
+        with ranks.first_goes_first():
             trainer = Pretrainer(spec, data, self.setting)
         recipe = key_of(spec_key(spec), spec_key(spec.pretrain), self.plan.exact)
         namespace = self.plan.cache.namespace("pretrained", recipe, spec.name)
         seen = [[inputs.keys[row] for row in rows], patients, data.columns, repr(data.profiles)]
-        key = key_of(recipe, self.seed, distributed.count(), trainer.fingerprint, seen)
+        key = key_of(recipe, self.seed, ranks.count(), trainer.fingerprint, seen)
         state, metadata = namespace.arrays(key), namespace.metadata(key)
-        distributed.wait_for_all()  # All must have looked before any writes.
+        ranks.wait_for_all()  # All must have looked before any writes.
         if state is None or metadata is None:
             log.info("Pretraining %s on %d units.", self.encoder.name, len(rows))
             module, epochs = trainer.run(self.cases.take(rows), patients, self.snapshot(key))
             state = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
             metadata = {"epochs": epochs}
             refuse_untracked(spec, spec.pretrain)
-            if distributed.rank() == 0:
+            if ranks.rank() == 0:
                 namespace.put(key, state, metadata)
                 self.snapshot(key).unlink(missing_ok=True)
         notes = [

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from slidebench.errors import UserError
 from slidebench.features.bags import StoredBag
 from slidebench.features.slide_model import as_bag
+from slidebench.plugin.interface import ModelMembers
 from slidebench.plugin.specs import SlideEncoderSpec
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def shifts_for(steps: int) -> list[tuple[float, float]]:
 
 
 def refuse_without_attention(module: Any, spec: SlideEncoderSpec) -> None:
-    if not callable(getattr(module, "attention", None)):
+    if not callable(ModelMembers(module).attention):
         raise UserError(
             f"{spec.name} gives its tiles no attention weights, so there is nothing to draw. Use "
             "a result of an encoder that does, such as abmil, or give its module `attention(bags)`."

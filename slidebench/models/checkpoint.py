@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from slidebench.errors import UserError, abbreviate
 from slidebench.files import check_archive
+from slidebench.plugin.interface import ModelMembers
 from slidebench.plugin.specs import Weights
 
 # Training snapshots keep their best scores as NumPy scalars, under either major version's name.
@@ -50,7 +51,7 @@ def read_tensors(path: Path) -> Any:
 def load_checkpoint(model: torch.nn.Module, path: Path, weights: Weights) -> None:
     """Fill `model` from `path`. A model with `convert_checkpoint(state)` renames keys first."""
     state = _unwrap(read_tensors(path), weights.unwrap, path)
-    if callable(convert := getattr(model, "convert_checkpoint", None)):
+    if callable(convert := ModelMembers(model).convert_checkpoint):
         try:
             state = convert(state)
         except UserError as error:

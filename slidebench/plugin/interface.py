@@ -1,29 +1,95 @@
-"""What the core hands to a plugin's code, and what it expects back."""
+"""What the core hands to a plugin's code, and what it expects back.
+
+This module is public, and imports neither NumPy nor torch. A plugin's models subclass nothing here.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from slidebench.errors import Problems, suggest
+from slidebench.specs.base import AlterationKind as AlterationKind
+from slidebench.specs.base import LabelKind as LabelKind
+from slidebench.specs.base import Spec
 
 if TYPE_CHECKING:
     from numpy import float32, float64, intp
     from numpy.typing import NDArray
-    from torch import Tensor
-
-    from slidebench.training.context import Finetuning
+    from torch import Tensor, nn
 
 UNKNOWN = -1
-"""In an array of labels: not measured, which is not the same as negative."""
+"""This label means "not measured", which is not the same as negative."""
 
-AlterationKind = Literal["mutation", "amplification", "deletion", "fusion"]
-LabelKind = Literal["classes", "biomarkers", "regression", "survival"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Options(Spec):
+    """A subclass declares a plugin's options as pydantic fields. Making one checks them, and
+    raises a `UserError` that names every bad value."""
+
+    model_config = ConfigDict(strict=True)
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise Problems([self._explain(fault) for fault in error.errors()]) from None
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any]) -> str:
+        start = f"--set {fault['loc'][0]}: " if fault["loc"] else ""
+        if fault["type"] == "extra_forbidden":
+            return f"{start}there is no such option. {suggest(fault['loc'][0], cls.model_fields)}"
+        if fault["type"] in ("value_error", "missing"):
+            # A validator's own words leave the value out, since it may hold a password.
+            return f"{start}{fault['msg'].removeprefix('Value error, ')}."
+        return f"{start}{fault['msg']}, not {fault['input']!r}."
+
+
+class Schedule(Options):
+    """These options say how long and how fast the training loop runs."""
+
+    model_config = ConfigDict(strict=False)  # So that 1e4 is a count.
+
+    epochs: PositiveInt = 20
+    max_steps: PositiveInt | None = None
+    batch_size: PositiveInt = 64
+    """It counts the units of all processes together."""
+    min_batches: PositiveInt = 1
+    """Batches shrink until an epoch has this many, so that a small cohort gets enough steps."""
+    learning_rate: PositiveFloat = 1e-4
+    weight_decay: float = Field(0.05, ge=0)
+    warmup: float = Field(0, ge=0, lt=1)
+    """The rate rises over this share of all steps."""
+    patience: PositiveInt | None = 5
+    """Stop after so many epochs without a better validation score. None keeps the last epoch."""
+    max_tiles: PositiveInt | None = None
+    """A training step sees at most this many random tiles of a bag. Testing sees them all."""
+
+    @classmethod
+    def take_from(cls, options: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """Returns the schedule in a spec's options, and the options that are left."""
+        own = {name: value for name, value in options.items() if name in cls.model_fields}
+        return cls(**own), {name: value for name, value in options.items() if name not in own}
+
+    def rate(self, progress: float) -> float:
+        """Returns the learning rate once this share of all steps is done."""
+        if progress < self.warmup:
+            return self.learning_rate * progress / self.warmup
+        cooled = (progress - self.warmup) / (1 - self.warmup)
+        return self.learning_rate * (1 + math.cos(math.pi * cooled)) / 2
 
 
 @dataclass(frozen=True)
 class Bag:
-    """One tile encoder's features for a case. A slide encoder gets a list, one for each input."""
+    """A bag holds one tile encoder's features for a case. A slide encoder gets one an input."""
 
     features: Tensor
     """[tiles, width]. float32, except in training under autocast, where it may be half."""
@@ -33,9 +99,65 @@ class Bag:
     """A tile's side in level-0 pixels."""
 
 
+Case = list[Bag]
+"""A case has a bag for each input. For a spatial encoder it has those of each slide in turn."""
+
+
+class Cases(Protocol):
+    """These are the bags of some units, which are read when they are needed."""
+
+    @property
+    def tiles(self) -> NDArray[intp]:
+        """This is each unit's number of tiles."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: NDArray[intp]) -> Cases:
+        """Returns the cases of these rows, without reading them."""
+
+    def load(self, row: int, max_tiles: int | None = None, seed: Sequence[int] = ()) -> Case:
+        """Reads one case, or a seeded sample of at most `max_tiles` of each of its bags."""
+
+    def chunks(self, rows: NDArray[intp], tiles: int) -> Iterator[NDArray[intp]]:
+        """Yields runs of `rows` that have at most so many tiles, or else one unit."""
+
+    def encode(self, encoder: nn.Module, batch: Sequence[Case]) -> Tensor:
+        """Returns [cases, width]. A spatial encoder's vectors are averaged over a case's slides."""
+
+
+class Finetuning(Protocol):
+    """A protocol that trains the encoder gets this in place of embeddings."""
+
+    @property
+    def cases(self) -> Cases:
+        """There is one case for each of the labels."""
+
+    def new_encoder(self) -> nn.Module:
+        """Returns an encoder on the device: pretrained, published or random, as its spec says."""
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """Within it, torch's random numbers follow from the run's seed. Build a head there."""
+
+    def apply(self, model: Callable[[Sequence[Case]], Tensor], cases: Cases) -> Tensor:
+        """Returns the model's output for all tiles of every case, on the CPU, without gradients."""
+
+    def train(
+        self,
+        objective: nn.Module,
+        rows: NDArray[intp],
+        schedule: Schedule,
+        validate: Callable[[], float] | None = None,
+        *,
+        is_additive: bool = False,
+    ) -> int:
+        """Trains `objective(rows, cases)`, which gives a batch's loss, on these rows. It is left at
+        the epoch with the highest `validate()`, whose number is returned. A loss that
+        `is_additive` is a mean over cases, so that a large batch can go through in pieces."""
+
+
 @dataclass(frozen=True)
 class TrainingData:
-    """All that a protocol may learn from. No test patient is in it."""
+    """This is all that a protocol may learn from. No test patient is in it."""
 
     embeddings: NDArray[float32]
     """[units, width]. For a protocol that trains the encoder the width is 0: see `finetuning`."""
@@ -43,9 +165,9 @@ class TrainingData:
     """By `kind`: [units] class indices; [units, biomarkers] of 0, 1 and `UNKNOWN`; [units] of
     floats; or [units, 2] of floats, the time and then 1 for an event or 0 for censoring."""
     classes: int
-    """0 for regression and survival."""
+    """It is 0 for regression and survival."""
     tuning: Sequence[tuple[NDArray[intp], NDArray[intp]]]
-    """(fit, validate) rows for choosing settings. Each pair keeps patients whole."""
+    """These (training, validation) rows are for choosing settings. Each keeps patients whole."""
     seed: int
     refit: bool = True
     """If false there is one tuning pair, and its validation rows must never be fitted on."""
@@ -55,9 +177,9 @@ class TrainingData:
 
 class Predictor(Protocol):
     def __call__(self, inputs: Any, /) -> NDArray[float64]:
-        """From embeddings (or `Cases`, if the protocol trains the encoder) to probabilities:
+        """Maps embeddings (or `Cases`, if the protocol trains the encoder) to probabilities:
         [units, classes] or, for biomarkers, [units, biomarkers] of being positive. For
-        regression [units, 1] values, and for survival [units, 1] log hazards."""
+        regression it gives [units, 1] values, and for survival [units, 1] log hazards."""
 
 
 @dataclass(frozen=True, order=True)
@@ -71,7 +193,7 @@ class Biomarker:
 
 @dataclass(frozen=True)
 class Profile:
-    """What was found in one patient's tumour, less any gene that is hidden from pretraining."""
+    """A profile is what was found in a tumour, less the genes that are hidden from pretraining."""
 
     biomarkers: tuple[Biomarker, ...]
     changes: tuple[tuple[str, str], ...] = ()
@@ -83,7 +205,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class PretrainingData:
-    """The units that a split offers for pretraining. Every sequence has one item a unit."""
+    """A split offers these units for pretraining. `widths` has an item for each input, and every
+    other sequence has one for each unit."""
 
     widths: Sequence[int]
     tiles: Sequence[int]
@@ -95,3 +218,52 @@ class PretrainingData:
     """The study's folder, in which a plugin may look for annotation files of its own."""
     device: str = "auto"
     """The run's device, for any model that an objective runs while it is built."""
+
+
+class _OptionalMembers:
+    """Wraps a plugin's object, so that a declared member which it lacks reads as None."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    if not TYPE_CHECKING:  # A type checker then accepts only the declared names.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in type(self).__annotations__:
+                raise AttributeError(name)
+            return getattr(self._owner, name, None)
+
+
+class ModelMembers(_OptionalMembers):
+    """A tile or slide encoder's module may have these members."""
+
+    Options: type[Options] | None
+    """This nested class declares the options, if the module's class is the spec's `build`."""
+    convert_checkpoint: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None
+    """It renames or reshapes a checkpoint's tensors before they are loaded."""
+    forward_batch: Callable[[Sequence[Sequence[Bag]]], Tensor] | None
+    """It encodes several lists of bags at once, as [lists, width], which speeds up training."""
+    attention: Callable[[Sequence[Bag]], Sequence[Tensor]] | None
+    """It gives one weight a tile for each input, from which heatmaps are drawn."""
+    member_widths: Sequence[int] | None
+    """These are the inputs' shares of an ensemble's vector, if they are not the inputs' widths."""
+
+
+class ObjectiveMembers(_OptionalMembers):
+    """An objective, which is a module from `(rows, cases)` to a loss, may have these members. The
+    training loop reads the first two, and pretraining the others."""
+
+    after_step: Callable[[float], None] | None
+    """It is called after each step of the optimiser, with the share of all steps that is done."""
+    sampling_weights: Sequence[float] | Tensor | None
+    """With one weight for each unit, an epoch draws its units with replacement."""
+    check: Callable[..., None] | None
+    """The static `check(data, **options)` raises `UserError` before any heavy work."""
+    adapt_schedule: Callable[[Schedule, int], Schedule] | None
+    """It returns the schedule to use for this number of units."""
+    trained_encoder: Callable[[], nn.Module] | None
+    """It returns the module to keep, if that is not the encoder which was passed in."""
+    notes: Sequence[str] | None
+    """These lines go into the result, which may be published."""
+    fingerprint: str | None
+    """This digest of outside knowledge is part of the pretrained encoder's cache key."""

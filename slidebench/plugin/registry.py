@@ -11,7 +11,7 @@ import pluggy
 
 from slidebench.errors import UserError, suggest
 from slidebench.filenames import add_suffixes
-from slidebench.plugin import hooks
+from slidebench.plugin import built_in, hooks
 from slidebench.plugin.code import load_code
 from slidebench.plugin.dependencies import watch
 from slidebench.plugin.local import specs_in_file
@@ -67,6 +67,7 @@ class Registry:
     def installed(cls, files: Iterable[Path | str] = ()) -> "Registry":
         forget_keys()
         registry = cls()
+        registry.add(lambda: built_in, "slidebench")
         for point in entry_points(group=hooks.GROUP):
             package = point.dist.name if point.dist else point.name
             if package != "slidebench":

@@ -1,20 +1,11 @@
 """What a plugin declares. Specs are data: they name their code, which is imported on use."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
-from slidebench.plugin.interface import LabelKind
-from slidebench.specs.base import AnyCase, Spec
-
-
-def _as_reference(code: Any) -> Any:
-    return f"{code.__module__}:{code.__qualname__}" if callable(code) else code
-
-
-Code = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$"), BeforeValidator(_as_reference)]
-"""`module:attribute`. A top-level function or class may be given in its place."""
+from slidebench.specs.base import AnyCase, Code, LabelKind, Spec
 
 Name = Annotated[str, Field(pattern=r"^\w[\w./-]*$")]
 

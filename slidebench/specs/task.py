@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from slidebench.plugin.interface import AlterationKind
-from slidebench.specs.base import AnyCase, Spec, Text, Texts, short_for
+from slidebench.specs.base import AlterationKind, AnyCase, Spec, Text, Texts, short_for
 
 _PLACEHOLDER = re.compile(r"\{(\d)(?::0(\d))?\}")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.plugin.interface import LabelKind
+from slidebench.specs.base import LabelKind
 from slidebench.targets.metrics import AUROC, BALANCED_ACCURACY, C_INDEX, MSE, PEARSON, R2, Metric
 
 KindName = Literal["binary", "multiclass", "biomarkers", "regression", "survival"]

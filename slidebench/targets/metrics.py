@@ -5,8 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from slidebench.plugin.specs import Code
-from slidebench.specs.base import Spec, Text
+from slidebench.specs.base import Code, Spec, Text
 
 
 def _none_if_infinite(end: Any) -> Any:

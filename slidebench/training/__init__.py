@@ -1,1 +1,8 @@
-"""One training loop, behind fine-tuning and all pretraining."""
+"""One training loop lies behind fine-tuning and all pretraining.
+
+The names here are public, for a plugin that runs a torch model of its own. So is `ranks.gather`.
+"""
+
+from slidebench.models.device import half_types, is_out_of_memory, pick_device
+
+__all__ = ["half_types", "is_out_of_memory", "pick_device"]

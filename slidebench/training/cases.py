@@ -1,4 +1,4 @@
-"""Units' bags, read when they are needed. As many as fit a budget stay in memory."""
+"""Units' bags are read when they are needed. As many as fit a budget stay in memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +11,7 @@ from torch import Tensor, nn
 
 from slidebench.features.bags import BagSource, views_of
 from slidebench.features.slide_model import as_bag
-from slidebench.plugin.interface import Bag
-
-Case = list[Bag]
-"""A bag for each input. For a spatial encoder, such a run of bags for each slide in turn."""
+from slidebench.plugin.interface import Bag, Case, ModelMembers
 
 
 class BagStore:
@@ -37,7 +34,9 @@ class BagStore:
 
 
 @dataclass(frozen=True)
-class Cases:
+class StoredCases:
+    """This is the core's `Cases`. The interface describes its methods."""
+
     store: BagStore
     slides: Sequence[tuple[str, ...]]
     tiles: NDArray[np.intp]
@@ -45,15 +44,14 @@ class Cases:
     def __len__(self) -> int:
         return len(self.slides)
 
-    def take(self, rows: NDArray[np.intp]) -> "Cases":
-        return Cases(self.store, [self.slides[row] for row in rows], self.tiles[rows])
+    def take(self, rows: NDArray[np.intp]) -> "StoredCases":
+        return StoredCases(self.store, [self.slides[row] for row in rows], self.tiles[rows])
 
     def load(self, row: int, max_tiles: int | None = None, seed: Sequence[int] = ()) -> Case:
         case = self.store.load(self.slides[row])
         return [_sampled(bag, max_tiles, [*seed, row]) for bag in case] if max_tiles else case
 
     def chunks(self, rows: NDArray[np.intp], tiles: int) -> Iterator[NDArray[np.intp]]:
-        """Runs of `rows` with at most so many tiles, or with one unit."""
         start = total = 0
         for position, count in enumerate(self.tiles[rows].tolist()):
             if total and total + count > tiles:
@@ -63,11 +61,10 @@ class Cases:
         yield rows[start:]
 
     def encode(self, encoder: nn.Module, batch: Sequence[Case]) -> Tensor:
-        """[cases, width]. A case of several slides, to a spatial encoder, is their mean."""
         inputs = len(self.store.sources)
         views = [case[i : i + inputs] for case in batch for i in range(0, len(case), inputs)]
-        together = getattr(encoder, "forward_batch", None)
-        vectors: Tensor = together(views) if together else torch.stack([*map(encoder, views)])
+        together = ModelMembers(encoder).forward_batch
+        vectors = together(views) if together else torch.stack([encoder(view) for view in views])
         if len(views) == len(batch):
             return vectors
         return torch.stack([v.mean(0) for v in vectors.split([len(c) // inputs for c in batch])])

@@ -1,4 +1,4 @@
-"""Where and how precisely a model trains."""
+"""The context says where and how precisely a model trains, and brings it its batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from slidebench.parallel import core_count, map_ahead, thread_pool
-from slidebench.plugin.interface import Bag
-from slidebench.training.cases import Case, Cases
+from slidebench.plugin.interface import Bag, Case, Cases
 
 _READERS = 4
 
@@ -24,11 +23,11 @@ class TrainContext:
     dtype: torch.dtype
     seed: int
     snapshot: Path | None = None
-    """Where an interrupted training is kept."""
+    """An interrupted training is kept in this file."""
 
     @property
     def chunk_tiles(self) -> int:
-        """How many tiles go through a model at once: on a CPU, about what its caches hold."""
+        """So many tiles go through a model at once: on a CPU, about what its caches hold."""
         return 4096 if self.device.type == "cpu" else 200_000
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -37,7 +36,7 @@ class TrainContext:
 
     @contextmanager
     def seeded(self, *purpose: int) -> Iterator[None]:
-        """Leaves the caller's random numbers as they were."""
+        """Seeds torch, and afterwards puts the caller's random numbers back as they were."""
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             seed = int(np.random.SeedSequence([self.seed, *purpose]).generate_state(1)[0])
             torch.default_generator.manual_seed(seed)
@@ -52,13 +51,12 @@ class TrainContext:
         max_tiles: int | None = None,
         epoch: int = 0,
     ) -> Iterator[tuple[Tensor, list[Case]]]:
-        """Each chunk's rows and bags on the device. Only a few runs of tiles are read ahead,
+        """Yields each chunk's rows and bags on the device. Only a few runs of tiles are read ahead,
         however large a chunk is."""
 
         def read(run: tuple[NDArray[np.intp], NDArray[np.intp]]) -> tuple[Any, list[Case]]:
-            return run[0], [
-                cases.load(row, max_tiles, (self.seed, epoch)) for row in run[1].tolist()
-            ]
+            rows, part = run
+            return rows, [cases.load(row, max_tiles, (self.seed, epoch)) for row in part.tolist()]
 
         runs = ((rows, part) for rows in chunks for part in cases.chunks(rows, self.chunk_tiles))
         readers, batch = min(_READERS, core_count()), list[Case]()
@@ -82,19 +80,9 @@ class TrainContext:
         ]
 
     def apply(self, model: Callable[[Sequence[Case]], Tensor], cases: Cases) -> Tensor:
-        """The model's output for every case, with all of its tiles."""
+        """Returns the model's output for every case, with all of its tiles."""
         chunks = cases.chunks(np.arange(len(cases)), self.chunk_tiles)
         with torch.no_grad(), self.autocast():
             return torch.cat(
                 [model(batch).float().cpu() for _, batch in self.stream(cases, chunks)]
             )
-
-
-@dataclass(frozen=True)
-class Finetuning:
-    """What a protocol that trains the encoder gets in place of embeddings."""
-
-    cases: Cases
-    new_encoder: Callable[[], nn.Module]
-    """Pretrained, published or random, as the encoder declares."""
-    setting: TrainContext

@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -10,17 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import AdamW
 
 from slidebench.errors import UserError
 from slidebench.files import write_bytes
 from slidebench.models.checkpoint import read_tensors
+from slidebench.plugin.interface import Case, Cases, ObjectiveMembers, Schedule
 from slidebench.terminal import log, progress
-from slidebench.training import distributed
-from slidebench.training.cases import Cases
+from slidebench.training import ranks
 from slidebench.training.context import TrainContext
-from slidebench.training.schedule import Schedule
 
 Rows = NDArray[np.intp]
 
@@ -35,14 +35,14 @@ class Trainer:
     cases: Cases
     rows: Rows
     schedule: Schedule
-    setting: TrainContext
+    context: TrainContext
     is_additive: bool = False
     """Whether the loss is a mean over cases, so that a batch can go through in pieces."""
 
     def train(self, label: str, validate: Callable[[], float] | None = None) -> int:
         """Leaves the objective at its best validation score (the higher the better), or at its
         last epoch. Returns the number of epochs behind that state."""
-        self.objective.to(self.setting.device)
+        self.objective.to(self.context.device)
         optimiser = self._optimiser()
         steps = self._batch_count(len(self.rows))
         epochs = min(self.schedule.epochs, math.ceil((self.schedule.max_steps or 1e18) / steps))
@@ -52,10 +52,10 @@ class Trainer:
         with progress(label, epochs) as advance:
             advance(state["done"])
             while state["done"] < epochs and state["done"] - state["kept"] < (patience or 1):
-                with self.setting.seeded(state["done"], distributed.rank()):
+                with self.context.seeded(state["done"], ranks.rank()):
                     self._epoch(optimiser, state["done"], epochs)
                 state["done"] += 1
-                self._judge(state, validate if patience else None)
+                self._keep_if_best(state, validate if patience else None)
                 if monotonic() - saved_at > SNAPSHOT_EVERY_S:
                     self._save(optimiser, state)
                     saved_at = monotonic()
@@ -67,10 +67,10 @@ class Trainer:
 
     def loss_on(self, rows: Rows) -> float:
         batches = [self._share(b) for b in np.array_split(rows, self._batch_count(len(rows), 1))]
-        stream = self.setting.stream(self.cases, batches, self.schedule.max_tiles)
-        with torch.no_grad(), self.setting.autocast():
+        stream = self.context.stream(self.cases, batches, self.schedule.max_tiles)
+        with torch.no_grad(), self.context.autocast():
             loss = torch.stack([self.objective(*batch).float() for batch in stream]).mean()
-        distributed.average([loss])
+        ranks.average([loss])
         return float(loss)
 
     def _optimiser(self) -> AdamW:
@@ -85,41 +85,41 @@ class Trainer:
     def _epoch(self, optimiser: AdamW, epoch: int, epochs: int) -> None:
         self.objective.train()
         batches = [self._share(batch) for batch in self._batches(epoch)]
-        size = self.setting.chunk_tiles
-        pieces = [[*self.cases.chunks(b, size)] if self.is_additive else [b] for b in batches]
+        size = self.context.chunk_tiles
+        pieces = [list(self.cases.chunks(b, size)) if self.is_additive else [b] for b in batches]
         every_piece = (piece for group in pieces for piece in group)
-        stream = self.setting.stream(self.cases, every_piece, self.schedule.max_tiles, epoch)
-        total = torch.zeros((), device=self.setting.device)
+        stream = self.context.stream(self.cases, every_piece, self.schedule.max_tiles, epoch)
+        total = torch.zeros((), device=self.context.device)
         for step, (batch, group) in enumerate(zip(batches, pieces, strict=True)):
             for _ in group:
                 rows, cases = next(stream)
-                with self.setting.autocast():
+                with self.context.autocast():
                     loss = self.objective(rows, cases) * (len(rows) / len(batch))
                 loss.backward()
                 total += loss.detach()
                 del cases  # Or two batches would be in memory while the next is read.
             self._step(optimiser, epoch * len(batches) + step, epochs * len(batches))
-        distributed.average([total])
+        ranks.average([total])
         if not total.isfinite():
             raise UserError("The training loss is not finite. Lower `learning_rate` with --set.")
 
     def _step(self, optimiser: AdamW, step: int, steps: int) -> None:
         for group in optimiser.param_groups:
             group["lr"] = self.schedule.rate((step + 0.5) / steps)
-            if distributed.count() > 1:
+            if ranks.count() > 1:
                 for parameter in group["params"]:
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
-                    distributed.average([parameter.grad])
+                    ranks.average([parameter.grad])
         optimiser.step()
         optimiser.zero_grad()
-        if callable(after_step := getattr(self.objective, "after_step", None)):
+        if callable(after_step := ObjectiveMembers(self.objective).after_step):
             after_step((step + 1) / steps)
 
     def _batches(self, epoch: int) -> list[Rows]:
-        random = np.random.default_rng([self.setting.seed, epoch])
+        random = np.random.default_rng([self.context.seed, epoch])
         order = random.permutation(self.rows)
-        if (weights := getattr(self.objective, "sampling_weights", None)) is not None:
+        if (weights := ObjectiveMembers(self.objective).sampling_weights) is not None:
             probabilities = np.array(torch.as_tensor(weights).tolist())[self.rows]
             order = random.choice(self.rows, len(self.rows), p=probabilities / probabilities.sum())
         return np.array_split(order, self._batch_count(len(order)))
@@ -129,40 +129,69 @@ class Trainer:
         wanted = max(
             math.ceil(units / self.schedule.batch_size), at_least or self.schedule.min_batches
         )
-        return max(1, min(wanted, units // (distributed.count() * (1 if self.is_additive else 2))))
+        return max(1, min(wanted, units // (ranks.count() * (1 if self.is_additive else 2))))
 
     @staticmethod
     def _share(batch: Rows) -> Rows:
-        return batch[
-            distributed.rank() : len(batch) - len(batch) % distributed.count() : distributed.count()
-        ]
+        """Returns this process's part of a batch. All parts have the same size."""
+        return batch[ranks.rank() : len(batch) - len(batch) % ranks.count() : ranks.count()]
 
-    def _judge(self, state: dict[str, Any], validate: Callable[[], float] | None) -> None:
+    def _keep_if_best(self, state: dict[str, Any], validate: Callable[[], float] | None) -> None:
         if validate is None:
             state["kept"] = state["done"]
             return
         self.objective.eval()
-        with self.setting.seeded():
+        with self.context.seeded():
             score = validate()
         if score > state["score"] or not state["best"]:
             best = {name: tensor.clone() for name, tensor in self.objective.state_dict().items()}
             state.update(kept=state["done"], score=score, best=best)
 
     def _save(self, optimiser: AdamW, state: dict[str, Any]) -> None:
-        if self.setting.snapshot and distributed.rank() == 0:
+        if self.context.snapshot and ranks.rank() == 0:
             content = io.BytesIO()
             moments = {"state": optimiser.state_dict()["state"]}
             torch.save([self.objective.state_dict(), moments, state], content)
-            write_bytes(self.setting.snapshot, content.getbuffer())
+            write_bytes(self.context.snapshot, content.getbuffer())
 
     def _resume(self, optimiser: AdamW) -> dict[str, Any] | None:
-        if not (self.setting.snapshot and self.setting.snapshot.exists()):
+        if not (self.context.snapshot and self.context.snapshot.exists()):
             return None
         try:
-            weights, moments, state = read_tensors(self.setting.snapshot)
+            weights, moments, state = read_tensors(self.context.snapshot)
         except UserError:
             return None
         self.objective.load_state_dict(weights)
         optimiser.load_state_dict(optimiser.state_dict() | {"state": moments["state"]})
         log.info("Resuming after epoch %d.", state["done"])
         return dict(state)
+
+
+@dataclass(frozen=True)
+class Finetuner:
+    """This is the core's `Finetuning`. The interface describes its methods."""
+
+    cases: Cases
+    start: Callable[[], nn.Module]
+    context: TrainContext
+
+    def new_encoder(self) -> nn.Module:
+        return self.start().to(self.context.device).eval()
+
+    def seeded(self) -> AbstractContextManager[None]:
+        return self.context.seeded()
+
+    def apply(self, model: Callable[[Sequence[Case]], Tensor], cases: Cases) -> Tensor:
+        return self.context.apply(model, cases)
+
+    def train(
+        self,
+        objective: nn.Module,
+        rows: Rows,
+        schedule: Schedule,
+        validate: Callable[[], float] | None = None,
+        *,
+        is_additive: bool = False,
+    ) -> int:
+        trainer = Trainer(objective, self.cases, rows, schedule, self.context, is_additive)
+        return trainer.train("Fine-tuning", validate)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from slidebench import Bag, Biomarker, PretrainingData, Profile, UserError
 from slidebench.models.build import build_model
-from slidebench.training.schedule import Schedule
+from slidebench.plugin.interface import Schedule
 from slidebench_plugins.knowledge import embed
 from slidebench_plugins.slide_encoders import SPECS, elf_pretraining, layers, titan
 from slidebench_plugins.slide_encoders.elf_pretraining import draw_views, membership

@@ -13,11 +13,11 @@ import slidebench
 from devices import DEVICES
 from made_up import FIXED, feature_cohort, write_table, write_task
 from slidebench.features.bags import StoredBag
+from slidebench.plugin.interface import Schedule
 from slidebench.training import loop
-from slidebench.training.cases import BagStore, Cases
+from slidebench.training.cases import BagStore, StoredCases
 from slidebench.training.context import TrainContext
 from slidebench.training.loop import Trainer
-from slidebench.training.schedule import Schedule
 
 
 class Source:
@@ -51,7 +51,7 @@ class Regression(nn.Module):
 
 def trainer(model, tiles=(3,) * 12, budget=10**9, snapshot=None, **schedule):
     store = BagStore([Source(tiles)], False, torch.float32, budget)
-    cases = Cases(store, [(str(i),) for i in range(len(tiles))], np.array(tiles))
+    cases = StoredCases(store, [(str(i),) for i in range(len(tiles))], np.array(tiles))
     context = TrainContext(torch.device("cpu"), torch.float32, 0, snapshot)
     schedule = Schedule(**{"epochs": 6, "learning_rate": 0.1} | schedule)
     return Trainer(model, cases, np.arange(len(tiles)), schedule, context, is_additive=True)
@@ -129,7 +129,7 @@ def test_tiles_are_capped_in_training_only():
     capped = trainer(Regression(), tiles=(50, 2), max_tiles=5)
     capped.train("test")
     assert set(capped.objective.sizes) == {5, 2}
-    sizes = capped.setting.apply(
+    sizes = capped.context.apply(
         lambda b: torch.tensor([len(c[0].features) for c in b]), capped.cases
     )
     assert sizes.tolist() == [50, 2]

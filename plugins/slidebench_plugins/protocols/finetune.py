@@ -10,12 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Predictor, TrainingData
-from slidebench.plugin.interface import UNKNOWN
+from slidebench.plugin.interface import UNKNOWN, Case, Cases, Schedule
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import row_aurocs
-from slidebench.training.cases import Case, Cases
-from slidebench.training.loop import Trainer
-from slidebench.training.schedule import Schedule
 from slidebench_plugins.protocols.penalised import fitted_rows
 
 # @@ An encoder with a linear head, for each kind of target. Every loss is a mean over cases.
@@ -147,26 +144,28 @@ _MODELS: dict[str, type[Classifier | Regressor | HazardModel]] = {
 
 def finetune_encoder(data: TrainingData, **options: Any) -> Predictor:
     """Stops early on one tuning pair's validation units, which are never fitted on."""
-    assert data.finetuning is not None
-    cases, setting = data.finetuning.cases, data.finetuning.setting
+    finetuning = data.finetuning
+    assert finetuning is not None
+    cases = finetuning.cases
     schedule, _ = Schedule.take_from(options)
     rows, held_out = _first_usable_pair(data)
-    encoder = data.finetuning.new_encoder().to(setting.device).eval()
+    encoder = finetuning.new_encoder()
     smallest = cases.take(cases.tiles.argsort()[:1])
-    width = setting.apply(lambda batch: cases.encode(encoder, batch), smallest).shape[1]
-    with setting.seeded():
+    width = finetuning.apply(lambda batch: cases.encode(encoder, batch), smallest).shape[1]
+    with finetuning.seeded():
         model = _MODELS[data.kind](encoder, width, cases, data, rows)
 
     def validate() -> float:
         assert held_out is not None
-        logits = setting.apply(model.logits, cases.take(held_out))
+        logits = finetuning.apply(model.logits, cases.take(held_out))
         return model.quality(logits, data.labels[held_out])
 
     def predict(test: Cases) -> NDArray[np.float64]:
-        return model.predictions(setting.apply(model.logits, test).double()).numpy()
+        return model.predictions(finetuning.apply(model.logits, test).double()).numpy()
 
-    trainer = Trainer(model, cases, rows, schedule, setting, is_additive=True)
-    trainer.train("Fine-tuning", None if held_out is None else validate)
+    finetuning.train(
+        model, rows, schedule, None if held_out is None else validate, is_additive=True
+    )
     return predict
 
 

@@ -12,8 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from slidebench import Bag, PretrainingData
-from slidebench.plugin.interface import UNKNOWN
-from slidebench.training.schedule import Schedule
+from slidebench.plugin.interface import UNKNOWN, Schedule
 from slidebench_plugins.slide_encoders.elf import WIDTH, Elf
 from slidebench_plugins.slide_encoders.layers import (
     info_nce,

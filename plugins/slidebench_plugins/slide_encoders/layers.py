@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Bag, UserError
-from slidebench.training.distributed import gather
+from slidebench.training.ranks import gather
 
 CHUNK_TILES = 2048
 

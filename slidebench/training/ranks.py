@@ -52,7 +52,7 @@ def wait_for_all() -> None:
 
 @contextmanager
 def first_goes_first() -> Iterator[None]:
-    """So that the others find in the cache what the first process fetched or computed."""
+    """The first process runs the block first, so that the others find its work in the cache."""
     if rank() > 0:
         wait_for_all()
     yield
@@ -61,7 +61,7 @@ def first_goes_first() -> Iterator[None]:
 
 
 def average(tensors: Iterable[Tensor]) -> None:
-    """In place, over all processes."""
+    """Averages each tensor in place, over all processes."""
     if count() > 1:
         for tensor in tensors:
             distributed.all_reduce(tensor)
@@ -69,7 +69,7 @@ def average(tensors: Iterable[Tensor]) -> None:
 
 
 def gather(rows: Tensor) -> tuple[Tensor, int]:
-    """Every process's rows, with gradients, and where this one's start among them. All
+    """Returns every process's rows, with gradients, and where this one's start among them. All
     processes get batches of the same size."""
     if count() == 1:
         return rows, 0
