@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Handlers import what they need, so help is quick."""
+"""The command line parses, calls and prints. Commands import what they need, so help is quick."""
 
 import atexit
 import gc
@@ -9,7 +9,7 @@ import sys
 import typer
 
 from slidebench.allocator import reuse_freed_memory
-from slidebench.cli import cache, plugins, reports, work
+from slidebench.cli import cache, compute, plugins, reports
 from slidebench.cli.options import Command
 from slidebench.errors import UserError
 from slidebench.terminal import log, printable
@@ -23,12 +23,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    *(work.init, work.run, reports.leaderboard, reports.figures, reports.heatmap),
-    *(work.extract, work.embed, work.pretrain, work.download),
-):
+for command in (compute.init, compute.run, reports.leaderboard, reports.figures, reports.heatmap):
     app.command(cls=Command)(command)
-app.command("list", cls=Command)(plugins.show)
+for command in (compute.extract, compute.embed, compute.pretrain, compute.download):
+    app.command(cls=Command)(command)
+app.command("list", cls=Command)(plugins.list_installed)
 app.add_typer(plugins.app, name="plugin")
 app.add_typer(cache.app, name="cache")
 
@@ -40,9 +39,9 @@ def _options(version: bool = typer.Option(False, "--version", help="Show the ver
         raise typer.Exit
 
 
-class _StandardError(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar swaps the stream to stay below the text.
+        # The stream is looked up each time, because a progress bar swaps it to stay below the text.
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 
@@ -50,7 +49,7 @@ class _StandardError(logging.Handler):
 def main(arguments: list[str] | None = None) -> None:
     atexit.register(gc.freeze)  # The last collection over torch's objects takes a second.
     reuse_freed_memory()
-    handler = _StandardError()
+    handler = _StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that finished work is saved.

@@ -1,4 +1,4 @@
-"""`cache info` and `cache prune`."""
+"""This module has the commands `cache info` and `cache prune`."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -27,7 +27,7 @@ def info(json: Json = False) -> None:
     print(f"{cache.root}: {size_text(total)}")
     if namespaces:
         rows = (
-            [s.kind, s.label, s.entries, size_text(s.size), int(s.idle_days)] for s in namespaces
+            [n.kind, n.label, n.entries, size_text(n.size), int(n.idle_days)] for n in namespaces
         )
         print(table(["kind", "name", "files", "size", "days unused"], rows))
 
@@ -45,15 +45,14 @@ def prune(
 ) -> None:
     """Remove half-written files, and whatever the options select."""
     from slidebench.cache import store
-    from slidebench.cache.store import Cache
 
-    cache = Cache()
+    cache = store.Cache()
     namespaces = store.usage(cache)
     labels = {namespace.label for namespace in namespaces}
-    for unknown in set(name or ()) - labels:
+    if (unknown := min(set(name or ()) - labels, default=None)) is not None:
         raise UserError(f"The cache has nothing called '{unknown}'. {suggest(unknown, labels)}")
     is_selecting = everything or name or unused_for is not None
-    doomed = [
+    selected = [
         namespace
         for namespace in namespaces
         if is_selecting
@@ -61,4 +60,4 @@ def prune(
         and namespace.idle_days >= (unused_for or 0)
     ]
     hint = "" if is_selecting else " To remove finished work, use --name, --unused-for or --all."
-    print(f"Freed {size_text(store.prune(cache, doomed))}.{hint}")
+    print(f"Freed {size_text(store.prune(cache, selected))}.{hint}")

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""This module has the options that several commands share, and the class of every command."""
 
 import json
 from collections import Counter
@@ -34,7 +34,6 @@ Settings = Annotated[
 WeightFiles = Annotated[
     list[str] | None, Option("--weights", metavar="NAME=PATH", help="Use this checkpoint.")
 ]
-
 PaperStatistics = Annotated[
     bool,
     Option(
@@ -43,7 +42,24 @@ PaperStatistics = Annotated[
 ]
 
 
-def pairs(texts: list[str] | None, option: str, form: str) -> dict[str, str]:
+class Command(TyperCommand):
+    """A command refuses a repeated option that takes one value, where typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        options = Counter(option for option in given if isinstance(option, TyperOption))
+        raise_all(
+            [
+                f"{option.opts[0]} takes one value, and was given {count} times. "
+                "Keep one, or run the command once for each."
+                for option, count in options.items()
+                if count > 1 and not option.multiple and not option.is_flag
+            ]
+        )
+        return super().parse_args(ctx, args)
+
+
+def parse_pairs(texts: list[str] | None, option: str, form: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for text in texts or ():
         key, _, value = text.partition("=")
@@ -58,38 +74,20 @@ def pairs(texts: list[str] | None, option: str, form: str) -> dict[str, str]:
 def model_choices(
     weights: list[str] | None, plugins: list[Path] | None, settings: list[str] | None = None
 ) -> dict[str, Any]:
-    """As keyword arguments of the Python API."""
-    options = {key: _typed(text) for key, text in pairs(settings, "--set", "KEY=VALUE").items()}
-    chosen = {"weights": pairs(weights, "--weights", "NAME=PATH"), "plugins": plugins}
-    return {name: value for name, value in (chosen | {"options": options}).items() if value}
-
-
-def _typed(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text, parse_constant=str)
-    except ValueError:
-        return text
+    """Turn --weights, --plugin and --set into keyword arguments of the Python API."""
+    texts = parse_pairs(settings, "--set", "KEY=VALUE")
+    options = {key: _parse_value(text) for key, text in texts.items()}
+    files = parse_pairs(weights, "--weights", "NAME=PATH")
+    chosen = {"weights": files, "plugins": plugins, "options": options}
+    return {name: value for name, value in chosen.items() if value}
 
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, default=str))
 
 
-# @@ The class of every command.
-
-
-class Command(TyperCommand):
-    """It refuses a repeated option that takes one value, where typer would keep the last."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        options = Counter(option for option in given if isinstance(option, TyperOption))
-        raise_all(
-            [
-                f"{option.opts[0]} takes one value, and was given {count} times. "
-                "Keep one, or run the command once for each."
-                for option, count in options.items()
-                if count > 1 and not option.multiple and not option.is_flag
-            ]
-        )
-        return super().parse_args(ctx, args)
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text, parse_constant=str)
+    except ValueError:
+        return text

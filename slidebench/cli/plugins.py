@@ -1,4 +1,4 @@
-"""The commands about plugins: `list`, `plugin new` and `plugin check`."""
+"""This module has the commands about plugins: `list`, `plugin new` and `plugin check`."""
 
 from collections.abc import Callable
 from enum import StrEnum
@@ -31,7 +31,7 @@ from slidebench.plugin.specs import (
 from slidebench.targets.metrics import Metric
 from slidebench.terminal import printable, table
 
-# @@ `list`.
+app = Typer(help="Start a plugin, or test one.", no_args_is_help=True)
 
 
 class Section(StrEnum):
@@ -41,20 +41,6 @@ class Section(StrEnum):
     METRICS = "metrics"
     SLIDE_READERS = "slide-readers"
     TASKS = "tasks"
-
-
-def _model_cells(spec: ModelSpec, inputs: dict[str, Any]) -> dict[str, Any]:
-    count = spec.parameters
-    size = (
-        "?" if count is None else f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
-    )
-    return {
-        "size": size if count != 0 else "0",
-        **inputs,
-        "licence": spec.licence or "?",
-        "access": spec.access,
-        "checked": spec.checked or "no",
-    }
 
 
 _SECTIONS: dict[Section, tuple[type, Callable[[Any], dict[str, Any]]]] = {
@@ -96,7 +82,7 @@ _SECTIONS: dict[Section, tuple[type, Callable[[Any], dict[str, Any]]]] = {
 }
 
 
-def show(
+def list_installed(
     section: Annotated[Section | None, Argument()] = None,
     plugin: Plugins = None,
     json: Json = False,
@@ -104,41 +90,18 @@ def show(
     """Show the encoders, protocols, metrics, slide readers and tasks that are installed."""
     registry = Registry.installed(plugin or ())
     entries = {
-        each: [entry for entry in registry.entries if isinstance(entry.spec, _SECTIONS[each][0])]
-        for each in ([section] if section else Section)
+        name: [entry for entry in registry.entries if isinstance(entry.spec, _SECTIONS[name][0])]
+        for name in ([section] if section else Section)
     }
     if json:
-        listed = {each: [_facts(entry) for entry in found] for each, found in entries.items()}
+        listed = {name: [_as_json(entry) for entry in found] for name, found in entries.items()}
         broken = [{"package": package, "error": e} for package, e in registry.broken.items()]
         print_json({**listed, "broken": broken})
     else:
-        blocks = [_block(each, found, registry) for each, found in entries.items()]
+        blocks = [_section_text(name, found, registry) for name, found in entries.items()]
         blocks += [printable(f"Broken plugin {p}: {e}") for p, e in registry.broken.items()]
         print("\n\n".join(blocks))
     raise_all(registry.duplicates())
-
-
-def _facts(entry: Entry) -> dict[str, Any]:
-    access = {"access": entry.spec.access} if isinstance(entry.spec, ModelSpec) else {}
-    return entry.spec.model_dump(mode="json") | access | {"package": entry.package}
-
-
-def _block(section: Section, entries: list[Entry], registry: Registry) -> str:
-    rows = [{section.value: e.spec.name} | _SECTIONS[section][1](e.spec) for e in entries]
-    lines = [
-        table(list(rows[0]), (list(row.values()) for row in rows)) if rows else f"no {section}"
-    ]
-    if section == Section.TILE_ENCODERS:
-        lines += [f"Also {f.name}: {f.description}" for f in registry.all(TileEncoderFamily)]
-    if section == Section.TASKS:
-        lines += ["--task also takes a suite, a task file or a Patho-Bench task folder."]
-    return "\n".join(lines)
-
-
-# @@ `plugin new` and `plugin check`.
-
-
-app = Typer(help="Start a plugin, or test one.", no_args_is_help=True)
 
 
 @app.command(cls=Command)
@@ -172,12 +135,42 @@ def check(
     device: Device = "auto",
 ) -> None:
     """Test a model's output or a slide reader's pixels. Exits with 1 if a check fails."""
-    shared = model_choices(weights, plugin)
+    choices = model_choices(weights, plugin)
     report = slidebench.check(
-        name, random_weights=random_weights, slide=slide, device=device, **shared
+        name, random_weights=random_weights, slide=slide, device=device, **choices
     )
     for model, findings in report.items():
         rows = ([f.check, "ok" if f.passed else "FAILED", f.detail] for f in findings)
         print(table([printable(model), "", ""], rows), end="\n\n")
     if not all(finding.passed for findings in report.values() for finding in findings):
         raise Exit(1)
+
+
+def _model_cells(spec: ModelSpec, inputs: dict[str, Any]) -> dict[str, Any]:
+    if not (count := spec.parameters):
+        size = "?" if count is None else "0"
+    else:
+        size = f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    return {
+        "size": size,
+        **inputs,
+        "licence": spec.licence or "?",
+        "access": spec.access,
+        "checked": spec.checked or "no",
+    }
+
+
+def _as_json(entry: Entry) -> dict[str, Any]:
+    access = {"access": entry.spec.access} if isinstance(entry.spec, ModelSpec) else {}
+    return entry.spec.model_dump(mode="json") | access | {"package": entry.package}
+
+
+def _section_text(section: Section, entries: list[Entry], registry: Registry) -> str:
+    rows = [{section.value: e.spec.name} | _SECTIONS[section][1](e.spec) for e in entries]
+    text = table(list(rows[0]), (list(row.values()) for row in rows)) if rows else f"no {section}"
+    lines = [text]
+    if section == Section.TILE_ENCODERS:
+        lines += [f"Also {f.name}: {f.description}" for f in registry.all(TileEncoderFamily)]
+    if section == Section.TASKS:
+        lines += ["--task also takes a suite, a task file or a Patho-Bench task folder."]
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The commands that show results: `leaderboard`, `figures` and `heatmap`."""
+"""This module has the commands that show results: `leaderboard`, `figures` and `heatmap`."""
 
 from math import isnan
 from pathlib import Path
@@ -10,10 +10,11 @@ import slidebench
 from slidebench.cli.options import Device, Json, PaperStatistics, print_json
 from slidebench.terminal import SIMULATED, printable, table
 
-# @@ `leaderboard`.
-
-
 _CHECK = "Write nothing. Verify the records, and that the tables in --out match them."
+_KINDS = (
+    "Only these: scores, ranks, heat-map, curves, biomarkers, roc, confusion, scatter, survival, "
+    "tsne, members."
+)
 
 
 def leaderboard(
@@ -26,20 +27,11 @@ def leaderboard(
     json: Json = False,
 ) -> None:
     """Rank encoders, and test whether they differ."""
-    found = slidebench.leaderboard(results, out, check, paper_statistics=paper_statistics)
+    board = slidebench.leaderboard(results, out, check, paper_statistics=paper_statistics)
     if json:
-        print(found.to_json(), end="")
+        print(board.to_json(), end="")
     elif not check:
-        print(found)
-
-
-# @@ `figures`.
-
-
-_KINDS = (
-    "Only these: scores, ranks, heat-map, curves, biomarkers, roc, confusion, scatter, survival, "
-    "tsne, members."
-)
+        print(board)
 
 
 def figures(
@@ -64,9 +56,6 @@ def figures(
         print(printable(str(path)))
 
 
-# @@ `heatmap`.
-
-
 def heatmap(
     result: Annotated[Path, Argument(metavar="RESULT_DIR")],
     slide: Annotated[str, Option(metavar="ID", help="As in the task's table.")],
@@ -88,19 +77,20 @@ def heatmap(
         result, slide, out, overlap=overlap, top=top, target=target, device=device
     )
     tiles, names = drawn.tiles, list(drawn.members)
-    best: list[dict[str, Any]] = [
-        {"rank": rank, "attention": round(float(tiles.scores[row]), 3)}
-        | ({} if tiles.coords is None else dict(zip("xy", tiles.coords[row].tolist(), strict=True)))
-        for rank, row in enumerate(drawn.top, 1)
-    ]
+    best: list[dict[str, Any]] = []
+    for rank, row in enumerate(drawn.top, 1):
+        best.append({"rank": rank, "attention": round(float(tiles.scores[row]), 3)})
+        if tiles.coords is not None:
+            best[-1]["x"], best[-1]["y"] = tiles.coords[row].tolist()
     matrix = [] if drawn.correlation is None else drawn.correlation.tolist()
     rows = [[None if isnan(r) else round(r, 3) for r in row] for row in matrix]
     if json:
-        plain = ("file", "slide", "overlap", "notes", "synthetic")
+        fields = ("file", "slide", "overlap", "notes", "synthetic")
         found = {"tile_size": tiles.tile_size, "top": best, "members": names, "correlation": rows}
-        print_json({name: getattr(drawn, name) for name in plain} | found)
+        print_json({name: getattr(drawn, name) for name in fields} | found)
         return
-    print(printable("\n".join([*[SIMULATED] * drawn.synthetic, *drawn.notes])), end="\n\n")
+    notes = [SIMULATED, *drawn.notes] if drawn.synthetic else drawn.notes
+    print(printable("\n".join(notes)), end="\n\n")
     print(table(list(best[0]), (list(tile.values()) for tile in best)), end="\n\n")
     if names:
         cells = ([name, *row] for name, row in zip(names, rows, strict=True))

@@ -1,4 +1,4 @@
-"""The pixels that a heatmap is drawn over, and one frame for them and all of its tiles."""
+"""This module reads the pixels under a heatmap, and puts all tiles in their coordinates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from slidebench.errors import SlideError, UserError
 from slidebench.evaluation.plan import Plan
 from slidebench.extraction.headers import read_headers
 from slidebench.features.imported import Imported
-from slidebench.heatmaps.drawing import MAP_PX, Scene
+from slidebench.heatmaps.drawing import MAP_PX, MapArea
 from slidebench.heatmaps.tile_scores import TileScores, box_around
 from slidebench.slides.blocks import Pixels
 from slidebench.slides.discover import discover
@@ -28,14 +28,13 @@ class SlideBackground:
 
     @classmethod
     def of(cls, plan: Plan, slide: str) -> "SlideBackground":
-        """A run on imported features never looks for the slides, though its task may have them."""
+        """Find the slide's file, which a run on imported features has never looked for."""
         if slide in plan.slides or not plan.task.spec.slides:
             return cls(plan.slides.get(slide))
         root = plan.task.path(plan.task.spec.slides)
         listed = Names(plan.slide_ids)
         found = discover(root, lambda name: bool(listed.find(name)), plan.readers)
-        found = [each for each in found if not each.is_tile_folder]
-        files = {each.path.relative_to(root).as_posix(): each for each in found}
+        files = {f.path.relative_to(root).as_posix(): f for f in found if not f.is_tile_folder}
         if len(names := Names(files).find(slide)) != 1:
             return cls(None)
         stated = {record.slide: record.mpp for record in plan.cohort.records}
@@ -52,8 +51,9 @@ class SlideBackground:
 
     def scene(
         self, members: Sequence[TileScores], microns: Sequence[float | None]
-    ) -> tuple[Scene, list[TileScores]]:
-        """`microns` is a tile's side, for members whose positions are not level-0 pixels."""
+    ) -> tuple[MapArea, list[TileScores]]:
+        """Return the area to draw, and the members' tiles in its coordinates. `microns` gives a
+        tile's side for each member whose positions are not level-0 pixels."""
         mpp, file = self.mpp, self.slide and self.slide.file
         if any(microns) and mpp is None:
             if not all(microns):
@@ -68,7 +68,7 @@ class SlideBackground:
         ]
         left, top, width, height = box = box_around(members)
         if not file:
-            return Scene(box, None, mpp), members
+            return MapArea(box, None, mpp), members
         with open_slide(file.files[0], file.reader) as slide:
             full, tile = slide.levels[0], max(tiles.tile_size or 0 for tiles in members)
             # Other tools let their last tiles hang over the edge.
@@ -79,9 +79,9 @@ class SlideBackground:
                     "pixels of that slide."
                 )
             margin = max(width, height) // 20 + tile
-            box = _within((left, top, width, height), margin, full.width, full.height)
+            box = _clipped((left, top, width, height), margin, full.width, full.height)
             pixels, _ = read_area(slide, box, max(box[2:]) / MAP_PX, max_lost_share=1)
-        return Scene(box, pixels, mpp), members
+        return MapArea(box, pixels, mpp), members
 
     def crops(self, tiles: TileScores, chosen: Sequence[int]) -> list[Pixels]:
         assert self.slide and self.slide.file and tiles.coords is not None and tiles.tile_size
@@ -89,11 +89,11 @@ class SlideBackground:
         with open_slide(self.slide.file.files[0], self.slide.file.reader) as slide:
             full = slide.levels[0]
             corners = tiles.coords[list(chosen)].tolist()
-            boxes = [_within((x, y, side, side), 0, full.width, full.height) for x, y in corners]
+            boxes = [_clipped((x, y, side, side), 0, full.width, full.height) for x, y in corners]
             return [read_area(slide, box, side / _CROP_PX, max_lost_share=1)[0] for box in boxes]
 
     def pretiled(self, count: int, chosen: Sequence[int]) -> list[tuple[str, Pixels]]:
-        """The names and pixels of these rows of a bag of `count` tiles."""
+        """Return the file names and pixels of the `chosen` rows of a bag of `count` tiles."""
         if not (self.slide and self.slide.file):
             raise UserError("The slide's tiles are not on this machine, so they cannot be shown.")
         tiles = FolderTiles(self.slide.file.files)
@@ -102,15 +102,14 @@ class SlideBackground:
             rows = [row for row in rows if tiles.read(row, Decoding.REFERENCE) is not None]
         if len(rows) != count:
             raise UserError(f"Other tiles of {self.slide.file.path} can be read than in the run.")
-        read = (
-            (tiles.files[rows[i]].name, tiles.read(rows[i], Decoding.REFERENCE)) for i in chosen
-        )
-        return [(name, pixels) for name, pixels in read if pixels is not None]
+        files = [tiles.files[rows[index]].name for index in chosen]
+        read = [tiles.read(rows[index], Decoding.REFERENCE) for index in chosen]
+        return [(name, crop) for name, crop in zip(files, read, strict=True) if crop is not None]
 
 
 def tile_microns(plan: Plan, slide: str) -> list[float | None]:
     sources = plan.sources_of(plan.encoders[0])
-    return [each.tile_microns(slide) if isinstance(each, Imported) else None for each in sources]
+    return [s.tile_microns(slide) if isinstance(s, Imported) else None for s in sources]
 
 
 def _resized(tiles: TileScores, side: float) -> TileScores:
@@ -119,7 +118,7 @@ def _resized(tiles: TileScores, side: float) -> TileScores:
     return replace(tiles, coords=coords, tile_size=max(1, round(side)))
 
 
-def _within(box: Box, margin: int, width: int, height: int) -> Box:
+def _clipped(box: Box, margin: int, width: int, height: int) -> Box:
     left, top = min(max(0, box[0] - margin), width - 1), min(max(0, box[1] - margin), height - 1)
     right, bottom = min(width, box[0] + box[2] + margin), min(height, box[1] + box[3] + margin)
     return left, top, max(1, right - left), max(1, bottom - top)

@@ -1,4 +1,5 @@
-"""A slide encoder's raw attention scores for one slide's tiles."""
+"""This module scores a slide's tiles by attention, and turns the scores into a map and a
+ranking."""
 
 from __future__ import annotations
 
@@ -20,21 +21,23 @@ from slidebench.plugin.specs import SlideEncoderSpec
 if TYPE_CHECKING:
     from slidebench.slides.overview import Box
 
+
 Floats = NDArray[np.float64]
 
 _SMALLEST_WEIGHT = float(np.finfo(np.float32).smallest_subnormal)
+_ALIGNING_PX = 2000
 
 
 @dataclass(frozen=True)
 class TileScores:
     scores: Floats
     coords: NDArray[np.int64] | None = None
-    """Each tile's top left (x, y). Pre-tiled images have none."""
+    """These are the tiles' top left corners (x, y). Pre-tiled images have none."""
     tile_size: int | None = None
 
 
 def shifts_for(steps: int) -> list[tuple[float, float]]:
-    """Tiles that overlap by 1 - 1 / `steps` are so many ordinary grids, each moved a little."""
+    """Return the shifts of the ordinary grids that together overlap by 1 - 1 / `steps`."""
     return [(x / steps, y / steps) for y, x in product(range(steps), repeat=2)]
 
 
@@ -49,7 +52,7 @@ def refuse_without_attention(module: Any, spec: SlideEncoderSpec) -> None:
 def score_grids(
     module: Any, spec: SlideEncoderSpec, grids: Iterator[list[StoredBag]], device: torch.device
 ) -> list[TileScores]:
-    """For each input, the logarithms of the weights. A softmax forgets its logits' level, so all
+    """Return the log attention weights for each input. A softmax forgets its logits' level, so all
     grids are put on the first one's. No more than two grids' features are held at once."""
     module = module.to(device).eval()
 
@@ -70,7 +73,7 @@ def score_grids(
         coords.append([bag.coords for bag in grid])
     return [
         TileScores(
-            np.log(np.concatenate([each[number] for each in scores])),
+            np.log(np.concatenate([by_input[number] for by_input in scores])),
             np.concatenate([np.asarray(c[number]) for c in coords]) if bag.tile_size else None,
             bag.tile_size,
         )
@@ -78,35 +81,8 @@ def score_grids(
     ]
 
 
-def _weights(
-    module: Any, spec: SlideEncoderSpec, bags: Sequence[StoredBag], device: torch.device
-) -> list[Floats]:
-    try:
-        with torch.inference_mode():
-            given = module.attention([as_bag(bag, torch.float32, device) for bag in bags])
-            weights = [each.cpu().double().numpy() for each in given]
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{spec.name}: `attention` failed with {error!r}") from error
-    if [each.shape for each in weights] != [bag.features.shape[:1] for bag in bags] or not all(
-        np.isfinite(each).all() and each.min() >= 0 for each in weights
-    ):
-        raise UserError(
-            f"{spec.name}: `attention` must give, for each input, one weight a tile. "
-            "They must be finite and not negative."
-        )
-    return [np.maximum(each, _SMALLEST_WEIGHT) for each in weights]
-
-
-# @@ From tiles' scores to a map, the members' mean and correlation, and the top tiles.
-
-
-_ALIGNING_PX = 2000
-
-
 def scaled(scores: Floats) -> Floats:
-    """Min-max, to [0, 1]. Equal scores go to the middle."""
+    """Scale the scores to [0, 1] by their minimum and maximum. Equal scores become 0.5."""
     low, high = scores.min(), scores.max()
     return np.asarray((scores - low) / (high - low)) if high > low else np.full_like(scores, 0.5)
 
@@ -118,7 +94,7 @@ def box_around(members: Sequence[TileScores]) -> Box:
 
 
 def paint(tiles: TileScores, box: Box, longest_side: int) -> Floats:
-    """Each pixel's mean over the tiles that cover it, and NaN where none does."""
+    """Return each pixel's mean score over the tiles that cover it, and NaN where none does."""
     scale = max(box[2:]) / longest_side
     size = np.maximum(1, np.rint(np.array(box[2:]) / scale)).astype(int)
     start, end = (np.rint((edge - box[:2]) * size / box[2:]).astype(int) for edge in _edges(tiles))
@@ -137,7 +113,7 @@ def paint(tiles: TileScores, box: Box, longest_side: int) -> Floats:
 
 
 def combine(members: Sequence[TileScores]) -> tuple[TileScores, Floats]:
-    """The mean of the members' scaled scores, scaled again, and their Pearson correlations."""
+    """Return the rescaled mean of the members' scaled scores, and their Pearson correlations."""
     table = np.stack([_on_tiles_of(members[0], member) for member in members])
     shared = table[:, np.isfinite(table).all(0)]
     correlation = np.full((len(members),) * 2, np.nan)
@@ -148,8 +124,9 @@ def combine(members: Sequence[TileScores]) -> tuple[TileScores, Floats]:
 
 
 def top_tiles(tiles: TileScores, count: int) -> list[int]:
-    """The highest first, each clear of those before it."""
-    left, chosen = np.argsort(-tiles.scores, kind="stable"), list[int]()
+    """Return the rows of the highest-scoring tiles, none of which overlaps a higher one."""
+    left = np.argsort(-tiles.scores, kind="stable")
+    chosen: list[int] = []
     while len(left) and len(chosen) < count:
         chosen.append(int(left[0]))
         left = left[1:]
@@ -159,8 +136,28 @@ def top_tiles(tiles: TileScores, count: int) -> list[int]:
     return chosen
 
 
+def _weights(
+    module: Any, spec: SlideEncoderSpec, bags: Sequence[StoredBag], device: torch.device
+) -> list[Floats]:
+    try:
+        with torch.inference_mode():
+            given = module.attention([as_bag(bag, torch.float32, device) for bag in bags])
+            weights = [tensor.cpu().double().numpy() for tensor in given]
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{spec.name}: `attention` failed with {error!r}") from error
+    is_one_a_tile = [w.shape for w in weights] == [bag.features.shape[:1] for bag in bags]
+    if not is_one_a_tile or not all(np.isfinite(w).all() and w.min() >= 0 for w in weights):
+        raise UserError(
+            f"{spec.name}: `attention` must give, for each input, one weight a tile. "
+            "They must be finite and not negative."
+        )
+    return [np.maximum(w, _SMALLEST_WEIGHT) for w in weights]
+
+
 def _on_tiles_of(first: TileScores, member: TileScores) -> Floats:
-    """A member on another tiling is read off at the centres of the first one's tiles."""
+    """Return a member's scores at the centres of the first member's tiles."""
     if first.coords is None or (
         first.tile_size == member.tile_size and np.array_equal(first.coords, _edges(member)[0])
     ):
@@ -172,6 +169,6 @@ def _on_tiles_of(first: TileScores, member: TileScores) -> Floats:
     return np.asarray(painted[y, x])
 
 
-def _edges(tiles: TileScores) -> list[np.typing.NDArray[np.int64]]:
+def _edges(tiles: TileScores) -> list[NDArray[np.int64]]:
     assert tiles.coords is not None and tiles.tile_size is not None
     return [tiles.coords, tiles.coords + tiles.tile_size]

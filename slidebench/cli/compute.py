@@ -1,4 +1,4 @@
-"""The commands that compute or fetch."""
+"""This module has the commands that compute or fetch, `run` among them."""
 
 import shlex
 from dataclasses import asdict
@@ -20,11 +20,13 @@ from slidebench.cli.options import (
     Settings,
     WeightFiles,
     model_choices,
-    pairs,
+    parse_pairs,
     print_json,
 )
 from slidebench.errors import UserError, raise_all
 from slidebench.terminal import SIMULATED, log, printable, table
+
+Texts = list[str] | None
 
 _ENCODER = "SLIDE[:TILE[+TILE...]], such as elf or mean:resnet50."
 _TASK = "A built-in task's name, or a YAML file."
@@ -49,17 +51,20 @@ def run(
     json: Json = False,
 ) -> None:
     """Score encoders on tasks."""
-    shared = model_choices(weights, plugin, settings)
-    shared |= {"data": data, "protocol": protocol, "seed": seed}
-    shared |= {"exact": exact, "fast": fast, "device": device}
+    arguments = model_choices(weights, plugin, settings)
+    arguments |= {"data": data, "protocol": protocol, "seed": seed}
+    arguments |= {"exact": exact, "fast": fast, "device": device}
     if dry_run:
-        # With a cluster the device is the workers', which this machine need not have.
-        shared |= {"device": "auto"} if cluster else {}
-        forecast = slidebench.dry_run(encoder, task, **shared)
-        print_json(asdict(forecast)) if json else print(forecast)
+        if cluster:  # The device is then the workers', which this machine need not have.
+            arguments["device"] = "auto"
+        forecast = slidebench.dry_run(encoder, task, **arguments)
+        if json:
+            print_json(asdict(forecast))
+        else:
+            print(forecast)
         raise_all(forecast.problems)
         return
-    results = slidebench.run(encoder, task, out=out, cluster=cluster, **shared)
+    results = slidebench.run(encoder, task, out=out, cluster=cluster, **arguments)
     log.info("Results are in %s.", out)
     if json:
         scores = [score.plain() for record in results.records for score in record.scores]
@@ -84,7 +89,7 @@ def extract(
         Option(metavar="DIR", help="Your own masks: images, QuPath GeoJSON or ASAP XML."),
     ] = None,
     mask_class: Annotated[
-        list[str] | None, Option(metavar="NAME", help="The class to take tiles from. Repeatable.")
+        Texts, Option(metavar="NAME", help="The class to take tiles from. Repeatable.")
     ] = None,
     tissue_only: Annotated[
         bool, Option("--tissue-only", help="Leave out the glass and ink inside the masks.")
@@ -99,11 +104,11 @@ def extract(
     json: Json = False,
 ) -> None:
     """Write slides' tile features."""
-    shared = model_choices(weights, plugin, settings)
-    shared |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
-    shared |= {"mpp": mpp, "override_mpp": override_mpp}
-    shared |= {"masks": masks, "mask_classes": mask_class or (), "tissue_only": tissue_only}
-    done = slidebench.extract(slides, tile_encoder, out, **shared)
+    arguments = model_choices(weights, plugin, settings)
+    arguments |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
+    arguments |= {"mpp": mpp, "override_mpp": override_mpp}
+    arguments |= {"masks": masks, "mask_classes": mask_class or (), "tissue_only": tissue_only}
+    done = slidebench.extract(slides, tile_encoder, out, **arguments)
     if json:
         print_json({"slides": [asdict(status) for status in done]})
     else:
@@ -130,11 +135,11 @@ def embed(
     cluster: Cluster = None,
 ) -> None:
     """Write one embedding for each unit of a task."""
-    shared = model_choices(weights, plugin, settings)
-    shared |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
-    found = slidebench.embed(encoder, task, out, data=data, **shared)
+    arguments = model_choices(weights, plugin, settings)
+    arguments |= {"exact": exact, "fast": fast, "device": device, "cluster": cluster}
+    found = slidebench.embed(encoder, task, out, data=data, **arguments)
     units, width = found.embeddings.shape
-    print(f"{out}: {units:,} embeddings of width {width:,}" + f"  [{SIMULATED}]" * found.synthetic)
+    _print_written(out, f"{units:,} embeddings of width {width:,}", found.synthetic)
 
 
 def pretrain(
@@ -153,17 +158,17 @@ def pretrain(
     ] = False,
 ) -> None:
     """Pretrain an encoder on the patients that a task's split offers. Runs under torchrun too."""
-    shared = model_choices(weights, plugin, settings)
-    shared |= {"exact": exact, "device": device, "rewrite": rewrite}
-    if about := slidebench.pretrain(encoder, task, out, data=data, seed=seed, **shared):
+    arguments = model_choices(weights, plugin, settings)
+    arguments |= {"exact": exact, "device": device, "rewrite": rewrite}
+    if about := slidebench.pretrain(encoder, task, out, data=data, seed=seed, **arguments):
         done = f"{about['encoder']} after {about['epochs']} epochs on {about['units']:,} units"
-        print(printable(f"{out}: {done}") + f"  [{SIMULATED}]" * about["synthetic"])
+        _print_written(out, done, about["synthetic"])
 
 
 def download(
-    names: Annotated[list[str] | None, Argument(metavar="[ENCODER]...")] = None,
-    encoder: Annotated[list[str] | None, Option(metavar="E", help=_ENCODER)] = None,
-    tile_encoder: Annotated[list[str] | None, Option(metavar="T", help="A tile encoder.")] = None,
+    names: Annotated[Texts, Argument(metavar="[ENCODER]...")] = None,
+    encoder: Annotated[Texts, Option(metavar="E", help=_ENCODER)] = None,
+    tile_encoder: Annotated[Texts, Option(metavar="T", help="A tile encoder.")] = None,
     settings: Settings = None,
     plugin: Plugins = None,
 ) -> None:
@@ -175,19 +180,13 @@ def download(
     print(table(["model", "file"], files.items()))
 
 
-# @@ `init`.
-
-
-Many = list[str] | None
-
-
 def init(
     table: Annotated[Path, Argument(metavar="TABLE", help="One row a slide: .csv, .tsv or .xlsx.")],
     slides: Annotated[Path | None, Option(metavar="DIR", help="The slides' folder.")] = None,
-    target: Annotated[Many, Option(metavar="COLUMN", help="What to predict. Repeatable.")] = None,
+    target: Annotated[Texts, Option(metavar="COLUMN", help="What to predict. Repeatable.")] = None,
     out: Annotated[Path, Option(metavar="FILE", help="Never overwritten.")] = Path("task.yaml"),
-    features: Annotated[Many, Option(metavar="NAME=PATH", help="Precomputed features.")] = None,
-    column: Annotated[Many, Option(metavar="ROLE=NAME", help="Such as patient=MRN.")] = None,
+    features: Annotated[Texts, Option(metavar="NAME=PATH", help="Precomputed features.")] = None,
+    column: Annotated[Texts, Option(metavar="ROLE=NAME", help="Such as patient=MRN.")] = None,
     positive: Annotated[str | None, Option(metavar="VALUE", help="The positive class.")] = None,
     mpp: Annotated[float | None, Option(metavar="UM", help="For files that state none.")] = None,
     sheet: Annotated[str | None, Option(metavar="NAME", help="The workbook's sheet.")] = None,
@@ -195,14 +194,14 @@ def init(
     json: Json = False,
 ) -> None:
     """Write a task for your own cohort."""
-    imported = pairs(features, "--features", "NAME=PATH")
+    imported = parse_pairs(features, "--features", "NAME=PATH")
     report = slidebench.init(
         table,
         slides,
         target=target or (),
         out=out,
         features=imported,
-        columns=pairs(column, "--column", "ROLE=NAME"),
+        columns=parse_pairs(column, "--column", "ROLE=NAME"),
         positive=positive,
         mpp=mpp,
         sheet=sheet,
@@ -211,4 +210,11 @@ def init(
     encoder = f"mean:{next(iter(imported), 'resnet50')}"
     plugins = [word for file in plugin or () for word in ("--plugin", str(file))]
     command = shlex.join(["slidebench", "run", "--encoder", encoder, "--task", str(out), *plugins])
-    print_json(asdict(report)) if json else print(f"{report}\nNext: {printable(command)}")
+    if json:
+        print_json(asdict(report))
+    else:
+        print(f"{report}\nNext: {printable(command)}")
+
+
+def _print_written(file: Path, content: str, synthetic: bool) -> None:
+    print(printable(f"{file}: {content}") + (f"  [{SIMULATED}]" if synthetic else ""))
