@@ -16,7 +16,7 @@ from slidebench.models.model import Model
 from slidebench.plugin.local import is_plugin_file
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import ModelSpec, SlideEncoderSpec, SlideReaderSpec, TileEncoderSpec
-from slidebench.slides.contract import check_reader
+from slidebench.slides.formats import check_reader
 from slidebench.slides.reader_choice import SlideReader
 
 _ANY_WIDTH = 768

@@ -36,8 +36,7 @@ from slidebench.parallel import core_count, thread_pool
 from slidebench.report.contact_sheet import leave_contact_sheet
 from slidebench.slides.discover import SlideFile, discover, slide_at
 from slidebench.slides.known import each_slide
-from slidebench.slides.masks.attach import attach_masks
-from slidebench.slides.masks.find import without_masks
+from slidebench.slides.masks.attach import attach_masks, without_masks
 from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import Masks
 from slidebench.terminal import log

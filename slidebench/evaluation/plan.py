@@ -31,8 +31,12 @@ from slidebench.features.mode import Mode
 from slidebench.models.model import Model
 from slidebench.slides.discover import discover
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide, each_slide
-from slidebench.slides.masks.attach import attach_masks, attach_remembered_masks, memory_of
-from slidebench.slides.masks.find import without_masks
+from slidebench.slides.masks.attach import (
+    attach_masks,
+    attach_remembered_masks,
+    memory_of,
+    without_masks,
+)
 from slidebench.slides.reader_choice import SlideReaders
 from slidebench.tasks.loading import Task, missing_files, missing_labels
 from slidebench.terminal import log

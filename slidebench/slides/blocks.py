@@ -1,10 +1,10 @@
-"""Regions of a TIFF level, put together from the blocks (tiles or strips) that it stores."""
+"""This module puts a region of a TIFF level together from its stored blocks (tiles or strips)."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from slidebench.errors import SlideError
 from slidebench.parallel import stop_if_unwanted
 
 Pixels = NDArray[np.uint8]
-"""[height, width, 3], RGB."""
+"""Pixels are RGB, as [height, width, 3]."""
 
 WHITE = 255
 _KEPT_BYTES = 48 << 20
@@ -32,8 +32,8 @@ class UnreadableRegion(Exception):
 
 
 class OpenFile:
-    """A slide's open file. A fault of the storage may pass, so it fails the slide for this run,
-    and is never taken for a damaged tile."""
+    """A fault of the storage may pass, so this file fails its slide for the one run, and never
+    reports such a fault as a damaged tile."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb", buffering=0)
@@ -41,7 +41,7 @@ class OpenFile:
         self._was_read_through = False
 
     def block(self, page: Any, index: int) -> bytes:
-        """Empty for a block that the scanner left out."""
+        """Return a block's bytes, which are empty if the scanner left the block out."""
         start, length = page.dataoffsets[index], page.databytecounts[index]
         if length and start >= self._size:
             raise UnreadableRegion("the file is cut short")
@@ -49,7 +49,7 @@ class OpenFile:
             return self._read(start, length) if length else b""
 
     def check_readable(self) -> None:
-        """For a reader whose errors do not tell the storage from the data."""
+        """Read the file through, for a reader whose errors do not tell storage from data."""
         with self._reading():
             self._read(max(0, self._size - 1), 1)
             if not self._was_read_through:
@@ -77,25 +77,24 @@ class OpenFile:
 
 
 class BlockGrid:
-    """Keeps recent blocks decoded, so that neighbouring tiles share the work."""
+    """A grid keeps its recent blocks decoded, so that neighbouring tiles share the work."""
 
     max_shrink = 8
 
     def __init__(self, page: Any, decode: Callable[[int, int], Pixels]) -> None:
         """`decode(index, shrink)` gives a block's pixels at 1 / `shrink` of its size."""
         self.width, self.height = page.imagewidth, page.imagelength
-        self.block_width = page.tilewidth or self.width
-        self.block_height = page.tilelength or min(page.rowsperstrip, self.height)
-        self.columns = -(-self.width // self.block_width)
-        self.count = self.columns * -(-self.height // self.block_height)
+        self.block_width, self.block_height = block_size(page)
+        self.columns = ceil(self.width / self.block_width)
+        self.count = self.columns * ceil(self.height / self.block_height)
         kept = max(4, _KEPT_BYTES // (self.block_width * self.block_height * 3))
         self._decode = lru_cache(kept)(decode)
 
     def region(self, left: int, top: int, width: int, height: int, shrink: int = 1) -> Pixels:
-        """All in pixels of the shrunken level. What lies outside the level is white."""
+        """Read a region given in pixels of the shrunken level. Beyond the level it is white."""
         across, down = self.block_width // shrink, self.block_height // shrink
-        right = min(left + width, -(-self.width // shrink))
-        bottom = min(top + height, -(-self.height // shrink))
+        right = min(left + width, ceil(self.width / shrink))
+        bottom = min(top + height, ceil(self.height / shrink))
         pixels = np.empty((height, width, 3), np.uint8)
         if (right, bottom) != (left + width, top + height):
             pixels.fill(WHITE)
@@ -104,18 +103,23 @@ class BlockGrid:
             for x in range(left - left % across, right, across):
                 x0, x1 = max(x, left), min(x + across, right)
                 block = self._decode(y // down * self.columns + x // across, shrink)
-                pixels[y0 - top : y1 - top, x0 - left : x1 - left] = block[
-                    y0 - y : y1 - y, x0 - x : x1 - x
-                ]
+                part = block[y0 - y : y1 - y, x0 - x : x1 - x]
+                pixels[y0 - top : y1 - top, x0 - left : x1 - left] = part
         return pixels
 
     def shrunken(
         self, left: float, top: float, width: int, height: int, shrink: int, px: int | None
     ) -> Pixels:
-        """The corner is in pixels of the shrunken level, and the size in those of the level.
-        A grid that has to resample the region anyway makes it `px` a side."""
+        """Read a region whose corner is in pixels of the shrunken level, and whose size is in those
+        of the level. A grid that has to resample it anyway makes it `px` a side."""
         size = max(1, round(width / shrink)), max(1, round(height / shrink))
         return self.region(round(left), round(top), *size, shrink)
+
+
+def block_size(page: Any) -> tuple[int, int]:
+    """Return the width and height of a TIFF page's tiles or strips."""
+    height = page.tilelength or min(page.rowsperstrip, page.imagelength)
+    return page.tilewidth or page.imagewidth, height
 
 
 def busiest_block(page: Any) -> int:
@@ -135,8 +139,8 @@ def is_tiled_colour(page: Any) -> bool:
 
 
 def check_jpeg(page: Any, data: bytes) -> None:
-    """tifffile's decoder makes room for any size that a stream claims, and fills in what is
-    corrupt with grey. Streams that this one merely does not support are left to it."""
+    """Refuse a corrupt or oversized JPEG, which tifffile's decoder would fill in with grey or make
+    room for. A stream that libjpeg-turbo merely does not support is left to tifffile."""
     stream = _whole_jpeg(page, data)
     try:
         height, width, *_ = simplejpeg.decode_jpeg_header(stream)
@@ -148,13 +152,8 @@ def check_jpeg(page: Any, data: bytes) -> None:
             raise UnreadableRegion(str(error)) from error
 
 
-def _whole_jpeg(page: Any, data: bytes) -> bytes:
-    marker = _ADOBE_RGB_MARKER if page.photometric == PHOTOMETRIC.RGB else b""
-    return b"".join([_START_OF_IMAGE, marker, (page.jpegtables or b"")[2:-2], data[2:]])
-
-
 def jpeg_grid(file: OpenFile, page: Any) -> BlockGrid:
-    """Hands the file's own JPEG tiles straight to libjpeg-turbo, which can decode them smaller."""
+    """Decode the file's own JPEG tiles with libjpeg-turbo, which can also decode them smaller."""
 
     def decode(index: int, shrink: int) -> Pixels:
         height, width = page.tilelength // shrink, page.tilewidth // shrink
@@ -171,3 +170,8 @@ def jpeg_grid(file: OpenFile, page: Any) -> BlockGrid:
         return block
 
     return BlockGrid(page, decode)
+
+
+def _whole_jpeg(page: Any, data: bytes) -> bytes:
+    marker = _ADOBE_RGB_MARKER if page.photometric == PHOTOMETRIC.RGB else b""
+    return b"".join([_START_OF_IMAGE, marker, (page.jpegtables or b"")[2:-2], data[2:]])

@@ -1,4 +1,4 @@
-"""The headers of DICOM slides. A slide is a series, with a file a level.
+"""This module reads the headers of DICOM slides. A slide is a series, with a file for each level.
 
 OpenSlide reports only the first level's header, and to tell a file's series it reads every header
 in the folder each time.
@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 Tag = tuple[int, int]
 Element = tuple[Tag, bytes, bool]
-"""A tag, the start of its value, and whether it is inside a sequence."""
+"""An element is a tag, the start of its value, and whether it is inside a sequence."""
 
 _PREAMBLE = 128
 _SOP_CLASS, _IMAGE_TYPE, _SERIES = (0x02, 0x02), (0x08, 0x08), (0x20, 0x0E)
@@ -34,15 +34,15 @@ _FILES_TRIED = 16
 @dataclass(frozen=True)
 class DicomFolder:
     series: list[tuple[Path, ...]]
-    """Each slide's files, the largest first."""
+    """A series is one slide's files, the largest first."""
     strays: list[Path]
-    """The .dcm files that are part of no slide: reports, lone labels and damaged files."""
+    """Strays are the .dcm files of no slide: reports, lone labels and damaged files."""
 
 
 @dataclass(frozen=True)
 class DicomLevel:
     spacing: tuple[float, float] | None
-    """Millimetres a pixel across and down."""
+    """The spacing is in millimetres a pixel, across and down."""
     is_ycbcr_called_rgb: bool
     """Its header says RGB, and its frames are JFIF, which is always YCbCr."""
 
@@ -66,7 +66,7 @@ def dicom_in(folder: Path, names: list[str]) -> DicomFolder:
 
 
 def levels_in(folder: Path, series: str) -> dict[tuple[int, int], DicomLevel]:
-    """The levels of a series, by their width and height."""
+    """Return the levels of a series, by their width and height."""
     levels = {}
     for path in sorted(folder.iterdir()):
         header = _header_of(path)
@@ -87,7 +87,7 @@ def has_dicom_suffix(name: str) -> bool:
 
 
 def _in_order(files: list[Path]) -> tuple[Path, ...]:
-    """The choice and the order are part of the slide's fingerprint, and so must not change."""
+    """Choose and order a slide's files. Its fingerprint depends on both, so neither may change."""
     named = [file for file in files if has_dicom_suffix(file.name)]
     return tuple(sorted(named or files, key=os.path.getsize, reverse=True))
 
@@ -101,7 +101,7 @@ def _spacing(value: bytes) -> tuple[float, float] | None:
 
 
 def _header_of(path: Path) -> dict[Tag, bytes]:
-    """The elements of a slide's file up to its series. Other files, and damaged ones, give none."""
+    """Return a slide file's elements up to its series, or none for any other or damaged file."""
     found: dict[Tag, bytes] = {}
     with suppress(OSError, struct.error):
         for tag, value, is_nested in _elements_of(path):
@@ -122,7 +122,7 @@ def _elements_of(path: Path) -> Iterator[Element]:
 
 
 def _elements(file: BinaryIO) -> Iterator[Element]:
-    """They end with the first frame, or before a list of all frames, which may be very long."""
+    """Yield elements up to the first frame, or up to the list of frames, which may be very long."""
     depth = nested_until = 0
     while True:
         tag, kind, length = _next_element(file)
@@ -138,7 +138,8 @@ def _elements(file: BinaryIO) -> Iterator[Element]:
                 yield tag, file.read(_LONGEST_VALUE), False
             return
         if tag[0] == _DELIMITERS:
-            depth -= tag[1] == _END_OF_SEQUENCE
+            if tag[1] == _END_OF_SEQUENCE:
+                depth -= 1
         elif length == _UNDEFINED_LENGTH:
             depth += 1
         elif kind == b"SQ":
@@ -149,7 +150,7 @@ def _elements(file: BinaryIO) -> Iterator[Element]:
 
 
 def _next_element(file: BinaryIO) -> tuple[Tag, bytes, int]:
-    """Its tag, its type, and the length of the value that follows."""
+    """Read an element's tag, its type, and the length of the value that follows."""
     group, element, rest = struct.unpack("<HH4s", file.read(8))
     kind = rest[:2]
     if group == _DELIMITERS or not (kind.isalpha() and kind.isupper()):

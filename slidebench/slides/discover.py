@@ -1,4 +1,4 @@
-"""Which slides a folder holds."""
+"""This module finds the slides in a folder, and the files that each is made of."""
 
 import re
 from collections import Counter
@@ -25,9 +25,9 @@ _SERIAL_NAME = re.compile(r"(dcm|im|image|img|instance|level)?[_-]?0*\d|\d+(\.\d
 @dataclass(frozen=True)
 class SlideFile:
     path: Path
-    """Where the slide is found by name: a file, or the folder of its tiles or DICOM files."""
+    """The path names the slide. It is a file, or the folder of its tiles or DICOM files."""
     files: tuple[Path, ...]
-    """All that it is made of. For a whole slide, the first is the one to open."""
+    """These are all the slide's files. For a whole slide, the first is the one to open."""
     is_tile_folder: bool = False
     reader: SlideReader | None = None
 
@@ -38,7 +38,7 @@ class SlideFile:
 
     @property
     def reader_key(self) -> str:
-        """Stands for a plugin reader's code, and is empty for the built-in readers."""
+        """The key identifies a plugin reader's code, and is empty for the built-in readers."""
         return self.reader.key if self.reader else ""
 
 
@@ -50,8 +50,8 @@ def slide_at(path: Path, readers: SlideReaders | None = None) -> SlideFile:
 def discover(
     root: Path, is_slide_id: IsSlideId | None = None, readers: SlideReaders | None = None
 ) -> list[SlideFile]:
-    """A subfolder of plain images is one slide's tiles, unless a table's IDs name no such
-    folder: then each image is a slide."""
+    """List the slides below `root`. A subfolder of plain images is one slide's tiles, unless the
+    label table's IDs name no such folder: then each image is a slide."""
     readers = readers or SlideReaders()
     folders: dict[Path, list[Path]] = {}
     dicom: dict[Path, DicomFolder] = {}
@@ -63,7 +63,9 @@ def discover(
         # A folder comes before those inside it, so a slide is seen before its data folder.
         parts.update(_parts_of(folder, names, readers))
         files = [folder / name for name in names if not has_dicom_suffix(name)]
-        if files := [file for file in files if file not in parts] if parts else files:
+        if parts:  # Hashing paths is slow, and most folders have no parts.
+            files = [file for file in files if file not in parts]
+        if files:
             folders[folder] = files
     folders = _without_previews(root, folders, dicom, is_slide_id)
     tiled = {
@@ -76,103 +78,12 @@ def discover(
     slides = []
     for folder, files in folders.items():
         if folder in tiled:
-            slides.append(SlideFile(folder, tuple(sorted(files, key=_natural)), True))
+            slides.append(SlideFile(folder, tuple(sorted(files, key=_natural_order)), True))
         else:
             slides += [slide_at(file, readers) for file in files]
     for path, members in _DicomNames(root, dicom, slides, is_slide_id).slides():
         slides.append(SlideFile(path, members, reader=readers.for_name(".dcm")))
     return slides
-
-
-def _is_listed(path: Path, root: Path, is_slide_id: IsSlideId) -> bool:
-    return is_slide_id(path.name) or is_slide_id(path.relative_to(root).as_posix())
-
-
-def _is_image(file: Path) -> bool:
-    return file.name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def _parts_of(folder: Path, names: list[str], readers: SlideReaders) -> Iterator[Path]:
-    for name in names:
-        if name.lower().endswith(readers.suffixes_with_companions):
-            file = folder / name
-            # The pattern for a.vms also fits a_2.vms, which is a slide of its own.
-            yield from (part for part in readers.companions_of(file) if part.suffix != file.suffix)
-
-
-def _without_previews(
-    root: Path,
-    folders: Mapping[Path, list[Path]],
-    dicom: Mapping[Path, DicomFolder],
-    is_slide_id: IsSlideId | None,
-) -> dict[Path, list[Path]]:
-    """Leaves out the labels, overviews and thumbnails that lie beside or below slides."""
-    scans = {
-        folder: {_stem(file) for file in files if not _is_image(file) and not _subject_of(file)}
-        for folder, files in folders.items()
-        if folder == root or not _are_tiles(folder, files)
-    }
-    for folder, found in dicom.items():
-        names = {_stem(file) for members in found.series for file in members}
-        scans[folder] = scans.get(folder, set()) | names | {_stem(folder)}
-    all_scans = set().union(*scans.values())
-
-    def is_preview(file: Path, scans_here: set[str]) -> bool:
-        if not (subject := _subject_of(file)):
-            return bool(scans_here) and _is_image(file) and _stem(file) in scans_here
-        if is_slide_id and is_slide_id(file.name):
-            return False
-        if subject == _ITS_FOLDER:
-            return _is_image(file) or bool(scans_here) or _stem(file.parent) in all_scans
-        return subject in all_scans or (_is_image(file) and bool(scans_here))
-
-    kept = {}
-    for folder, files in folders.items():
-        if all_scans and any(map(_PREVIEW_FOLDER.fullmatch, folder.relative_to(root).parts)):
-            files = [file for file in files if not _is_image(file)]
-        scans_here = scans.get(folder, set())
-        if files := [file for file in files if not is_preview(file, scans_here)]:
-            kept[folder] = files
-    return kept
-
-
-def _subject_of(file: Path) -> str | None:
-    """The slide that a picture's name says it shows: `a` for a_label.jpg."""
-    if not _PREVIEW_WORD.search(file.name):
-        return None
-    named = _PREVIEW_FILE.fullmatch(without_suffix(file.name))
-    if not named or not file.name.lower().endswith(IMAGE_SUFFIXES + TIFF_SUFFIXES):
-        return None
-    if file.is_file() and file.stat().st_size > _LARGEST_PREVIEW_BYTES:
-        return None  # It is a scan, such as that of the large section macro_12 beside the slide 12.
-    return without_suffix(named[1] or named[2] or _ITS_FOLDER).casefold()
-
-
-def _stem(path: Path) -> str:
-    """A thumbnail may keep its slide's suffix, as in a.svs.jpg."""
-    return without_suffix(without_suffix(path.name)).casefold()
-
-
-def _are_tiles(folder: Path, files: list[Path]) -> bool:
-    if len(files) == 1 and without_suffix(files[0].name) == folder.name:
-        return False
-    tiffs = [file for file in files if not _is_image(file)]
-    return all(file.suffix.lower() in (".tif", ".tiff") for file in tiffs) and (
-        not tiffs or _is_small_untiled(tiffs[0])
-    )
-
-
-def _is_small_untiled(path: Path) -> bool:
-    import tifffile
-
-    from slidebench.slides.tiles import MAX_PRETILED_PX
-
-    try:
-        with tifffile.TiffFile(path) as tiff:
-            page = tiff.pages.first
-            return not page.is_tiled and max(page.shape) <= MAX_PRETILED_PX
-    except (OSError, ValueError, IndexError):
-        return False
 
 
 class _DicomNames:
@@ -197,8 +108,8 @@ class _DicomNames:
         self._slides_below = Counter(above for place in places for above in place.parents)
 
     def slides(self) -> Iterator[tuple[Path, tuple[Path, ...]]]:
-        """Each slide's path and files. A stray file counts too where it may be a slide that is
-        damaged, so that it gets a reason."""
+        """Yield each slide's path and files. A stray file that may be a damaged slide counts too,
+        so that it is reported with a reason."""
         for folder, found in self._folders.items():
             if len(found.series) == 1:
                 paths = [self._path_of(folder, found.series[0])]
@@ -249,6 +160,97 @@ class _DicomNames:
         return self._files_called[file.name] == 1 or not self._is_slide_id(f"?/{file.name}")
 
 
-def _natural(path: Path) -> list[int | str]:
+def _is_listed(path: Path, root: Path, is_slide_id: IsSlideId) -> bool:
+    return is_slide_id(path.name) or is_slide_id(path.relative_to(root).as_posix())
+
+
+def _is_image(file: Path) -> bool:
+    return file.name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def _parts_of(folder: Path, names: list[str], readers: SlideReaders) -> Iterator[Path]:
+    for name in names:
+        if name.lower().endswith(readers.suffixes_with_companions):
+            file = folder / name
+            # The pattern for a.vms also fits a_2.vms, which is a slide of its own.
+            yield from (part for part in readers.companions_of(file) if part.suffix != file.suffix)
+
+
+def _without_previews(
+    root: Path,
+    folders: Mapping[Path, list[Path]],
+    dicom: Mapping[Path, DicomFolder],
+    is_slide_id: IsSlideId | None,
+) -> dict[Path, list[Path]]:
+    """Leave out the labels, overviews and thumbnails that lie beside or below slides."""
+    scans = {
+        folder: {_stem(file) for file in files if not _is_image(file) and not _subject_of(file)}
+        for folder, files in folders.items()
+        if folder == root or not _are_tiles(folder, files)
+    }
+    for folder, found in dicom.items():
+        names = {_stem(file) for members in found.series for file in members}
+        scans[folder] = scans.get(folder, set()) | names | {_stem(folder)}
+    all_scans = set().union(*scans.values())
+
+    def is_preview(file: Path, scans_here: set[str]) -> bool:
+        if not (subject := _subject_of(file)):
+            return bool(scans_here) and _is_image(file) and _stem(file) in scans_here
+        if is_slide_id and is_slide_id(file.name):
+            return False
+        if subject == _ITS_FOLDER:
+            return _is_image(file) or bool(scans_here) or _stem(file.parent) in all_scans
+        return subject in all_scans or (_is_image(file) and bool(scans_here))
+
+    kept = {}
+    for folder, files in folders.items():
+        if all_scans and any(map(_PREVIEW_FOLDER.fullmatch, folder.relative_to(root).parts)):
+            files = [file for file in files if not _is_image(file)]
+        scans_here = scans.get(folder, set())
+        if files := [file for file in files if not is_preview(file, scans_here)]:
+            kept[folder] = files
+    return kept
+
+
+def _subject_of(file: Path) -> str | None:
+    """Return the slide that a preview's name says it shows, such as `a` for a_label.jpg."""
+    if not _PREVIEW_WORD.search(file.name):
+        return None
+    named = _PREVIEW_FILE.fullmatch(without_suffix(file.name))
+    if not named or not file.name.lower().endswith(IMAGE_SUFFIXES + TIFF_SUFFIXES):
+        return None
+    if file.is_file() and file.stat().st_size > _LARGEST_PREVIEW_BYTES:
+        return None  # It is a scan, such as that of the large section macro_12 beside the slide 12.
+    return without_suffix(named[1] or named[2] or _ITS_FOLDER).casefold()
+
+
+def _stem(path: Path) -> str:
+    """A thumbnail may keep its slide's suffix, as in a.svs.jpg."""
+    return without_suffix(without_suffix(path.name)).casefold()
+
+
+def _are_tiles(folder: Path, files: list[Path]) -> bool:
+    if len(files) == 1 and without_suffix(files[0].name) == folder.name:
+        return False
+    tiffs = [file for file in files if not _is_image(file)]
+    if not all(file.suffix.lower() in (".tif", ".tiff") for file in tiffs):
+        return False
+    return not tiffs or _is_small_untiled(tiffs[0])
+
+
+def _is_small_untiled(path: Path) -> bool:
+    import tifffile
+
+    from slidebench.slides.tiles import MAX_PRETILED_PX
+
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            page = tiff.pages.first
+            return not page.is_tiled and max(page.shape) <= MAX_PRETILED_PX
+    except (OSError, ValueError, IndexError):
+        return False
+
+
+def _natural_order(path: Path) -> list[int | str]:
     parts = re.split(r"([0-9]+)", path.name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]

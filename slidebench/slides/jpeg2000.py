@@ -1,7 +1,13 @@
-"""A TIFF level of JPEG 2000 tiles, decoded directly, and smaller by discarding wavelet levels."""
+"""This module decodes a TIFF level's JPEG 2000 tiles, at full size or without their finer levels.
+
+Pillow can discard wavelet levels but holds the interpreter lock, and imagecodecs releases the lock
+but cannot discard them. So imagecodecs is given a header (ISO 15444-1, annex A) that describes the
+coarser levels alone.
+"""
 
 import struct
 from functools import lru_cache, partial
+from itertools import product
 from math import ceil, prod
 from typing import Any
 
@@ -19,14 +25,9 @@ from slidebench.slides.blocks import (
     is_tiled_colour,
 )
 
-# @@ A JPEG 2000 block's header (ISO 15444-1, annex A), and decoding the block at a smaller size.
-# Pillow can discard wavelet levels but holds the interpreter lock, and imagecodecs releases the
-# lock but cannot discard them. So it is given a header that describes the coarser levels alone.
-
-
 _START, _END = b"\xff\x4f\xff\x51", b"\xff\xd9"
 _SIZ, _COD, _SOT, _SOD = 0x51, 0x52, 0x90, 0x93
-# Lengths, quantisation and comments. The entries for levels that are discarded go unread.
+# These mark lengths, quantisation and comments, whose entries for discarded levels go unread.
 _SAME_WHEN_SHRUNKEN = {0x55, 0x57, 0x58, 0x5C, 0x5D, 0x64}
 _LRCP, _RLCP, _RPCL = range(3)
 _SIZES = struct.Struct(">8IH")
@@ -34,10 +35,21 @@ _SIZES_AT = 8
 _TRANSFORM_AT, _LEVELS_AT, _WAVELET_AT, _PRECINCTS_AT = 8, 9, 13, 14
 _UNSIGNED_8_BIT = b"\x07"
 
+# These are the standard's low-pass filters, from the centre outwards.
+_IRREVERSIBLE = (0.602949, 0.266864, -0.078223, -0.016864, 0.026749)
+_REVERSIBLE = (0.75, 0.25, -0.125)
+
+JPEG_2000 = (
+    COMPRESSION.APERIO_JP2000_YCBC,
+    COMPRESSION.APERIO_JP2000_RGB,
+    COMPRESSION.JPEG_2000_LOSSY,
+    COMPRESSION.JPEG2000,
+)
+
 
 class Codestream:
     def __init__(self, page: Any, data: bytes) -> None:
-        """Refuses a block that claims more than the page gives it, before room is made for it."""
+        """Refuse a block that claims more than the page gives it, before room is made for it."""
         self.is_bare = data.startswith(_START)
         """A JP2 file around the stream would name its colour space."""
         self._data = data = _unboxed(data)
@@ -63,7 +75,7 @@ class Codestream:
 
     @property
     def has_colour_transform(self) -> bool:
-        """Whether the stream itself turns its components into RGB."""
+        """Tell whether the stream itself turns its components into RGB."""
         return self._data[self._coding][_TRANSFORM_AT:].startswith(b"\x01")
 
     @property
@@ -72,7 +84,7 @@ class Codestream:
 
     @property
     def max_shrink(self) -> int:
-        """1 unless the stream is a single tile that stores its coarser levels first."""
+        """The stream can be shrunk only if it is one tile that stores its coarser levels first."""
         width, height, left, top, tile_width, tile_height = self._sizes[:6]
         coding = self._data[self._coding]
         if len(coding) < _PRECINCTS_AT or left or top or tile_width < width or tile_height < height:
@@ -81,7 +93,7 @@ class Codestream:
         return 1 << levels if order in (_RLCP, _RPCL) or (order, layers) == (_LRCP, 1) else 1
 
     def decode(self, shrink: int) -> Pixels:
-        """As stored, except that subsampled YCbCr comes as RGB."""
+        """Return the samples as stored, except that subsampled YCbCr comes as RGB."""
         try:
             return imagecodecs.jpeg2k_decode(self._shrunken(shrink) if shrink > 1 else self._data)
         except (ValueError, RuntimeError) as error:
@@ -91,7 +103,7 @@ class Codestream:
         if shrink > self.max_shrink:
             raise UnreadableRegion("a JPEG 2000 tile cannot be decoded this small")
         stream, dropped = bytearray(self._data), shrink.bit_length() - 1
-        struct.pack_into(">8I", stream, _SIZES_AT, *(-(-side // shrink) for side in self._sizes))
+        struct.pack_into(">8I", stream, _SIZES_AT, *(ceil(side / shrink) for side in self._sizes))
         coding = stream[self._coding]
         coding[_LEVELS_AT] -= dropped
         if len(coding) > _PRECINCTS_AT:
@@ -101,7 +113,7 @@ class Codestream:
         return stream
 
     def _find_coding(self) -> slice:
-        """Where the coding style is. Empty if a marker that is not understood may override it."""
+        """Locate the coding style. The slice is empty if an unknown marker may override it."""
         data, start = self._data, 2
         found: dict[int, slice] = {}
         while len(head := data[start : start + 4]) == 4 and head[0] == 0xFF:
@@ -116,8 +128,46 @@ class Codestream:
         return slice(0)
 
 
+def is_plain_jpeg2000(page: Any) -> bool:
+    return page.compression in JPEG_2000 and is_tiled_colour(page)
+
+
+def check_region(
+    file: OpenFile, page: Any, left: float, top: float, width: int, height: int
+) -> None:
+    """Refuse a region with a block whose end is lost, which OpenSlide would fill in."""
+    rows, columns, _ = page.chunked
+    tall, wide = page.tilelength, page.tilewidth
+    down = range(max(0, int(top // tall)), min(rows, ceil((top + height) / tall)))
+    across = range(max(0, int(left // wide)), min(columns, ceil((left + width) / wide)))
+    for row, column in product(down, across):
+        index = row * columns + column
+        if index < len(page.dataoffsets) and (data := file.block(page, index)):
+            Codestream(page, data)
+
+
+class WaveletGrid(BlockGrid):
+    def __init__(self, file: OpenFile, page: Any) -> None:
+        super().__init__(page, partial(_decode, file, page))
+        typical = Codestream(page, file.block(page, busiest_block(page)))
+        self.max_shrink, self._is_reversible = typical.max_shrink, typical.is_reversible
+
+    def shrunken(
+        self, left: float, top: float, width: int, height: int, shrink: int, px: int | None
+    ) -> Pixels:
+        def weights(start: float, side: int) -> Any:
+            # The start is rounded to a sixteenth of a pixel, so that tiles share their weights.
+            offset = round(start % 1 * shrink * 16) / 16
+            size = px or ceil(side / shrink)
+            return _resampling_weights(self._is_reversible, shrink, offset, side, size)
+
+        across, down = weights(left, width), weights(top, height)
+        low_band = self.region(int(left), int(top), across.shape[1], down.shape[1], shrink)
+        return _resample(low_band, across, down)
+
+
 def _unboxed(data: bytes) -> bytes:
-    """Aperio stores bare codestreams, and other writers a whole JP2 file for each block."""
+    """Return the bare codestream. Aperio stores just that, and other writers a whole JP2 file."""
     start = 0
     while not data.startswith(_START, start) and start < len(data):
         length, kind = int.from_bytes(data[start : start + 4]), data[start + 4 : start + 8]
@@ -127,18 +177,10 @@ def _unboxed(data: bytes) -> bytes:
     return data[start:]
 
 
-# @@ From a wavelet's low band to what a bicubic resizing of the whole picture would give. A low band's
-# pixel is centred on the first of those that it stands for, and a resized one on their middle. Left
-# alone, that shift moves features far more than the discarded detail does.
-
-
-# The standard's low-pass filters, from the centre outwards.
-_IRREVERSIBLE = (0.602949, 0.266864, -0.078223, -0.016864, 0.026749)
-_REVERSIBLE = (0.75, 0.25, -0.125)
-
-
-def resample(low_band: Pixels, across: Any, down: Any) -> Pixels:
-    """`across` and `down` come from `weights`."""
+def _resample(low_band: Pixels, across: Any, down: Any) -> Pixels:
+    """Turn a wavelet's low band into what bicubic resizing of the whole picture would give. A low
+    band's pixel is centred on the first of those that it stands for, and a resized one on their
+    middle. Left alone, that shift moves features far more than the discarded detail does."""
     pixels: Any = cv2.transpose(low_band).astype(np.float32)
     pixels = (across @ pixels.reshape(len(pixels), -1)).reshape(across.shape[0], -1, 3)
     pixels = down @ cv2.transpose(pixels).reshape(down.shape[1], -1)
@@ -146,10 +188,12 @@ def resample(low_band: Pixels, across: Any, down: Any) -> Pixels:
 
 
 @lru_cache(256)
-def weights(is_reversible: bool, shrink: int, start: float, length: int, px: int) -> Any:
-    """A sparse matrix from a line of the low band to `px` pixels. They span `length` pixels of the
-    whole picture, from `start` pixels after the one that the line starts on."""
-    from scipy.sparse import csr_array  # Slow to import, and most slides never need it.
+def _resampling_weights(
+    is_reversible: bool, shrink: int, start: float, length: int, px: int
+) -> Any:
+    """Return a sparse matrix from a line of the low band to `px` pixels. They span `length` pixels
+    of the whole picture, from `start` pixels after the one that the line starts on."""
+    from scipy.sparse import csr_array  # It is slow to import, and few slides need it.
 
     stretch = max(1, length / px)
     reach = ceil(2 * stretch / shrink) + 1
@@ -172,62 +216,6 @@ def weights(is_reversible: bool, shrink: int, start: float, length: int, px: int
     rows, columns = np.tile(np.arange(px), len(taps)), (taps[:, None] + nearest).clip(0, count - 1)
     values = (fitted / fitted.sum(axis=0)).astype(np.float32)
     return csr_array((values.ravel(), (rows, columns.ravel())), (px, count))
-
-
-JPEG_2000 = (
-    COMPRESSION.APERIO_JP2000_YCBC,
-    COMPRESSION.APERIO_JP2000_RGB,
-    COMPRESSION.JPEG_2000_LOSSY,
-    COMPRESSION.JPEG2000,
-)
-
-
-def is_plain_jpeg2000(page: Any) -> bool:
-    return page.compression in JPEG_2000 and is_tiled_colour(page)
-
-
-def check_region(
-    file: OpenFile, page: Any, left: float, top: float, width: int, height: int
-) -> None:
-    """For OpenSlide, which fills in a block whose end is lost."""
-    rows, columns, _ = page.chunked
-    down = range(
-        max(0, int(top // page.tilelength)), min(rows, ceil((top + height) / page.tilelength))
-    )
-    across = range(
-        max(0, int(left // page.tilewidth)), min(columns, ceil((left + width) / page.tilewidth))
-    )
-    for index in (row * columns + column for row in down for column in across):
-        if index < len(page.dataoffsets) and (data := file.block(page, index)):
-            Codestream(page, data)
-
-
-class WaveletGrid(BlockGrid):
-    def __init__(self, file: OpenFile, page: Any) -> None:
-        super().__init__(page, partial(_decode, file, page))
-        typical = Codestream(page, file.block(page, busiest_block(page)))
-        self.max_shrink, self._is_reversible = typical.max_shrink, typical.is_reversible
-
-    def shrunken(
-        self, left: float, top: float, width: int, height: int, shrink: int, px: int | None
-    ) -> Pixels:
-        across, down = (
-            weights(
-                self._is_reversible,
-                shrink,
-                _rounded(start % 1 * shrink),
-                side,
-                px or ceil(side / shrink),
-            )
-            for start, side in ((left, width), (top, height))
-        )
-        low_band = self.region(int(left), int(top), across.shape[1], down.shape[1], shrink)
-        return resample(low_band, across, down)
-
-
-def _rounded(start: float) -> float:
-    """To a sixteenth of a pixel, so that tiles share their weights."""
-    return round(start * 16) / 16
 
 
 def _decode(file: OpenFile, page: Any, index: int, shrink: int) -> Pixels:

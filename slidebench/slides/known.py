@@ -1,4 +1,4 @@
-"""Slides by what they are rather than where they lie."""
+"""A known slide has what planning has learnt about a file: its content's digest, scale and mask."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,32 +10,32 @@ from slidebench.parallel import core_count, map_ahead, stop_if_unwanted, thread_
 from slidebench.plugin.specs import Tiling
 from slidebench.slides.discover import SlideFile
 from slidebench.slides.masks import Mask
-from slidebench.slides.resolution import Resolution, refuse_coarse, settle
+from slidebench.slides.resolution import Resolution, choose_mpp, refuse_coarse
 from slidebench.terminal import progress
 
 Found = TypeVar("Found")
 
 TISSUE_RULE = 2
-"""Raise it when the same slide and tiling would give other tiles of the grid."""
+"""Raise this version when the same slide and tiling would give other tiles of the grid."""
 FIRST_TISSUE_RULE = 1
 """Its features are still in users' caches, though nothing here can choose tiles by it."""
-_RUNS_A_WORKER = 200
+_BATCHES_A_WORKER = 200
 
 
 @dataclass
 class KnownSlide:
     file: SlideFile | None
-    """None where only the cache remembers the slide."""
+    """A slide that only the cache remembers has no file."""
     is_pretiled: bool
     stated_mpp: float | None = None
     resolution: Resolution | None = None
     digest: str | None = None
     reading: str = ""
-    """As `Slide.reading`."""
+    """This is the open slide's `Slide.reading`."""
     tissue_rule: int = TISSUE_RULE
     mask: Mask | None = None
     shift: tuple[float, float] = (0, 0)
-    """Moves its grid right and down, by shares of a tile. Overlapping tiles are several grids."""
+    """This moves the grid right and down by shares of a tile, for a heatmap's overlapping grids."""
 
     @property
     def can_be_tiled(self) -> bool:
@@ -43,7 +43,7 @@ class KnownSlide:
 
     @property
     def mpp(self) -> float:
-        return settle(self.resolution, self.stated_mpp)
+        return choose_mpp(self.resolution, self.stated_mpp)
 
     def check(self, tiling: Tiling) -> None:
         if not self.is_pretiled:
@@ -53,7 +53,7 @@ class KnownSlide:
 def each_slide(
     label: str, slides: Iterable[str], work: Callable[[str], Found], most: int | None = None
 ) -> tuple[dict[str, Found], dict[str, SlideError]]:
-    """Do some reading for each slide on up to `most` cores. Gives what worked and what did not."""
+    """Call `work` for each slide on up to `most` cores. Return the results and the failures."""
 
     def attempt(slide: str) -> Found | SlideError:
         stop_if_unwanted()
@@ -65,12 +65,12 @@ def each_slide(
             return SlideError("unreadable file", str(error))
 
     names, workers = list(slides), min(core_count(), most or core_count())
-    # Where all is remembered, handing a slide to a thread costs more than its work.
-    size = 1 + len(names) // (workers * _RUNS_A_WORKER)
-    runs = [names[start : start + size] for start in range(0, len(names), size)]
+    # Where everything is cached, handing a slide to a thread costs more than its work.
+    size = 1 + len(names) // (workers * _BATCHES_A_WORKER)
+    batches = [names[start : start + size] for start in range(0, len(names), size)]
     found, failed = {}, {}
     with thread_pool(workers) as pool, progress(label, len(names)) as advance:
-        outcomes = map_ahead(pool, lambda run: [*map(attempt, run)], runs, 8 * workers)
+        outcomes = map_ahead(pool, lambda batch: list(map(attempt, batch)), batches, 8 * workers)
         for name, outcome in zip(names, chain.from_iterable(outcomes), strict=True):
             if isinstance(outcome, SlideError):
                 failed[name] = outcome

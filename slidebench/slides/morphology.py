@@ -1,4 +1,4 @@
-"""Operations on boolean masks. Windows are squares, whose `side` is in pixels."""
+"""These operations work on boolean masks. Their windows are squares, whose `side` is in pixels."""
 
 import cv2
 import numpy as np
@@ -8,7 +8,7 @@ Mask = NDArray[np.bool_]
 
 
 def square(side: float) -> NDArray[np.uint8]:
-    """The nearest odd size, so that the window has a centre."""
+    """Return a window of the nearest odd size, so that it has a centre."""
     return np.ones((int(side) // 2 * 2 + 1,) * 2, np.uint8)
 
 
@@ -21,26 +21,24 @@ def eroded(mask: Mask, side: float) -> Mask:
 
 
 def opened(mask: Mask, side: float) -> Mask:
-    """The mask without its parts that are narrower than `side`."""
+    """Remove the mask's parts that are narrower than `side`."""
     return dilated(eroded(mask, side), side)
 
 
 def closed(mask: Mask, side: float) -> Mask:
-    """The mask without its gaps that are narrower than `side`."""
+    """Fill the mask's gaps that are narrower than `side`."""
     return eroded(dilated(mask, side), side)
 
 
 def crowded(mask: Mask, side: int, min_share: float) -> Mask:
-    """Where the mask covers more than `min_share` of the window."""
+    """Find where the mask covers more than `min_share` of the window."""
     share = cv2.blur(mask * np.uint8(255), (side, side))
     return np.asarray(share > round(255 * min_share))
 
 
 def resized(mask: Mask, shape: tuple[int, ...]) -> Mask:
-    size = shape[1], shape[0]
-    return cv2.resize(mask.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT).view(
-        np.bool_
-    )
+    scaled = cv2.resize(mask.view(np.uint8), shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+    return scaled.view(np.bool_)
 
 
 def shrunk(image: NDArray[np.uint8], factor: float) -> NDArray[np.uint8]:
@@ -48,26 +46,26 @@ def shrunk(image: NDArray[np.uint8], factor: float) -> NDArray[np.uint8]:
     return np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_AREA), np.uint8)
 
 
-def pieces_with(mask: Mask, marks: Mask, min_share: float, among: Mask | None = None) -> Mask:
-    """The connected pieces of the mask of which more than `min_share` is marked. With `among`,
-    only those pixels of a piece are counted."""
+def components_with(mask: Mask, marks: Mask, min_share: float, among: Mask | None = None) -> Mask:
+    """Keep the mask's connected components of which more than `min_share` is marked. With `among`,
+    only those pixels of a component are counted."""
     counted = mask if among is None else mask & among
-    pieces = np.zeros_like(mask)
+    kept = np.zeros_like(mask)
     if (counted & marks).any():
         count, labels = cv2.connectedComponents(mask.view(np.uint8))
         marked = np.bincount(labels[counted & marks], minlength=count)
         is_chosen = marked > min_share * np.bincount(labels[counted], minlength=count)
-        pieces[mask] = is_chosen[np.asarray(labels[mask], np.int32)]
-    return pieces
+        kept[mask] = is_chosen[np.asarray(labels[mask], np.int32)]
+    return kept
 
 
 def outline(mask: Mask) -> Mask:
-    """The mask's outermost pixels, those at the edge of the image included."""
+    """Return the mask's outermost pixels, those at the edge of the image included."""
     return mask & ~eroded(np.pad(mask, 1), 3)[1:-1, 1:-1]
 
 
 def straight(mask: Mask, length: float) -> Mask:
-    """The mask's unbroken rows and columns of at least that length."""
+    """Keep the mask's unbroken rows and columns of at least that length."""
     row = square(length)[:1]
     across, down = (
         cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, line) for line in (row, row.T)

@@ -1,11 +1,9 @@
-"""A small picture of a slide, read piece by piece so that no level is held whole."""
+"""An overview is a small picture of a slide, read piece by piece so that no level is held whole."""
 
 import math
-from collections.abc import Iterable
 
 import cv2
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from slidebench.errors import SlideError
 from slidebench.parallel import stop_if_unwanted
@@ -13,7 +11,7 @@ from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
 from slidebench.slides.slide import Slide
 
 Box = tuple[int, int, int, int]
-"""Left, top, width and height, in level-0 pixels."""
+"""A box is its left, top, width and height, in level-0 pixels."""
 
 OVERVIEW_MPP = 8.0
 _MAX_PIXELS = 6_000_000
@@ -24,7 +22,8 @@ _MAX_LOST_SHARE = 0.1
 
 
 def read_overview(slide: Slide, mpp: float) -> tuple[Pixels, bool]:
-    """At about 8 microns a pixel. A small slide comes finer, and a huge one coarser."""
+    """Read the slide at about 8 microns a pixel. A small one comes finer, and a huge one
+    coarser."""
     full = slide.levels[0]
     scale = min(OVERVIEW_MPP / mpp, max(full.width, full.height) / _MIN_SIDE)
     scale = max(scale, math.sqrt(full.width * full.height / _MAX_PIXELS))
@@ -34,7 +33,7 @@ def read_overview(slide: Slide, mpp: float) -> tuple[Pixels, bool]:
 def read_area(
     slide: Slide, box: Box, scale: float, max_lost_share: float = _MAX_LOST_SHARE
 ) -> tuple[Pixels, bool]:
-    """The box at 1 / `scale` of its size, and whether any of it was damaged."""
+    """Return the box at 1 / `scale` of its size, and whether any of it was damaged."""
     left, top, scale = box[0], box[1], max(1, scale)
     width, height = (max(1, round(side / scale)) for side in box[2:])
     picture = np.full((height, width, 3), WHITE, np.uint8)
@@ -74,21 +73,3 @@ def _halves(level: int, x: int, y: int, w: int, h: int) -> list[tuple[int, int, 
     if h > w:
         return [(level, x, y + h // 2, w, h - h // 2), (level, x, y, w, h // 2)]
     return [(level, x + w // 2, y, w - w // 2, h), (level, x, y, w // 2, h)]
-
-
-# @@ An overview, with what the tissue and ink rules measure at each of its pixels.
-
-
-class Picture:
-    def __init__(self, channels: Iterable[ArrayLike]) -> None:
-        self.channels = [np.asarray(channel, np.uint8) for channel in channels]
-        self.red, self.green, self.blue = self.channels
-        self.darkest = np.minimum(np.minimum(self.red, self.green), self.blue)
-        self.brightest = np.maximum(np.maximum(self.red, self.green), self.blue)
-        self.chroma = self.brightest - self.darkest
-        self.green_grain = grain(self.green)
-
-
-def grain(channel: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """A median follows edges and slopes, so what it misses is fine texture alone."""
-    return np.asarray(cv2.absdiff(channel, cv2.medianBlur(channel, 3)), np.uint8)

@@ -1,4 +1,4 @@
-"""A thumbnail with the tile grid on it, for checking by eye."""
+"""This module draws the tile grid on a slide's thumbnail, for checking by eye."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ _LARGEST = 1600
 _SMALL_SIDE = 360
 _SHADE = 0.68
 _FINEST_GRID = 9
-"""In pixels. Closer lines would hide the tissue."""
+"""Grid lines that are closer than this many pixels would hide the tissue."""
 
 
 def compact(overview: NDArray[np.uint8]) -> bytes:
@@ -25,7 +25,7 @@ def compact(overview: NDArray[np.uint8]) -> bytes:
 
 
 def draw_grid(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float]) -> bytes:
-    """A slide without tiles has no `geometry`."""
+    """Outline each tile on the overview. A slide without tiles has no `geometry`."""
     if not geometry:
         return overview
     image = simplejpeg.decode_jpeg(overview)
@@ -35,8 +35,8 @@ def draw_grid(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float])
 
 
 def draw_small(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float]) -> bytes:
-    """For the contact sheet. What was not kept is shaded, which shows however small the tiles
-    are, and leaves the kept tissue its own colours."""
+    """Draw a thumbnail for the contact sheet. What was not kept is shaded, which shows however
+    small the tiles are, and leaves the kept tissue its own colours."""
     height, width, *_ = simplejpeg.decode_jpeg_header(overview)
     across, down = (max(1, side * _SMALL_SIDE // max(width, height)) for side in (width, height))
     image = simplejpeg.decode_jpeg(overview, min_width=across, min_height=down)
@@ -58,14 +58,14 @@ def draw_small(overview: bytes, coords: ArrayLike, geometry: Mapping[str, float]
 def _boxes(
     image: NDArray[np.uint8], coords: ArrayLike, geometry: Mapping[str, float]
 ) -> NDArray[np.float64]:
-    """[tiles, 2, 2]: the opposite corners of each tile, in the image's pixels."""
+    """Return each tile's opposite corners in the image's pixels, as [tiles, 2, 2]."""
     corners = np.asarray(coords)
     scale = np.divide(image.shape[1::-1], [geometry["level0_width"], geometry["level0_height"]])
     return np.asarray(np.stack([corners, corners + geometry["patch_size_level0"]], axis=1) * scale)
 
 
 def _union(boxes: NDArray[np.int64], width: int, height: int) -> NDArray[np.uint8]:
-    """A box covers at least one pixel. Summing marks at the corners needs no loop over tiles."""
+    """Fill the boxes, at least one pixel each, by summing marks at their corners without a loop."""
     left, top = np.minimum(boxes[:, 0], [width - 1, height - 1]).T
     right, bottom = np.clip(boxes[:, 1].T, [left + 1, top + 1], [[width], [height]])
     marks = np.zeros((height + 1, width + 1), np.int32)
@@ -75,5 +75,5 @@ def _union(boxes: NDArray[np.int64], width: int, height: int) -> NDArray[np.uint
 
 
 def _jpeg(pixels: NDArray[np.uint8], quality: int = 85) -> bytes:
-    """Pillow would hold the interpreter lock."""
+    """Encode with simplejpeg, because Pillow would hold the interpreter lock."""
     return bytes(simplejpeg.encode_jpeg(pixels, quality=quality, colorsubsampling="444"))

@@ -1,4 +1,5 @@
-"""Which reader a slide's file gets. Nothing here imports a reader's code before it is needed."""
+"""This module chooses the reader for a slide's file, without importing its code until it is
+needed."""
 
 import glob
 import sys
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SlideReader:
-    """A reader in the form that travels to other processes and machines."""
+    """This is a reader in a form that can be sent to other processes and machines."""
 
     spec: SlideReaderSpec
     key: str = ""
-    """Stands for a plugin's code. A built-in reader has none, so that stored keys hold."""
+    """The key identifies a plugin's code. A built-in reader has none, so that stored keys hold."""
     plugin_file: Path | None = None
-    """The local plugin that another process must run to get the code."""
+    """Another process must run this local plugin to get the code."""
 
     @classmethod
     def of(cls, spec: SlideReaderSpec) -> "SlideReader":
@@ -58,7 +59,7 @@ class SlideReaders:
             for suffix in set(spec.suffixes):
                 self._claims.setdefault(suffix, []).append(spec)
         self.suffixes = (*SLIDE_SUFFIXES, *self._claims)
-        """Of all files that count as slides, whether or not anything reads them."""
+        """Files with these suffixes count as slides, whether or not anything reads them."""
         self.suffixes_with_companions = tuple(
             suffix for suffix, claims in self._claims.items() if any(c.companions for c in claims)
         )
@@ -79,7 +80,8 @@ class SlideReaders:
         return self._chosen.get(suffix)
 
     def companions_of(self, path: Path) -> list[Path]:
-        """A reader that takes over a suffix need not say again what its slides are made of."""
+        """List a slide's other files by all readers of its suffix, so that none need repeat
+        them."""
         suffix = self._suffix_of(path.name)
         stem = glob.escape(path.name[: -len(suffix)])
         found = {

@@ -1,4 +1,4 @@
-"""A slide's microns a pixel: read from the file or stated by the user, never guessed."""
+"""A slide's microns a pixel are read from the file or stated by the user, and never guessed."""
 
 import math
 from typing import Any
@@ -28,7 +28,7 @@ def resolution_of(across: Any, down: Any) -> Resolution | None:
 
 
 def microns(length: str | None, unit: str) -> float | None:
-    """None for a unit that is no length, such as OME's "reference frame"."""
+    """Convert a length, or return None if its unit is none, such as OME's "reference frame"."""
     return float(length) * _UNITS[unit] if length and unit in _UNITS else None
 
 
@@ -41,7 +41,7 @@ def from_ome(pixels: Element) -> Resolution | None:
 
 
 def tag_spacing(page: Any) -> Resolution | None:
-    """A TIFF page's pixel size in the unit of its tags, whatever that is."""
+    """Return a TIFF page's pixel size in the unit of its tags, whatever that is."""
     across, down = page.resolution
     return (1 / across, 1 / down) if min(across, down) > 0 else None
 
@@ -61,7 +61,7 @@ def is_believable(resolution: Resolution) -> bool:
     return min(resolution) >= _FINEST_MPP and max(resolution) <= _COARSEST_MPP
 
 
-def settle(in_file: Resolution | None, stated: float | None) -> float:
+def choose_mpp(in_file: Resolution | None, stated: float | None) -> float:
     if in_file is None or not is_believable(in_file):
         if stated is not None:
             return stated

@@ -1,4 +1,4 @@
-"""A slide's tiles: cut from its tissue in microns, or found pre-tiled in a folder."""
+"""A slide's tiles are cut from its tissue on a grid in microns, or found pre-tiled in a folder."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -31,21 +31,21 @@ _STRIPE_TILES = 24
 
 class Decoding(StrEnum):
     REFERENCE = "reference"
-    """OpenSlide, or tifffile or Pillow where it does not apply."""
+    """Reference decoding uses OpenSlide, or tifffile or Pillow where that does not apply."""
     DIRECT = "direct"
-    """The same pixels, from the file's own JPEG or JPEG 2000 tiles."""
+    """Direct decoding gives the same pixels from the file's own JPEG or JPEG 2000 tiles."""
     SCALED = "scaled"
-    """Those tiles, decoded straight to a smaller size."""
+    """Scaled decoding takes those tiles straight to a smaller size."""
 
 
 class Tiles(ABC):
     count: int
     px: int | None = None
-    """The size to bring a tile to before the model's own resizing."""
+    """A tile is brought to this size before the model's own resizing."""
 
     @abstractmethod
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
-        """None for a tile that is damaged."""
+        """Return a tile's pixels, or None if it is damaged."""
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -88,7 +88,7 @@ class GridTiles(Tiles):
         self._downsample = tiling.mpp / mpp
         self._level = self.slide.level_for(self._downsample)
         self.size = round(tiling.px * self._downsample)
-        """A tile's side in level-0 pixels."""
+        """The size is a tile's side in level-0 pixels."""
         try:
             if self._side(self._level) > _MAX_READ_PX:
                 raise SlideError("no pyramid", f"a tile would span {self.size:,} stored pixels")
@@ -111,11 +111,11 @@ class GridTiles(Tiles):
         return None
 
     def reading_order(self) -> NDArray[np.intp]:
-        """Down narrow stripes, so that blocks shared with the row above are still decoded."""
+        """Order tiles down narrow stripes, so that the row above's blocks are still decoded."""
         return np.argsort(self.coords[:, 0] // (self.size * _STRIPE_TILES), kind="stable")
 
     def geometry(self) -> dict[str, float]:
-        """Under the names that TRIDENT gives them."""
+        """Describe the grid under the attribute names that TRIDENT uses."""
         return {
             "patch_size": self.tiling.px,
             "patch_size_level0": self.size,
@@ -148,7 +148,7 @@ class GridTiles(Tiles):
         return coords
 
     def _on_tissue(self, mask: NDArray[np.uint8], shift: tuple[float, float]) -> NDArray[np.int64]:
-        """`mask` is from 0 to 255."""
+        """Return the corners of the tiles that `mask`, from 0 to 255, covers well enough."""
         full = self.slide.levels[0]
         scenes = self.slide.scenes or [(0, 0, full.width, full.height)]
         grids = [self._in_scene(scene, mask, shift) for scene in scenes]
@@ -164,7 +164,7 @@ class GridTiles(Tiles):
     def _in_scene(
         self, scene: Box, mask: NDArray[np.uint8], shift: tuple[float, float]
     ) -> NDArray[np.int64] | None:
-        """Whole tiles only, row by row: one over the edge would hold filler, or another scene."""
+        """List whole tiles row by row. One over the edge would hold filler, or another scene."""
         full, (left, top, width, height) = self.slide.levels[0], scene
         x, y = left + round(shift[0] * self.size), top + round(shift[1] * self.size)
         columns, rows = (left + width - x) // self.size, (top + height - y) // self.size
@@ -177,10 +177,14 @@ class GridTiles(Tiles):
         return cells * self.size + np.array([x, y], np.int64)
 
 
+def resize_with_pillow(pixels: Pixels, side: int, mode: str) -> Pixels:
+    return np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling[mode.upper()]))
+
+
 def _under_mask(
     mask: Mask, slide: Slide, overview: Pixels, mpp: float
 ) -> tuple[NDArray[np.uint8], tuple[str, ...]]:
-    """The coverage from 0 to 255, and the doubts about it."""
+    """Return the coverage of the user's mask, from 0 to 255, and the doubts about it."""
     size = overview.shape[1], overview.shape[0]
     coverage = read_mask(mask, slide, size)
     try:
@@ -194,11 +198,7 @@ def _under_mask(
     # A mask that is inverted, or another slide's, lies mostly on glass.
     is_off = on_tissue.sum() < coverage.sum() / 2
     doubts = ("most of its mask is not on tissue",) if is_off else ()
-    return on_tissue if mask.tissue_only else coverage, doubts
-
-
-def resize_with_pillow(pixels: Pixels, side: int, mode: str) -> Pixels:
-    return np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling[mode.upper()]))
+    return (on_tissue if mask.tissue_only else coverage), doubts
 
 
 def _span(start: int, length: int, slide_side: int, mask_side: int) -> slice:

@@ -12,9 +12,8 @@ from made_up import read_h5, tissue, write_svs, write_table, write_task
 from slidebench import SlideError, SlideReaderSpec, UserError
 from slidebench.cohort.matching import match
 from slidebench.plugin.registry import Registry
-from slidebench.slides.contract import check_reader
 from slidebench.slides.discover import discover, slide_at
-from slidebench.slides.formats import open_slide
+from slidebench.slides.formats import check_reader, open_slide
 from slidebench.slides.reader_choice import SlideReaders, built_in_readers
 
 MANUAL = (Path(__file__).parents[2] / "docs/plugins.md").read_text()

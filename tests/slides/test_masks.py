@@ -15,9 +15,8 @@ from slidebench.cache.metadata import MetadataStore
 from slidebench.errors import SlideError, UserError
 from slidebench.slides.discover import discover, slide_at
 from slidebench.slides.masks import Mask
-from slidebench.slides.masks.check import check_masks
+from slidebench.slides.masks.attach import check_masks, find_masks, without_masks
 from slidebench.slides.masks.coverage import read_mask
-from slidebench.slides.masks.find import find_masks, without_masks
 from slidebench.slides.slide import Level
 from slidebench.specs.task import Masks
 from slidebench.specs.yaml_file import read_yaml
@@ -335,7 +334,7 @@ def test_planning_reads_a_mask_again_only_when_it_changes(monkeypatch):
     notes = MetadataStore(Path("notes"))
     assert check(geojson(feature(A, "Tumor")), notes=notes) == ""
     with monkeypatch.context() as patch:
-        patch.setattr("slidebench.slides.masks.check.read_regions", pytest.fail)
+        patch.setattr("slidebench.slides.masks.attach.read_regions", pytest.fail)
         assert check("a.geojson", notes=notes) == ""
     assert "Stroma" in check(geojson([feature(A, "Tumor"), feature(B, "Stroma")]), notes=notes)
 

@@ -18,9 +18,9 @@ from odd_slides import claim, philips_description, write_dicom
 from slidebench import Tiling
 from slidebench.errors import SlideError
 from slidebench.slides.formats import open_slide
-from slidebench.slides.formats.padding import StoredLevel, without_padding
 from slidebench.slides.overview import read_overview
-from slidebench.slides.resolution import settle
+from slidebench.slides.resolution import choose_mpp
+from slidebench.slides.slide import StoredLevel, without_padding
 from slidebench.slides.tiles import Decoding, GridTiles
 
 picture = cache(tissue)
@@ -273,9 +273,9 @@ def test_a_dicom_slide_that_is_not_padded_keeps_its_key():
 def test_an_impossible_resolution_gives_way_to_a_stated_one(mpp):
     with open_slide(write_ome(series(WIDE, 8 * mpp), series(A, mpp))) as slide:
         with pytest.raises(SlideError, match=r"implausible resolution.*--mpp"):
-            settle(slide.mpp, None)
-        assert settle(slide.mpp, 0.25) == 0.25 and slide.levels[0].width == 384
-    assert settle((0.1, 0.1), 0.25) == 0.1
+            choose_mpp(slide.mpp, None)
+        assert choose_mpp(slide.mpp, 0.25) == 0.25 and slide.levels[0].width == 384
+    assert choose_mpp((0.1, 0.1), 0.25) == 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Several scenes as one slide: where each lies, and reading across them with white between."""
+"""A canvas lays several scenes out as one slide, and reads across them with white between."""
 
 import math
 from abc import abstractmethod
@@ -11,9 +11,8 @@ import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
-from slidebench.slides.formats.padding import nominal
 from slidebench.slides.overview import Box, read_area
-from slidebench.slides.slide import Level, Slide
+from slidebench.slides.slide import Level, Slide, nominal
 
 _GAP = 1024
 # Stage positions are given up where the emptiness between scenes would coarsen the overview.
@@ -27,9 +26,9 @@ _KEPT_OPEN = 4
 class Scene:
     levels: list[Level]
     position: tuple[float, float] | None = None
-    """On the stage, in microns."""
+    """The position is on the scanner's stage, in microns."""
     scale: float = 1
-    """How many of its pixels make one of the canvas."""
+    """This many of the scene's pixels make one of the canvas."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -49,7 +48,7 @@ class Canvas(Slide):
     def open_scene(self, index: int) -> Slide: ...
 
     def arrange(self, scenes: list[Scene], mpp: float | None) -> None:
-        """Sets `scenes` and `levels`."""
+        """Lay the scenes out, and set `scenes` and `levels`."""
         self._parts = scenes
         self.scenes = _by_stage(scenes, mpp) or _side_by_side([scene.size for scene in scenes])
         self.levels = scenes[0].levels if len(scenes) == 1 else _levels(scenes, self.scenes)
@@ -72,10 +71,11 @@ class Canvas(Slide):
             return self._scene(0).read_level(level, x, y, width, height, shrink, px)
         factor = self.levels[level].downsample
         whole = x, y, round(width * factor), round(height * factor)
-        pixels = np.full((-(-height // (shrink or 1)), -(-width // (shrink or 1)), 3), WHITE, "u1")
+        shape = math.ceil(height / (shrink or 1)), math.ceil(width / (shrink or 1)), 3
+        pixels = np.full(shape, WHITE, np.uint8)
         across, down = pixels.shape[1] / whole[2], pixels.shape[0] / whole[3]
         for index, box in enumerate(self.scenes):
-            if (part := _shared(box, whole)) is None:
+            if (part := _intersection(box, whole)) is None:
                 continue
             left, top, columns, rows = part
             inside = left - box[0], top - box[1], columns, rows
@@ -114,16 +114,16 @@ class Canvas(Slide):
 
     def shrink_for(self, level: int, most: float) -> int:
         if (level, most) not in self._shrinks:
-            shrinks = (scene.shrink_for(own, most) for scene, own in self._holders(level))
+            shrinks = (scene.shrink_for(own, most) for scene, own in self._scenes_storing(level))
             self._shrinks[level, most] = min(shrinks, default=1)
         return self._shrinks[level, most]
 
     def is_jpeg(self, level: int) -> bool:
-        first = next(self._holders(level), None)
+        first = next(self._scenes_storing(level), None)
         return first is not None and first[0].is_jpeg(first[1])
 
-    def _holders(self, level: int) -> Iterator[tuple[Slide, int]]:
-        """The scenes that store this level of the canvas, and their own number for it."""
+    def _scenes_storing(self, level: int) -> Iterator[tuple[Slide, int]]:
+        """Yield the scenes that store this level of the canvas, and their own number for it."""
         wanted = nominal(self.levels[level].downsample)
         for index, part in enumerate(self._parts):
             for own, stored in enumerate(part.levels):
@@ -131,7 +131,7 @@ class Canvas(Slide):
                     yield self._scene(index), own
 
     def _scene(self, index: int) -> Slide:
-        """Few stay open, since each keeps its recent blocks decoded."""
+        """Open a scene. Few stay open, since each keeps its recent blocks decoded."""
         self._open[index] = self._open.pop(index) if index in self._open else self.open_scene(index)
         if len(self._open) > _KEPT_OPEN:
             self._open.pop(next(iter(self._open))).close()
@@ -144,7 +144,7 @@ class Canvas(Slide):
 
 
 def _by_stage(scenes: list[Scene], mpp: float | None) -> list[Box] | None:
-    """None unless every scene has a position, none overlap, and they lie close enough."""
+    """Place the scenes as on the stage, if all have positions, none overlap and they lie close."""
     positions = [scene.position for scene in scenes if scene.position]
     if not mpp or len(positions) < len(scenes):
         return None
@@ -164,7 +164,7 @@ def _by_stage(scenes: list[Scene], mpp: float | None) -> list[Box] | None:
 
 
 def _side_by_side(sizes: Sequence[tuple[int, int]]) -> list[Box]:
-    """In rows, so that many scenes make no long ribbon."""
+    """Place the scenes in rows, so that many of them make no long ribbon."""
     rooms = [[(math.ceil(side / _GAP) + 1) * _GAP for side in size] for size in sizes]
     row_width = 1.5 * math.sqrt(sum(map(math.prod, rooms)))
     boxes, left, top, bottom = [], 0, 0, 0
@@ -177,7 +177,7 @@ def _side_by_side(sizes: Sequence[tuple[int, int]]) -> list[Box]:
 
 
 def _levels(scenes: list[Scene], boxes: list[Box]) -> list[Level]:
-    """Those of any scene, and coarse ones so that the white is never read at full size."""
+    """Return the levels of any scene, and coarse ones so that white is never read at full size."""
     stored = {nominal(lv.downsample / scene.scale) for scene in scenes for lv in scene.levels}
     factors = [1.0]
     for factor in sorted(stored | set(map(float, _COARSE_FACTORS))):
@@ -188,7 +188,7 @@ def _levels(scenes: list[Scene], boxes: list[Box]) -> list[Level]:
     return [Level(math.ceil(width / f), math.ceil(height / f), f) for f in factors]
 
 
-def _shared(one: Box, other: Box) -> Box | None:
+def _intersection(one: Box, other: Box) -> Box | None:
     left, top = max(one[0], other[0]), max(one[1], other[1])
     width = min(one[0] + one[2], other[0] + other[2]) - left
     height = min(one[1] + one[3], other[1] + other[3]) - top

@@ -1,4 +1,4 @@
-"""Zeiss CZI, through pylibCZIrw.
+"""This module reads Zeiss CZI files through pylibCZIrw.
 
 A file holds scenes, which are the scanned regions at their places on the glass. A scene is stored
 as subblocks: the camera's overlapping frames, and the pieces of each layer of its own pyramid.
@@ -29,12 +29,12 @@ from slidebench.slides.resolution import resolution_of
 from slidebench.slides.slide import MAX_STRIP_PIXELS, Level, Slide
 
 Edges = tuple[int, int, int, int]
-"""Left, top, right and bottom, in the file's own level-0 coordinates, which may be negative."""
+"""Edges are left, top, right and bottom in the file's level-0 pixels, and may be negative."""
 
 _BYTES_A_PIXEL = {"Bgr24": 3, "Bgr48": 6}
 _KEPT_BYTES = 256 << 20
-"""Enough decoded subblocks for two rows of a stripe of tiles."""
-_KEPT_SUBBLOCKS = range(4, 49)
+"""This holds enough decoded subblocks for two rows of a stripe of tiles."""
+_MIN_KEPT, _MAX_KEPT = 4, 48
 _CHUNK = 2048
 _SMALL_SCENE = 4096
 _FRAMES_SAMPLED = 5
@@ -53,7 +53,7 @@ class _Subblock:
 
 
 class _Scene:
-    """One plane of a scene: the middle of a Z-stack, and the first in any other dimension."""
+    """A scene is read in one plane: the middle of a Z-stack, and the first of other dimensions."""
 
     def __init__(self, subblocks: list[_Subblock], pyramid_step: int) -> None:
         self.index, self.plane = subblocks[0].scene, {}
@@ -84,14 +84,15 @@ class CziSlide(Slide):
     reading = "czi"
 
     def load(self) -> None:
-        subblocks = _in_colour(_subblocks_of(directory := self._open(kept=0)))
+        directory = self._open(kept=0)
+        subblocks = _in_colour(_subblocks_of(directory))
         metadata = ElementTree.fromstring(directory.raw_metadata)
         self.mpp = resolution_of(*(_microns(metadata, axis) for axis in "XY"))
         self._pixel_type = subblocks[0].pixel_type
         if (largest := max(block.pixels for block in subblocks)) > MAX_STRIP_PIXELS:
             raise SlideError("image too large", "save it in tiles, or as a pyramidal OME-TIFF")
         kept = _KEPT_BYTES // (largest * _BYTES_A_PIXEL[self._pixel_type])
-        self._reader = self._open(min(max(kept, _KEPT_SUBBLOCKS[0]), _KEPT_SUBBLOCKS[-1]))
+        self._reader = self._open(min(max(kept, _MIN_KEPT), _MAX_KEPT))
         self._chunk = lru_cache(_KEPT_BYTES // (3 * _CHUNK**2))(self._read_chunk)
         self.resources.callback(self._chunk.cache_clear)
 
@@ -173,7 +174,7 @@ class CziSlide(Slide):
         return self._as_rgb(self._decode(scene, layer, (left, top, left + side, top + side)))
 
     def _decode(self, scene: _Scene, layer: int, box: Edges) -> NDArray[Any]:
-        """BGR at the file's own depth, and 1 / `layer` of the box's size."""
+        """Return BGR at the file's own depth, and at 1 / `layer` of the box's size."""
         left, top, right, bottom = box
         width, height = max(right - left, 2 * layer), max(bottom - top, 2 * layer)
         # The library leaves out any subblock that is even slightly coarser than the zoom.
@@ -198,7 +199,7 @@ class CziSlide(Slide):
         return to_eight_bits(cv2.cvtColor(stored, cv2.COLOR_BGR2RGB), self._bits)
 
     def _sample(self) -> Iterator[NDArray[Any]]:
-        """A few frames from all over the slide."""
+        """Yield a few frames from all over the slide."""
         frames = [(scene, box) for scene in self._scenes for box in scene.scanned.tolist()]
         for scene, (left, top, right, bottom) in frames[:: 1 + len(frames) // _FRAMES_SAMPLED]:
             box = left, top, min(right, left + _CHUNK), min(bottom, top + _CHUNK)
@@ -208,7 +209,7 @@ class CziSlide(Slide):
                 continue
 
     def _bits_used(self, metadata: ElementTree.Element) -> int:
-        """Refuses fluorescence, which a colour camera may record too."""
+        """Return the bit depth, and refuse fluorescence, which a colour camera may record too."""
         image = "Metadata/Information/Image"
         channel = f"{image}/Dimensions/Channels/Channel[{self._scenes[0].plane.get('C', 0) + 1}]"
         says_fluorescence = metadata.findtext(f"{channel}/ContrastMethod") == "Fluorescence"
@@ -246,7 +247,7 @@ def _subblocks_of(reader: Any) -> list[_Subblock]:
 
 
 def _in_colour(subblocks: list[_Subblock]) -> list[_Subblock]:
-    """Those of the first channel that is in colour."""
+    """Return the subblocks of the first channel that is in colour."""
     if not subblocks:
         raise SlideError("unreadable file", "it holds no image")
     channels = grouped(subblocks, lambda block: block.plane.get("C", 0))
@@ -288,8 +289,8 @@ def _touching(boxes: NDArray[Any], box: Edges) -> NDArray[np.bool_]:
 
 
 def _spans(start: int, length: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each chunk along a run of pixels, with its part's place in the run and in the chunk."""
-    for index in range(start // _CHUNK, -(-(start + length) // _CHUNK)):
+    """Yield each chunk along a run of pixels, with its part's place in the run and in the chunk."""
+    for index in range(start // _CHUNK, math.ceil((start + length) / _CHUNK)):
         edge = index * _CHUNK
         first, last = max(start, edge), min(start + length, edge + _CHUNK)
         yield index, slice(first - start, last - start), slice(first - edge, last - edge)

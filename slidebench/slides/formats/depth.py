@@ -1,4 +1,4 @@
-"""Bringing samples of up to 16 bits to 8, with one scale for a whole slide."""
+"""This module brings samples of up to 16 bits to 8, with one scale for a whole slide."""
 
 import math
 from typing import Any
@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from slidebench.errors import SlideError
 
 Samples = NDArray[Any]
-"""[height, width, samples] as stored, or [pixels, 3] for a sample of a slide."""
+"""Samples are [height, width, samples] as stored, or [pixels, 3] when drawn from a slide."""
 
 _DARK, _PALE = 0.3, 0.5
-"""Shares of the slide's brightest value. Dense tissue from a linear camera has a median of 0.4."""
+"""These are shares of the brightest value. A linear camera gives dense tissue a median of 0.4."""
 _MIN_PALE_SHARE = 0.01
 
 
 def sample_of(samples: Samples, most: int) -> Samples:
-    """Up to about `most` colours. Saturated white is left out of deep images, with the rim that it
-    leaves in a reduced level: converters fill with it whatever the camera's depth."""
+    """Pick up to about `most` colours. Saturated white is left out of deep images, with the rim
+    that it leaves in a reduced level: converters fill with it whatever the camera's depth."""
     step = math.ceil(math.sqrt(samples.shape[0] * samples.shape[1] / most))
     colours = samples[::step, ::step, :3]
     # NumPy 2.0 crashes where 8-bit samples are compared with a plain integer beyond their range.
@@ -29,12 +29,12 @@ def sample_of(samples: Samples, most: int) -> Samples:
 
 
 def significant_bits(sample: Samples) -> int:
-    """Glass is near the top of the camera's range. Headers often state the container's depth."""
+    """Infer the camera's depth from its glass, since headers often state the container's."""
     return max(8, _brightest(sample).bit_length()) if sample.any() else 16
 
 
 def to_eight_bits(samples: Samples, bits: int) -> NDArray[np.uint8]:
-    """A fourth sample is alpha, which has the container's range."""
+    """Scale `bits` down to 8. A fourth sample is alpha, which has the container's range."""
     if samples.dtype == np.uint8:
         return samples
     shifts = np.array([bits - 8] * 3 + [8], np.uint8)[: samples.shape[2]]
@@ -42,7 +42,7 @@ def to_eight_bits(samples: Samples, bits: int) -> NDArray[np.uint8]:
 
 
 def refuse_fluorescence(sample: Samples) -> None:
-    """Scaling would lift the background of a deep image to where it passes for dim glass."""
+    """Refuse a dark background, which scaling would lift to where it passes for dim glass."""
     if not sample.any():
         return
     top, brightness = _brightest(sample), sample.max(axis=1)
@@ -59,5 +59,5 @@ def not_brightfield(detail: str) -> SlideError:
 
 
 def _brightest(sample: Samples) -> int:
-    """A few hot pixels do not count."""
+    """Return the brightest value, but for a few hot pixels."""
     return int(np.quantile(sample.max(axis=1), 0.9999, method="lower"))

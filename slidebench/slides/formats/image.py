@@ -1,4 +1,4 @@
-"""Plain images, through Pillow."""
+"""This module reads plain images through Pillow."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ _SAMPLE_PIXELS = 250_000
 
 
 class ImageSlide(Slide):
-    """A plain image. Its dpi is a print setting, so it never has a resolution of its own."""
+    """A plain image's dpi is a print setting, so it never has a resolution of its own."""
 
     _pixels: Pixels | None = None
 

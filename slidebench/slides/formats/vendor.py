@@ -1,4 +1,4 @@
-"""Scanners' own formats, through OpenSlide."""
+"""This module reads scanners' own formats through OpenSlide."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,10 +9,17 @@ from PIL import Image
 
 from slidebench.slides.blocks import Pixels, UnreadableRegion
 from slidebench.slides.dicom import DicomLevel, levels_in
-from slidebench.slides.formats.padding import StoredLevel, without_padding
 from slidebench.slides.jpeg2000 import check_region, is_plain_jpeg2000
 from slidebench.slides.resolution import from_tags, resolution_of, tag_spacing
-from slidebench.slides.slide import Level, Slide, as_slide_error, check_page, on_white
+from slidebench.slides.slide import (
+    Level,
+    Slide,
+    StoredLevel,
+    as_slide_error,
+    check_page,
+    on_white,
+    without_padding,
+)
 
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
 _MAX_LEAD_PIXELS = 24
@@ -23,7 +30,7 @@ class VendorSlide(Slide):
         self._handle = openslide.OpenSlide(self.path)
         self._sizes = self._handle.level_dimensions
         self._assumed = self._handle.level_downsamples
-        """The factors by which OpenSlide divides a position."""
+        """OpenSlide divides a position by these factors."""
         sizes = zip(self._sizes, self._assumed, strict=True)
         self.levels = [Level(*size, downsample) for size, downsample in sizes]
         properties = self._handle.properties
@@ -107,11 +114,10 @@ class VendorSlide(Slide):
 
 
 def _start(pixel: float, assumed: float) -> tuple[int, int]:
-    """The position to ask OpenSlide for, and how many of the level's pixels early that is.
-    It takes whole positions only, and blurs a region that then starts between two pixels."""
-    starts = [
-        (pixel - lead) * assumed for lead in range(min(abs(int(pixel)), _MAX_LEAD_PIXELS) + 1)
-    ]
+    """Return the position to ask OpenSlide for, and how many of the level's pixels early it is.
+    OpenSlide takes whole positions only, and blurs a region that then starts between two pixels."""
+    leads = range(min(abs(int(pixel)), _MAX_LEAD_PIXELS) + 1)
+    starts = [(pixel - lead) * assumed for lead in leads]
     errors = [abs(start - round(start)) for start in starts]
     lead = errors.index(min(errors))
     return round(starts[lead]), lead

@@ -1,4 +1,4 @@
-"""Olympus VSI, through slideio. The .vsi file holds previews, and the folder beside it the scan."""
+"""This module reads Olympus VSI through slideio. The scan is in a folder beside the .vsi file."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _COMPRESSIONS = {"Jpeg", "Jpeg2000"}
 
 
 class VsiSlide(Canvas):
-    """The colour scenes of the finest resolution."""
+    """The slide is made of the file's colour scenes of the finest resolution."""
 
     reading = "vsi"
 
@@ -73,7 +73,7 @@ class VsiSlide(Canvas):
 
 
 class _VsiScene(Slide):
-    """The middle focal plane of one scene."""
+    """A scene is read in its middle focal plane."""
 
     def __init__(self, path: Path, scene: Any) -> None:
         super().__init__(path)
@@ -110,13 +110,14 @@ def _is_colour(scene: Any) -> bool:
 
 
 def _scans_listed(metadata: Any) -> int:
-    """How many of its images are scans with a data file, rather than overviews or focus maps."""
+    """Count the images that are scans with a data file, rather than overviews or focus maps."""
     count, has_file = 0, False
     for name, value in _tags_in(metadata):
         if name == "External file present":
             has_file = value == "1"
         elif name == "Stack type":  # It comes after the image's other tag.
-            count += has_file and value == _SCAN_STACK_TYPE
+            if has_file and value == _SCAN_STACK_TYPE:
+                count += 1
             has_file = False
     return count
 

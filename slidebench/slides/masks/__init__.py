@@ -1,4 +1,4 @@
-"""The user's own tissue masks and regions, which docs/masks.md describes."""
+"""This package reads the user's own tissue masks and regions, which docs/masks.md describes."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,8 @@ from pathlib import Path
 
 from slidebench.filenames import IMAGE_SUFFIXES, TIFF_SUFFIXES
 
-# @@ A slide's mask file, and which of its classes are wanted.
-
-
 MASK_VERSION = 1
-"""Raise it when the same mask would cover other pixels."""
+"""Raise this version when the same mask would cover other pixels."""
 
 REGION_SUFFIXES = tuple(
     text + packing for text in (".geojson", ".json", ".xml") for packing in ("", ".gz", ".zip")
@@ -25,12 +22,12 @@ MISFIT = "mask does not fit the slide"
 ALL = "all"
 UNCLASSIFIED = "unclassified"
 BACKGROUND = ""
-"""The class of an image's black or transparent pixels. They are chosen as 0."""
+"""This is the class of an image's black or transparent pixels, which users choose as 0."""
 _EXCLUSIONS = {"ignore", "exclude", "excluded", "exclusion"}
 _WHITE = {"1", "255", "65535"}
 
 Names = Sequence[str]
-"""A region's class, and then the other names that choose it, such as its parent group's."""
+"""A region's names are its class, and then any others that choose it, such as its group's."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +36,11 @@ class Mask:
     classes: tuple[str, ...] = ()
     tissue_only: bool = False
     digest: str | None = None
-    """Of the file, once it has been read."""
+    """The file's digest is set once it has been read."""
 
     @property
     def key_parts(self) -> list[object]:
-        """All that decides which pixels it covers."""
+        """List all that decides which pixels the mask covers."""
         classes = sorted({class_key(name) for name in self.classes})
         return [MASK_VERSION, self.digest, classes, self.tissue_only]
 
@@ -53,7 +50,7 @@ class Mask:
 
 
 class Selection:
-    """What `classes` says about each region: that it is kept, that it is cut out, or neither."""
+    """A selection says whether `classes` keeps a region, cuts it out, or does neither."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.kept = {class_key(name) for name in classes if not name.startswith("-")}
@@ -76,7 +73,7 @@ class Selection:
 
 
 def class_key(name: str) -> str:
-    """The form in which two spellings compare equal. QuPath ends some classes with a star."""
+    """Normalise a class's spelling for comparison. QuPath ends some classes with a star."""
     words = unicodedata.normalize("NFC", name).casefold().split()
     return " ".join(words).rstrip("*").replace("tumour", "tumor")
 
@@ -86,7 +83,7 @@ def is_exclusion(name: str) -> bool:
 
 
 def is_ambiguous(files: Iterable[Iterable[str]]) -> bool:
-    """Whether files with these classes can be meant in two ways when none is named."""
+    """Tell whether files with these classes can be meant in two ways when none is named."""
     found: set[str] = set()
     for classes in files:
         keys = {class_key(name) for name in classes} - {BACKGROUND}

@@ -1,27 +1,42 @@
-"""How much of each part of a slide its mask covers."""
+"""This module measures how much of each part of a slide the user's mask covers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.errors import SlideError, abbreviate
 from slidebench.parallel import stop_if_unwanted
 from slidebench.slides.masks import BACKGROUND, MISFIT, TOO_LARGE, Mask, Selection, is_ambiguous
+from slidebench.slides.masks.images import read_labels
 from slidebench.slides.masks.regions import Region, Ring, read_regions
-
-if TYPE_CHECKING:
-    from slidebench.slides.slide import Slide
-
-# @@ Filling polygons. OpenCV would add their edges' pixels, which widens small regions.
-
+from slidebench.slides.slide import Slide
 
 _MAX_CROSSINGS = 5_000_000
 
+_SAMPLES = 2
+"""A pixel of the result is sampled this many times along each side."""
+_ASPECT_TOLERANCE = 0.005
+_MAX_OVERHANG = 0.25
+"""A loosely drawn outline may reach past the slide by this share of its longer side."""
 
-def fill(rings: Iterable[tuple[Ring, int]], width: int, height: int) -> NDArray[np.bool_]:
-    """The pixels whose centres lie in more outlines (weight 1) than holes (weight -1)."""
+
+def read_mask(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Return the coverage from 0 to 255, over the whole of level 0, at this width and height. It is
+    all 0 for a file that has none of the wanted classes."""
+    fine = size[0] * _SAMPLES, size[1] * _SAMPLES
+    covered = _from_image(mask, slide, fine) if mask.is_image else _from_regions(mask, slide, fine)
+    coverage = covered * np.uint8(255)
+    # OpenCV only averages areas where neither side grows, so the sides are resized in turn.
+    for step in ((size[0], coverage.shape[0]), size):
+        coverage = np.asarray(cv2.resize(coverage, step, interpolation=cv2.INTER_AREA), np.uint8)
+    return coverage
+
+
+def _fill(rings: Iterable[tuple[Ring, int]], width: int, height: int) -> NDArray[np.bool_]:
+    """Mark the pixels whose centres lie in more outlines (weight 1) than holes (weight -1). OpenCV
+    would add the edges' pixels, which widens small regions."""
     steps = np.zeros((height, width + 1), np.int16)
     for ring, weight in rings:
         stop_if_unwanted()
@@ -32,7 +47,7 @@ def fill(rings: Iterable[tuple[Ring, int]], width: int, height: int) -> NDArray[
 
 
 def _spans(ring: Ring, width: int, height: int) -> tuple[NDArray[np.intp], ...]:
-    """The runs of pixels that the ring winds around, so a loop drawn twice is still filled."""
+    """Return the runs of pixels that the ring winds around, so a loop drawn twice is filled."""
     x, y = np.concatenate([ring, ring[:1]]).T - 0.5
     row_after = np.ceil(y).clip(0, height).astype(np.intp)
     counts = np.abs(np.diff(row_after))
@@ -50,30 +65,7 @@ def _spans(ring: Ring, width: int, height: int) -> tuple[NDArray[np.intp], ...]:
     return rows[order[inside]], columns[order[inside]], columns[order[inside + 1]]
 
 
-_SAMPLES = 2
-"""Along each side of a pixel of the result."""
-_ASPECT_TOLERANCE = 0.005
-_MAX_OVERHANG = 0.25
-"""How far a loosely drawn outline may reach past the slide, as a share of its longer side."""
-
-
-def read_mask(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.uint8]:
-    """From 0 to 255, over the whole of level 0, at this width and height. It is all 0 for a file
-    that has none of the wanted classes."""
-    import cv2
-
-    fine = size[0] * _SAMPLES, size[1] * _SAMPLES
-    covered = _from_image(mask, slide, fine) if mask.is_image else _from_regions(mask, slide, fine)
-    coverage = covered * np.uint8(255)
-    # OpenCV only averages areas where neither side grows, so the sides are resized in turn.
-    for step in ((size[0], coverage.shape[0]), size):
-        coverage = np.asarray(cv2.resize(coverage, step, interpolation=cv2.INTER_AREA), np.uint8)
-    return coverage
-
-
-def _from_image(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.bool_]:
-    from slidebench.slides.masks.images import read_labels
-
+def _from_image(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.bool_]:
     image, full = read_labels(mask.path, size), slide.levels[0]
     width, height = image.full_size
     # Either side may have been rounded by a pixel.
@@ -92,7 +84,7 @@ def _from_image(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np
     return covered
 
 
-def _from_regions(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[np.bool_]:
+def _from_regions(mask: Mask, slide: Slide, size: tuple[int, int]) -> NDArray[np.bool_]:
     regions, selection = read_regions(mask.path), Selection(mask.classes)
     full = np.array([slide.levels[0].width, slide.levels[0].height])
     if slide.origin is None and any(region.is_from_qupath for region in regions):
@@ -103,7 +95,7 @@ def _from_regions(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[
         )
     origin = np.array(slide.origin or (0, 0))
     if regions:
-        outlines = [region.outline + origin * region.is_from_qupath for region in regions]
+        outlines = [r.outline + origin if r.is_from_qupath else r.outline for r in regions]
         _refuse_outside(mask, np.concatenate(outlines), full)
     _refuse_ambiguous(mask, {region.names[0] for region in regions})
 
@@ -116,9 +108,9 @@ def _from_regions(mask: Mask, slide: "Slide", size: tuple[int, int]) -> NDArray[
     if selection.only_cuts:
         covered = np.ones(size[::-1], bool)
     else:
-        covered = fill(rings([r for r in regions if selection.keeps(r.names)]), *size)
+        covered = _fill(rings([r for r in regions if selection.keeps(r.names)]), *size)
     if cut := [region for region in regions if selection.cuts(region.names)]:
-        covered &= ~fill(rings(cut), *size)
+        covered &= ~_fill(rings(cut), *size)
     return covered
 
 
@@ -139,5 +131,6 @@ def _refuse_ambiguous(mask: Mask, classes: Iterable[str]) -> None:
     if not mask.classes and is_ambiguous([found]):
         raise SlideError(
             "mask has several classes",
-            f"{mask.path} has {abbreviate(found)}. Name the wanted ones with `classes` or --mask-class",
+            f"{mask.path} has {abbreviate(found)}. "
+            "Name the wanted ones with `classes` or --mask-class",
         )

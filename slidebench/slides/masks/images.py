@@ -1,37 +1,70 @@
-"""A mask image as label values, however it was saved."""
+"""This module reads a mask image as label values, however it was saved."""
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
 from PIL import Image
 
 from slidebench.errors import SlideError
 from slidebench.filenames import TIFF_SUFFIXES
 from slidebench.parallel import stop_if_unwanted
+from slidebench.slides.blocks import WHITE, block_size
 from slidebench.slides.masks import BACKGROUND, TOO_LARGE, UNREADABLE, Names
 from slidebench.slides.slide import MAX_SIDE, check_page
 
-# @@ A mask image's pixels, picked on a grid, so that a full-size TIFF is never held whole.
-
-
 _KEPT_BLOCKS = 8
+
+MAX_VALUES = 32
+_NOISE = 32
+"""JPEG strays this far from black or white."""
+_COLOUR = 1 << 24
+"""This is added to a packed colour, to tell it from a grey value."""
 
 
 @dataclass(frozen=True)
-class Sample:
+class _Sample:
     pixels: NDArray[Any]
-    """[height, width, channels]."""
+    """The pixels are [height, width, channels]."""
     full_size: tuple[int, int]
     is_lossy: bool
 
 
-def sample_image(path: Path, most: tuple[int, int]) -> Sample:
-    """`most` is a width and a height. Values are picked, since a mean of labels is no label."""
+@dataclass(frozen=True)
+class LabelImage:
+    values: NDArray[Any]
+    names: dict[int, Names]
+    """Each value that occurs has the names by which `classes` chooses it."""
+    full_size: tuple[int, int]
+
+
+def read_labels(path: Path, most: tuple[int, int]) -> LabelImage:
+    try:
+        sample = _sample_image(path, most)
+        values, is_colour = _one_channel(sample.pixels, sample.is_lossy)
+        found = _distinct(values)
+        if sample.is_lossy or len(found) > MAX_VALUES or _has_soft_edges(values, found):
+            values = _black_and_white(values)
+            found = _distinct(values)
+    except (Image.DecompressionBombError, SlideError) as error:
+        if isinstance(error, SlideError) and error.reason != "image too large":
+            raise SlideError(UNREADABLE, f"{path}: {error.detail}") from error
+        raise SlideError(TOO_LARGE, f"save {path} smaller, or as a tiled TIFF") from error
+    except (OSError, SyntaxError, ValueError, RuntimeError, LookupError, TypeError) as error:
+        raise SlideError(UNREADABLE, f"{path}: {error}") from error
+    names = {value: _names(value, is_colour) for value in found}
+    return LabelImage(values, names, sample.full_size)
+
+
+def _sample_image(path: Path, most: tuple[int, int]) -> _Sample:
+    """Pick pixels on a grid of at most this width and height, so that a full-size TIFF is never
+    held whole. They are picked and not averaged, since a mean of labels is no label."""
     if path.name.lower().endswith(TIFF_SUFFIXES):
         return _sample_tiff(path, most)
     with Image.open(path) as image:
@@ -40,7 +73,7 @@ def sample_image(path: Path, most: tuple[int, int]) -> Sample:
         is_paletted = small.mode == "P" and not _has_label_indices(small)
         if is_paletted or small.has_transparency_data or small.mode == "CMYK":
             small = small.convert("RGBA")
-        return Sample(np.atleast_3d(np.asarray(small)), image.size, image.format == "JPEG")
+        return _Sample(np.atleast_3d(np.asarray(small)), image.size, image.format == "JPEG")
 
 
 def _has_label_indices(image: Image.Image) -> bool:
@@ -51,10 +84,8 @@ def _has_label_indices(image: Image.Image) -> bool:
     return bool(np.ptp(palette, axis=1).any() and palette[used].any(axis=1).all())
 
 
-def _sample_tiff(path: Path, most: tuple[int, int]) -> Sample:
-    """From level 0 even of a pyramid, whose other levels may hold means."""
-    import tifffile
-
+def _sample_tiff(path: Path, most: tuple[int, int]) -> _Sample:
+    """Sample level 0 even of a pyramid, whose other levels may hold means."""
     with tifffile.TiffFile(path) as tiff:
         series = tiff.series[0]
         page: Any = series.keyframe
@@ -64,7 +95,7 @@ def _sample_tiff(path: Path, most: tuple[int, int]) -> Sample:
             raise Image.DecompressionBombError
         check_page(page)
         is_lossy = "JPEG" in page.compression.name
-        return Sample(_sample_page(page, most), size, is_lossy and page.bitspersample == 8)
+        return _Sample(_sample_page(page, most), size, is_lossy and page.bitspersample == 8)
 
 
 def _sample_page(page: Any, most: tuple[int, int]) -> NDArray[Any]:
@@ -74,11 +105,10 @@ def _sample_page(page: Any, most: tuple[int, int]) -> NDArray[Any]:
         block: NDArray[Any] = page.decode(data, index, jpegtables=page.jpegtables)[0][0]
         return block
 
-    block_width = page.tilewidth or page.imagewidth
-    block_height = page.tilelength or min(page.rowsperstrip, page.imagelength)
+    block_width, block_height = block_size(page)
     columns = _picks(page.imagewidth, most[0], block_width)
     rows = _picks(page.imagelength, most[1], block_height)
-    across, down = -(-page.imagewidth // block_width), -(-page.imagelength // block_height)
+    across, down = ceil(page.imagewidth / block_width), ceil(page.imagelength / block_height)
     planes, *_, samples = page.shaped
     shape = min(page.imagelength, most[1]), min(page.imagewidth, most[0]), planes, samples
     pixels, file = np.zeros(shape, page.dtype), page.parent.filehandle
@@ -99,46 +129,12 @@ def _sample_page(page: Any, most: tuple[int, int]) -> NDArray[Any]:
 
 
 def _picks(side: int, most: int, block_side: int) -> list[tuple[int, slice, NDArray[np.intp]]]:
-    """Along one axis: each block that is needed, where its pixels go, and which they are."""
+    """List each block needed along one axis, where its pixels go, and which they are."""
     count = min(side, most)
     blocks, places = np.divmod(((np.arange(count) + 0.5) * side / count).astype(int), block_side)
     needed, starts = np.unique(blocks, return_index=True)
     spans = map(slice, starts, [*starts[1:], count])
     return [(int(block), span, places[span]) for block, span in zip(needed, spans, strict=True)]
-
-
-MAX_VALUES = 32
-_WHITE = 255
-_NOISE = 32
-"""How far JPEG strays from black or white."""
-_COLOUR = 1 << 24
-"""Added to a packed colour, to tell it from a grey value."""
-
-
-@dataclass(frozen=True)
-class LabelImage:
-    values: NDArray[Any]
-    names: dict[int, Names]
-    """Each value that occurs, as `classes` spells it."""
-    full_size: tuple[int, int]
-
-
-def read_labels(path: Path, most: tuple[int, int]) -> LabelImage:
-    try:
-        sample = sample_image(path, most)
-        values, is_colour = _one_channel(sample.pixels, sample.is_lossy)
-        found = _distinct(values)
-        if sample.is_lossy or len(found) > MAX_VALUES or _has_soft_edges(values, found):
-            values = _black_and_white(values)
-            found = _distinct(values)
-    except (Image.DecompressionBombError, SlideError) as error:
-        if isinstance(error, SlideError) and error.reason != "image too large":
-            raise SlideError(UNREADABLE, f"{path}: {error.detail}") from error
-        raise SlideError(TOO_LARGE, f"save {path} smaller, or as a tiled TIFF") from error
-    except (OSError, SyntaxError, ValueError, RuntimeError, LookupError, TypeError) as error:
-        raise SlideError(UNREADABLE, f"{path}: {error}") from error
-    names = {value: _names(value, is_colour) for value in found}
-    return LabelImage(values, names, sample.full_size)
 
 
 def _names(value: int, is_colour: bool) -> Names:
@@ -148,13 +144,13 @@ def _names(value: int, is_colour: bool) -> Names:
 
 
 def _one_channel(pixels: NDArray[Any], is_lossy: bool) -> tuple[NDArray[Any], bool]:
-    """The values, and whether colours are among them."""
+    """Return one value a pixel, and whether any of the values is a packed colour."""
     if pixels.dtype == bool:
-        pixels = np.where(pixels, np.uint8(_WHITE), np.uint8(0))
+        pixels = np.where(pixels, np.uint8(WHITE), np.uint8(0))
     elif pixels.dtype.kind == "f":
         pixels = np.nan_to_num(pixels)
         is_share = pixels.max() <= 1 and (pixels % 1).any()
-        pixels = np.rint(pixels * _WHITE if is_share else pixels).astype(np.int32)
+        pixels = np.rint(pixels * WHITE if is_share else pixels).astype(np.int32)
     if pixels.shape[2] in (2, 4):
         pixels = _on_black(pixels[..., :-1], pixels[..., -1])
     if pixels.shape[2] == 1:
@@ -162,7 +158,8 @@ def _one_channel(pixels: NDArray[Any], is_lossy: bool) -> tuple[NDArray[Any], bo
     red, green, blue = np.moveaxis(pixels, 2, 0)
     spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     # PANDA keeps its labels in the red channel.
-    is_value = (spread <= _NOISE * is_lossy) | ((red < MAX_VALUES) & (green == 0) & (blue == 0))
+    is_grey = spread <= (_NOISE if is_lossy else 0)
+    is_value = is_grey | ((red < MAX_VALUES) & (green == 0) & (blue == 0))
     if is_value.all():
         return red, False
     if pixels.dtype != np.uint8:
@@ -181,31 +178,30 @@ def _on_black(colours: NDArray[Any], alpha: NDArray[Any]) -> NDArray[Any]:
         return colours
     colours = colours * is_drawn[..., None]
     # Black paint on a transparent layer is a mask too.
-    return colours if colours.any() else np.atleast_3d(is_drawn * np.uint8(_WHITE))
+    return colours if colours.any() else np.atleast_3d(is_drawn * np.uint8(WHITE))
 
 
 def _distinct(values: NDArray[Any]) -> list[int]:
     """Only the ends of runs are sorted, and a mask has few."""
     flat = values.ravel()
-    return [
-        int(value) for value in np.unique(np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1]))
-    ]
+    ends = np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1])
+    return [int(value) for value in np.unique(ends)]
 
 
 def _has_soft_edges(values: NDArray[Any], found: list[int]) -> bool:
     """Resizing leaves greys along the edges of a black and white mask, and nowhere else."""
-    if len(found) < 3 or (found[0], found[-1]) != (0, _WHITE):
+    if len(found) < 3 or (found[0], found[-1]) != (0, WHITE):
         return False
-    is_grey = ((values > 0) & (values < _WHITE)).view(np.uint8)
+    is_grey = ((values > 0) & (values < WHITE)).view(np.uint8)
     return not cv2.erode(is_grey, np.ones((3, 3), np.uint8)).any()
 
 
 def _black_and_white(values: NDArray[Any]) -> NDArray[np.uint8]:
     black = np.count_nonzero(values < _NOISE)
-    white = np.count_nonzero((values > _WHITE - _NOISE) & (values <= _WHITE))
+    white = np.count_nonzero((values > WHITE - _NOISE) & (values <= WHITE))
     if values.size - black - white > min(black, white) or (values.any() and not white):
         raise ValueError(
             "it is a picture or a map of probabilities rather than a mask. "
             f"Save it in black and white, or as a PNG of up to {MAX_VALUES} values"
         )
-    return (values > _WHITE // 2) * np.uint8(_WHITE)
+    return (values > WHITE // 2) * np.uint8(WHITE)

@@ -1,4 +1,4 @@
-"""Regions that were drawn in QuPath (GeoJSON) or ASAP (XML)."""
+"""This module reads regions that were drawn in QuPath (GeoJSON) or ASAP (XML)."""
 
 import gzip
 import json
@@ -21,7 +21,7 @@ from slidebench.slides.masks import TOO_LARGE, UNCLASSIFIED, UNREADABLE, Names
 MAX_BYTES = 100_000_000
 
 Ring = NDArray[np.float64]
-"""[corners, 2], as x and y in level-0 pixels."""
+"""A ring is [corners, 2], as x and y in level-0 pixels."""
 
 _QUPATH_KEYS = {"objectType", "object_type", "isLocked", "classification"}
 _DETECTIONS = re.compile("cell|detection|tile", re.IGNORECASE)
@@ -30,11 +30,8 @@ _ASAP_WITHOUT_AREA = {"dot", "pointset", "measurement"}
 _ASAP_DEFAULT_NAME = re.compile(r"(Annotation|_)? ?\d*")
 _CAMELYON16 = {"_0": "Tumor", "_1": "Tumor", "_2": "Exclusion"}
 _SPLINE_STEPS = 8
-_DAMAGE = (
-    *(OSError, EOFError, zlib.error, zipfile.BadZipFile, RuntimeError, UserError, SyntaxError),
-    # These come of a file that parses, and has another structure.
-    *(ValueError, LookupError, TypeError, AttributeError, OverflowError),
-)
+_READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile, RuntimeError, UserError)
+_STRUCTURE_ERRORS = (SyntaxError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def read_regions(path: Path) -> list[Region]:
         raise
     except json.JSONDecodeError as error:
         raise SlideError(UNREADABLE, f"{path} is not valid JSON or XML: {error}") from error
-    except _DAMAGE as error:
+    except _READ_ERRORS + _STRUCTURE_ERRORS as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise SlideError(UNREADABLE, f"{path}: {cause}") from error
 
@@ -167,7 +164,7 @@ def _from_asap(text: str) -> list[Region]:
 
 
 def _groups(annotation: ElementTree.Element, parents: Mapping[str, str]) -> list[str]:
-    """From the innermost outwards. An annotation in no group goes by the name it was given."""
+    """List an annotation's groups from the innermost outwards, or else the name it was given."""
     groups: list[str] = []
     group = annotation.get("PartOfGroup", "None")
     while group not in ("None", "", *groups):
@@ -178,7 +175,7 @@ def _groups(annotation: ElementTree.Element, parents: Mapping[str, str]) -> list
 
 
 def _spline(points: Ring) -> Ring:
-    """The closed centripetal Catmull-Rom curve through the points, which is what ASAP shows."""
+    """Trace the closed centripetal Catmull-Rom curve through the points, as ASAP shows it."""
     points = points[(points != np.roll(points, 1, axis=0)).any(axis=1)]
     chords = np.roll(points, -1, axis=0) - points
     after = np.linalg.norm(chords, axis=1, keepdims=True) ** 0.5

@@ -1,4 +1,5 @@
-"""OME-TIFF and plain TIFF, through tifffile."""
+"""This module reads OME-TIFF and plain TIFF through tifffile, and picks the scan among its
+images."""
 
 import logging
 import math
@@ -13,14 +14,10 @@ from slidebench.errors import SlideError
 from slidebench.slides.blocks import Pixels
 from slidebench.slides.formats.canvas import Canvas, Scene
 from slidebench.slides.formats.depth import not_brightfield, refuse_fluorescence, significant_bits
-from slidebench.slides.formats.padding import nominal, without_padding
 from slidebench.slides.formats.tiff.images import TiffImage, images_in, is_reduction, sharpest
 from slidebench.slides.formats.tiff.plane import Plane
 from slidebench.slides.resolution import is_believable
-from slidebench.slides.slide import Slide, check_levels
-
-# @@ Which of a TIFF's images are the scenes of its scan.
-
+from slidebench.slides.slide import Slide, check_levels, nominal, without_padding
 
 _COARSEST_SCAN_MPP = 0.65
 """Beside a finer image, anything coarser than a 20x scan is an overview."""
@@ -28,9 +25,93 @@ _OVERVIEW_MPP = 2.0
 _SAME_MPP = 0.02
 _SAME_AREA = 0.8
 
+_MIN_SAMPLED_SIDE = 256
+_MAX_SAMPLED_SCENES = 8
 
-def scenes_of(images: list[TiffImage]) -> list[TiffImage]:
-    """In the file's order, each with the levels that were stored as images of their own."""
+# tifffile logs each oddity of a vendor's tags. A slide that cannot be read gets a reason instead.
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+
+
+class TiffSlide(Canvas):
+    """This reads TIFFs from no known scanner, whose OME pyramid and scale OpenSlide would miss."""
+
+    def load(self) -> None:
+        tiff = self.resources.enter_context(tifffile.TiffFile(self.path))
+        images = [_with_sound_levels(image) for image in _scenes_of(images_in(tiff, self.file))]
+        for image in images:
+            _check(image)
+        self._pyramids = [_in_focus(image) for image in images]
+        self._bits = self._bit_depth()
+        self.mpp = max((image.mpp for image in images if image.mpp), default=None)
+        mpp = self.mpp[0] if self.mpp else 1
+        scenes = [
+            Scene(image.levels, image.position, nominal(mpp / image.mpp[0]) if image.mpp else 1)
+            for image in images
+        ]
+        self.arrange(scenes, mpp if self.mpp and is_believable(self.mpp) else None)
+        self.reading = self._name_reading(tiff)
+
+    def open_scene(self, index: int) -> Slide:
+        scene = _Pyramid(self.path, self._pyramids[index], self._bits)
+        scene.load()
+        return scene
+
+    def _bit_depth(self) -> int:
+        """Return the bit depth, and refuse fluorescence, which scaling or white would disguise."""
+        first = self._pyramids[0][0]
+        if not (first.is_deep or first.is_channels or len(self._pyramids) > 1):
+            return 8
+        samples = []
+        for planes in self._pyramids[:: math.ceil(len(self._pyramids) / _MAX_SAMPLED_SCENES)]:
+            large = [plane for plane in planes if plane.page.imagewidth >= _MIN_SAMPLED_SIDE]
+            samples.append((large or planes[:1])[-1].sample())
+        sample = np.concatenate(samples)
+        refuse_fluorescence(sample)
+        return significant_bits(sample)
+
+    def _name_reading(self, tiff: Any) -> str:
+        """Name what differs from the first release, which took the widest series if it was 8-bit
+        RGB, with its samples as they came and the ratios of its sizes as factors."""
+        series = max(tiff.series, key=lambda series: series.keyframe.imagewidth)
+        planes = self._pyramids[0]
+        if not all(map(_first_release_read, series.levels)) or planes[0].is_subsampled:
+            return ""
+        then = [[page and page.dataoffsets[:1] for page in level.pages] for level in series.levels]
+        now = [[page.dataoffsets[:1] for page in plane.pages] for plane in planes]
+        if len(self._pyramids) > 1 or now[0][0] not in then[0]:
+            return "scenes"
+        if now[0] != then[0] or not all(plane.is_plain for plane in planes):
+            return "colours"
+        if now != then:
+            return "levels"
+        sizes = [(plane.page.imagewidth, plane.page.imagelength) for plane in planes]
+        return "" if sizes == [(lv.width, lv.height) for lv in self.levels] else "spacing"
+
+
+class _Pyramid(Slide):
+    """A pyramid is one scene in one focal plane."""
+
+    def __init__(self, path: Path, planes: list[Plane], bits: int) -> None:
+        super().__init__(path)
+        self._planes, self._bits = planes, bits
+
+    def load(self) -> None:
+        self.levels = without_padding([plane.stored for plane in self._planes])
+        self._grids = [plane.grid(self._bits) for plane in self._planes]
+
+    def page_of(self, level: int) -> Any:
+        return self._planes[level].page
+
+    def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
+        return self.read_grid(self._grids[level], level, x, y, width, height, 1)
+
+    def close(self) -> None:
+        self._grids = []
+        super().close()
+
+
+def _scenes_of(images: list[TiffImage]) -> list[TiffImage]:
+    """Return the scan's scenes in file order, each with the levels stored as separate images."""
     if not images:
         raise SlideError("unreadable file", "it holds no whole image. Is it one file of a set?")
     images = _with_flattened_levels(_with_misnamed_scans(images))
@@ -111,7 +192,7 @@ def _can_be_level(image: TiffImage, owner: TiffImage) -> bool:
 
 
 def _widest_magnification(scans: list[TiffImage]) -> list[TiffImage]:
-    """The finest that covers about as much as any: a detail at 40x does not replace its section."""
+    """Return the finest scans that cover about as much as any, so no detail replaces a section."""
     groups: list[list[TiffImage]] = []
     for scan in sorted(scans, key=_mpp):
         if not groups or _mpp(scan) > _mpp(groups[-1][0]) * (1 + _SAME_MPP):
@@ -122,7 +203,7 @@ def _widest_magnification(scans: list[TiffImage]) -> list[TiffImage]:
 
 
 def _are_apart(one: TiffImage, other: TiffImage) -> bool:
-    """Whether they cannot overlap, be their stage positions corners or centres."""
+    """Tell whether two images cannot overlap, be their stage positions corners or centres."""
     if not (one.position and other.position):
         return False
     return any(
@@ -133,10 +214,8 @@ def _are_apart(one: TiffImage, other: TiffImage) -> bool:
 
 
 def _is_stored_alike(one: TiffImage, other: TiffImage) -> bool:
-    kinds = {
-        (plane.page.is_tiled, plane.page.dtype, plane.count) for plane in (one.plane, other.plane)
-    }
-    return len(kinds) == 1
+    a, b = one.plane, other.plane
+    return (a.page.is_tiled, a.page.dtype, a.count) == (b.page.is_tiled, b.page.dtype, b.count)
 
 
 def _prominence(image: TiffImage) -> tuple[bool, int]:
@@ -149,91 +228,6 @@ def _pixels(image: TiffImage) -> int:
 
 def _mpp(image: TiffImage) -> float:
     return image.mpp[0] if image.mpp else math.inf
-
-
-# It reports each oddity of a vendor's tags; a slide that cannot be read gets a reason instead.
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-
-_MIN_SAMPLED_SIDE = 256
-_MAX_SAMPLED_SCENES = 8
-
-
-class TiffSlide(Canvas):
-    """TIFFs from no scanner that OpenSlide knows. It would miss OME's pyramids and resolution."""
-
-    def load(self) -> None:
-        tiff = self.resources.enter_context(tifffile.TiffFile(self.path))
-        images = [_with_sound_levels(image) for image in scenes_of(images_in(tiff, self.file))]
-        for image in images:
-            _check(image)
-        self._pyramids = [_in_focus(image) for image in images]
-        self._bits = self._settle_depth()
-        self.mpp = max((image.mpp for image in images if image.mpp), default=None)
-        mpp = self.mpp[0] if self.mpp else 1
-        scenes = [
-            Scene(image.levels, image.position, nominal(mpp / image.mpp[0]) if image.mpp else 1)
-            for image in images
-        ]
-        self.arrange(scenes, mpp if self.mpp and is_believable(self.mpp) else None)
-        self.reading = self._name_reading(tiff)
-
-    def open_scene(self, index: int) -> Slide:
-        scene = _Pyramid(self.path, self._pyramids[index], self._bits)
-        scene.load()
-        return scene
-
-    def _settle_depth(self) -> int:
-        """Also refuses fluorescence, which scaling or the canvas's white would disguise."""
-        first = self._pyramids[0][0]
-        if not (first.is_deep or first.is_channels or len(self._pyramids) > 1):
-            return 8
-        samples = []
-        for planes in self._pyramids[:: -(-len(self._pyramids) // _MAX_SAMPLED_SCENES)]:
-            large = [plane for plane in planes if plane.page.imagewidth >= _MIN_SAMPLED_SIDE]
-            samples.append((large or planes[:1])[-1].sample())
-        sample = np.concatenate(samples)
-        refuse_fluorescence(sample)
-        return significant_bits(sample)
-
-    def _name_reading(self, tiff: Any) -> str:
-        """The first release took the widest series, if it was 8-bit RGB, with its samples as they
-        came and the ratios of its sizes as factors."""
-        series = max(tiff.series, key=lambda series: series.keyframe.imagewidth)
-        planes = self._pyramids[0]
-        if not all(map(_was_accepted, series.levels)) or planes[0].is_subsampled:
-            return ""
-        then = [[page and page.dataoffsets[:1] for page in level.pages] for level in series.levels]
-        now = [[page.dataoffsets[:1] for page in plane.pages] for plane in planes]
-        if len(self._pyramids) > 1 or now[0][0] not in then[0]:
-            return "scenes"
-        if now[0] != then[0] or not all(plane.is_plain for plane in planes):
-            return "colours"
-        if now != then:
-            return "levels"
-        sizes = [(plane.page.imagewidth, plane.page.imagelength) for plane in planes]
-        return "" if sizes == [(lv.width, lv.height) for lv in self.levels] else "spacing"
-
-
-class _Pyramid(Slide):
-    """One scene in one focal plane."""
-
-    def __init__(self, path: Path, planes: list[Plane], bits: int) -> None:
-        super().__init__(path)
-        self._planes, self._bits = planes, bits
-
-    def load(self) -> None:
-        self.levels = without_padding([plane.stored for plane in self._planes])
-        self._grids = [plane.grid(self._bits) for plane in self._planes]
-
-    def page_of(self, level: int) -> Any:
-        return self._planes[level].page
-
-    def read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
-        return self.read_grid(self._grids[level], level, x, y, width, height, 1)
-
-    def close(self) -> None:
-        self._grids = []
-        super().close()
 
 
 def _with_sound_levels(image: TiffImage) -> TiffImage:
@@ -254,7 +248,7 @@ def _in_focus(image: TiffImage) -> list[Plane]:
     return [stack[plane] for stack in image.stacks]
 
 
-def _was_accepted(level: Any) -> bool:
+def _first_release_read(level: Any) -> bool:
     page, count = level.keyframe, len(level.pages)
     is_rgb = page.samplesperpixel in (3, 4) and count == 1
     is_channels = page.samplesperpixel * count == 3 and "C" in level.axes

@@ -1,4 +1,5 @@
-"""The images in a TIFF, each with its levels, its focal planes and what the header says of it."""
+"""This module lists a TIFF's images with their levels and focal planes. Where the header does not
+say how planes relate, a few patches of them are compared."""
 
 import copy
 import math
@@ -18,25 +19,102 @@ from numpy.typing import NDArray
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
 from slidebench.slides.blocks import BlockGrid, OpenFile, UnreadableRegion
-from slidebench.slides.formats.padding import without_padding
 from slidebench.slides.formats.tiff.plane import Plane
 from slidebench.slides.resolution import Resolution, from_ome, from_tags, microns
-from slidebench.slides.slide import Level
-
-# @@ Comparing planes of a TIFF by a few patches, where its header does not say how they relate.
-
+from slidebench.slides.slide import Level, without_padding
 
 Patch = tuple[int, int, int, int]
-"""Left, top, width and height, in pixels of the plane."""
+"""A patch is its left, top, width and height, in pixels of the plane."""
 
 _SIDE, _SMALLEST_SIDE, _MAX_READ_SIDE = 128, 24, 2048
 _LATTICE, _BUSIEST, _KEPT = 5, 4, 5
 _SAME_PICTURE = 0.3
 _FEATURELESS = 2.0
 
+_ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview)(image)?(?![a-z])")
+# Bio-Formats puts the name of the original file before an image's own.
+_FILE_NAME = re.compile(r"^.*\.[a-z]{3,7}\b")
+_FLUOROPHORE = re.compile(r"dapi|hoechst|fitc|tritc|gfp|alexa|opal|texas|\bcy ?\d|\baf ?\d{3}")
+_MAX_CAPTION = 120
+_PAGE_AXES = "IQR"
+"""These are tifffile's names for a run of pages that may be anything, and for positions."""
+
+
+@dataclass(frozen=True, eq=False)
+class TiffImage:
+    stacks: list[list[Plane]]
+    """A stack holds one level's focal planes."""
+    mpp: Resolution | None
+    position: tuple[float, float] | None = None
+    """The position is on the scanner's stage, in microns."""
+    is_associated: bool = False
+    """An associated image is named as a label, a macro image or the like."""
+    is_fluorescence: bool = False
+
+    @property
+    def plane(self) -> Plane:
+        return self.middle(0)
+
+    def middle(self, level: int) -> Plane:
+        return self.stacks[level][len(self.stacks[level]) // 2]
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        page = self.stacks[0][0].page
+        return page.imagewidth, page.imagelength
+
+    @property
+    def is_reduced(self) -> bool:
+        return bool(self.plane.page.is_reduced or self.plane.page.is_subifd)
+
+    @property
+    def levels(self) -> list[Level]:
+        return without_padding([stack[0].stored for stack in self.stacks])
+
+
+def images_in(tiff: Any, file: OpenFile) -> list[TiffImage]:
+    """List the file's images. Of a time series only the first time point is taken."""
+    images = []
+    for series, described in zip(tiff.series, _ome_images(tiff), strict=True):
+        for level in series.levels:
+            _correct_colour_space(level.keyframe)
+        channels = [] if described is None else described.findall(".//{*}Channel")
+        levels = [_stacks(level, file, _rgb_order(channels), tiff) for level in series.levels]
+        parts = []
+        for index, stack in enumerate(levels[0]):
+            if stack:
+                stacks = [level[index] for level in levels if len(level) == len(levels[0])]
+                whole = [planes for planes in stacks if len(planes) == len(stack)]
+                parts.append(_image(whole, series.name, described, channels))
+        for image in _joined_if_focal_planes(parts):
+            images += _split_if_not_levels(image) if series.kind == "generic" else [image]
+    return images
+
+
+def is_reduction(image: TiffImage, smaller: TiffImage) -> bool:
+    """Tell whether `smaller` shows the same field as `image`, by their shapes and pixels."""
+    (width, height), (columns, rows) = image.size, smaller.size
+    if columns > width or rows > height or (columns, rows) == (width, height):
+        return False
+    is_in_proportion = abs(columns * height - rows * width) <= 1.5 * (width + height)
+    if not (is_in_proportion or smaller.plane.stored.is_whole_tiles):
+        return False
+    if image.plane.problem or smaller.plane.problem:
+        return False
+    finer = [stack for stack in image.stacks if stack[0].page.imagewidth >= columns]
+    *_, nearest, level = replace(image, stacks=[*finer, smaller.stacks[0]]).levels
+    across, down = nearest.width / level.width, nearest.height / level.height
+    if (level.width, level.height) != smaller.size:
+        across = down = level.downsample / nearest.downsample
+    elif not is_in_proportion:
+        return False
+    for plane in (image.middle(len(finer) - 1), smaller.plane):
+        plane.check()
+    return _show_the_same(image.middle(len(finer) - 1), smaller.plane, across, down)
+
 
 def sharpest(planes: list[Plane]) -> int:
-    """The focal plane with the most fine detail. Among equals, the one nearest the middle."""
+    """Return the focal plane with the most fine detail, or among equals the most central."""
     if len(planes) == 1:
         return 0
     middle = len(planes) // 2
@@ -55,8 +133,8 @@ def sharpest(planes: list[Plane]) -> int:
     return max(sorted(range(len(planes)), key=lambda index: abs(index - middle)), key=sharpness)
 
 
-def show_the_same(fine: Plane, coarse: Plane, across: float = 1, down: float = 1) -> bool:
-    """False only if their detail differs, with `fine` reduced by these factors."""
+def _show_the_same(fine: Plane, coarse: Plane, across: float = 1, down: float = 1) -> bool:
+    """Return False only if the planes' detail differs, with `fine` reduced by these factors."""
     if (side := min(_SIDE, int(_MAX_READ_SIDE / across))) < _SMALLEST_SIDE:
         return True
     grids, correlations = (fine.grid(), coarse.grid()), []
@@ -95,92 +173,10 @@ def _grey(grid: BlockGrid, patch: Patch) -> NDArray[np.uint8]:
 
 
 def _texture(grey: NDArray[np.uint8], patch: Patch) -> NDArray[np.float32]:
-    """Detail at a quarter of the patch's size, which outlasts defocus and a pixel's shift."""
+    """Return detail at a quarter of the patch's size, which outlasts defocus and a small shift."""
     size = max(1, patch[2] // 4), max(1, patch[3] // 4)
     small = cv2.resize(grey, size, interpolation=cv2.INTER_AREA).astype(np.float32)
     return np.asarray(small - cv2.blur(small, (5, 5)), np.float32)
-
-
-_ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview)(image)?(?![a-z])")
-# Bio-Formats puts the name of the original file before an image's own.
-_FILE_NAME = re.compile(r"^.*\.[a-z]{3,7}\b")
-_FLUOROPHORE = re.compile(r"dapi|hoechst|fitc|tritc|gfp|alexa|opal|texas|\bcy ?\d|\baf ?\d{3}")
-_MAX_CAPTION = 120
-_PAGE_AXES = "IQR"
-"""tifffile's names for a run of pages that may be anything, and for positions."""
-
-
-@dataclass(frozen=True, eq=False)
-class TiffImage:
-    stacks: list[list[Plane]]
-    """For each level, its focal planes."""
-    mpp: Resolution | None
-    position: tuple[float, float] | None = None
-    """On the stage, in microns."""
-    is_associated: bool = False
-    """Whether it is named as a label, a macro image or the like."""
-    is_fluorescence: bool = False
-
-    @property
-    def plane(self) -> Plane:
-        return self.middle(0)
-
-    def middle(self, level: int) -> Plane:
-        return self.stacks[level][len(self.stacks[level]) // 2]
-
-    @cached_property
-    def size(self) -> tuple[int, int]:
-        page = self.stacks[0][0].page
-        return page.imagewidth, page.imagelength
-
-    @property
-    def is_reduced(self) -> bool:
-        return bool(self.plane.page.is_reduced or self.plane.page.is_subifd)
-
-    @property
-    def levels(self) -> list[Level]:
-        return without_padding([stack[0].stored for stack in self.stacks])
-
-
-def images_in(tiff: Any, file: OpenFile) -> list[TiffImage]:
-    """Of a time series only the first time point is taken."""
-    images = []
-    for series, described in zip(tiff.series, _ome_images(tiff), strict=True):
-        for level in series.levels:
-            _correct_colour_space(level.keyframe)
-        channels = [] if described is None else described.findall(".//{*}Channel")
-        levels = [_stacks(level, file, _rgb_order(channels), tiff) for level in series.levels]
-        parts = []
-        for index, stack in enumerate(levels[0]):
-            if stack:
-                stacks = [level[index] for level in levels if len(level) == len(levels[0])]
-                whole = [planes for planes in stacks if len(planes) == len(stack)]
-                parts.append(_image(whole, series.name, described, channels))
-        for image in _joined_if_focal_planes(parts):
-            images += _split_if_not_levels(image) if series.kind == "generic" else [image]
-    return images
-
-
-def is_reduction(image: TiffImage, smaller: TiffImage) -> bool:
-    """Whether `smaller` shows the same field as `image`, by their shapes and their pixels."""
-    (width, height), (columns, rows) = image.size, smaller.size
-    if columns > width or rows > height or (columns, rows) == (width, height):
-        return False
-    is_in_proportion = abs(columns * height - rows * width) <= 1.5 * (width + height)
-    if not (is_in_proportion or smaller.plane.stored.is_whole_tiles):
-        return False
-    if image.plane.problem or smaller.plane.problem:
-        return False
-    finer = [stack for stack in image.stacks if stack[0].page.imagewidth >= columns]
-    *_, nearest, level = replace(image, stacks=[*finer, smaller.stacks[0]]).levels
-    across, down = nearest.width / level.width, nearest.height / level.height
-    if (level.width, level.height) != smaller.size:
-        across = down = level.downsample / nearest.downsample
-    elif not is_in_proportion:
-        return False
-    for plane in (image.middle(len(finer) - 1), smaller.plane):
-        plane.check()
-    return show_the_same(image.middle(len(finer) - 1), smaller.plane, across, down)
 
 
 def _correct_colour_space(page: Any) -> None:
@@ -194,7 +190,7 @@ def _correct_colour_space(page: Any) -> None:
 
 
 def _ome_images(tiff: Any) -> Iterator[Element | None]:
-    """The description of each series. tifffile leaves out the images that have no data."""
+    """Yield the OME description of each series. tifffile leaves out images that have no data."""
     root = ElementTree.fromstring(tiff.ome_metadata) if tiff.is_ome else Element("OME")
     remaining = root.findall(".//{*}Image")
     for series in tiff.series:
@@ -210,7 +206,7 @@ def _ome_images(tiff: Any) -> Iterator[Element | None]:
 
 
 def _stacks(level: Any, file: OpenFile, order: list[int], tiff: Any) -> list[list[Plane]]:
-    """For each field that the level holds, the focal planes that are in this file."""
+    """Return the focal planes that this file has for each field that the level holds."""
     outer = len(level.axes) - len(level.keyframe.axes)
     count = math.prod(level.shape) // max(1, level.keyframe.size)
     axes, shape = level.axes[:outer], level.shape[:outer]
@@ -236,8 +232,8 @@ def _stacks(level: Any, file: OpenFile, order: list[int], tiff: Any) -> list[lis
 
 
 def _page(level: Any, number: int, tiff: Any) -> Any:
-    """A whole page, where tifffile keeps only the places of its blocks. None if it is missing, or
-    in another file of an OME set."""
+    """Return a whole page, where tifffile keeps only the places of its blocks. Return None if it is
+    missing, or in another file of an OME set."""
     page = copy.copy(level.keyframe)
     if level.is_truncated:
         page.dataoffsets = tuple(start + number * page.nbytes for start in page.dataoffsets)
@@ -252,7 +248,7 @@ def _page(level: Any, number: int, tiff: Any) -> Any:
 
 
 def _rgb_order(channels: list[Element]) -> list[int]:
-    """Empty unless the channels are named for the three colours."""
+    """Return the places of the channels named red, green and blue, or none for other names."""
     names = [channel.get("Name", "").lower() for channel in channels]
     for colours in (["red", "green", "blue"], ["r", "g", "b"]):
         if sorted(names) == sorted(colours):
@@ -300,7 +296,7 @@ def _joined_if_focal_planes(parts: list[TiffImage]) -> list[TiffImage]:
     if len(parts) < 2 or parts[0].plane.problem or len({len(p.stacks) for p in parts}) > 1:
         return parts
     parts[0].plane.check()
-    if not all(show_the_same(a.plane, b.plane) for a, b in pairwise(parts)):
+    if not all(_show_the_same(a.plane, b.plane) for a, b in pairwise(parts)):
         return parts
     levels = zip(*(part.stacks for part in parts), strict=True)
     return [replace(parts[0], stacks=[[p for stack in level for p in stack] for level in levels])]

@@ -1,7 +1,8 @@
-"""One focal plane of one level of a TIFF, and turning the samples that it stores into RGB."""
+"""A plane is one focal plane of one level of a TIFF. It turns the stored samples into RGB."""
 
 from contextlib import suppress
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ from slidebench.slides.blocks import (
     OpenFile,
     Pixels,
     UnreadableRegion,
+    block_size,
     busiest_block,
     check_jpeg,
 )
 from slidebench.slides.formats.depth import Samples, sample_of, significant_bits, to_eight_bits
-from slidebench.slides.formats.padding import StoredLevel
 from slidebench.slides.jpeg2000 import JPEG_2000, Codestream
 from slidebench.slides.resolution import tag_spacing
-from slidebench.slides.slide import check_page, on_white
+from slidebench.slides.slide import StoredLevel, check_page, on_white
 
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 _COLOUR_SAMPLES = {
@@ -61,14 +62,14 @@ class Plane:
 
     @cached_property
     def problem(self) -> str:
-        """Why it cannot be read as RGB. Empty if it can."""
+        """Say why the plane cannot be read as RGB, or return an empty string if it can."""
         page = self.page
         is_palette = page.photometric == PHOTOMETRIC.PALETTE and not self.is_channels
         is_rgb = self.is_channels or page.photometric == PHOTOMETRIC.RGB
         is_deep = page.dtype == np.uint16 and (is_rgb or is_palette)
         if not (is_deep or (page.dtype == np.uint8 and (page.bitspersample == 8 or is_palette))):
             return f"its samples are {page.bitspersample} bits of type {page.dtype}"
-        if self.is_channels and self.count - (self._alpha is not None) != 3:
+        if self.is_channels and self.count != (3 if self._alpha is None else 4):
             return "it is greyscale" if self.count == 1 else f"it has {self.count} channels"
         has_other_inks = self._colours == 4 and page.tags.valueof("InkSet", 1) != 1
         if has_other_inks or not 0 < self._colours <= self.count:
@@ -88,7 +89,7 @@ class Plane:
 
     @property
     def is_plain(self) -> bool:
-        """Whether what the codec gives is RGB already, perhaps with straight alpha."""
+        """Tell whether the codec gives RGB already, perhaps with straight alpha."""
         is_rgb = self.page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
         return bool(
             (is_rgb or (self.is_channels and self.page.photometric != PHOTOMETRIC.MINISWHITE))
@@ -114,7 +115,7 @@ class Plane:
         return BlockGrid(self.page, lambda index, _shrink: self._rgb(index, depth))
 
     def sample(self) -> Samples:
-        """Colours from all over the plane, at their stored depth."""
+        """Return colours from all over the plane, at their stored depth."""
         count = BlockGrid(self.page, self._rgb).count
         spread = {int(i * _GOLDEN_RATIO % 1 * count) for i in range(_SAMPLED_BLOCKS)}
         places = sorted(spread | {busiest_block(self.page) % count})
@@ -127,17 +128,16 @@ class Plane:
         return np.concatenate(parts)
 
     def _inside(self, index: int) -> tuple[slice, slice]:
-        """The part of a block that is not beyond the edge."""
+        """Return the part of a block that is not beyond the edge."""
         grid = BlockGrid(self.page, self._rgb)
         row, column = divmod(index, grid.columns)
         height = grid.height - row * grid.block_height
         return slice(height), slice(grid.width - column * grid.block_width)
 
     def _rgb(self, index: int, bits: int) -> Pixels:
-        page = self.page
         if (samples := self._samples(index)) is None:
-            height = page.tilelength or min(page.rowsperstrip, page.imagelength)
-            return np.full((height, page.tilewidth or page.imagewidth, 3), WHITE, np.uint8)
+            width, height = block_size(self.page)
+            return np.full((height, width, 3), WHITE, np.uint8)
         colours = self._colours_of(samples)
         if self._alpha is None:
             return to_eight_bits(colours, bits)
@@ -165,7 +165,7 @@ class Plane:
 
     @cached_property
     def _is_ycbcr(self) -> bool:
-        """Whether the codec leaves the samples as YCbCr."""
+        """Tell whether the codec leaves the samples as YCbCr."""
         page = self.page
         is_stated = bool(page.photometric == PHOTOMETRIC.YCBCR)
         if page.compression not in JPEG_2000 or self._is_separate or self.is_channels:
@@ -193,14 +193,14 @@ class Plane:
 
     @cached_property
     def _subsampling(self) -> tuple[int, int]:
-        """Of the chroma, where no codec undoes it."""
+        """Return the chroma's subsampling across and down, where no codec undoes it."""
         if not self._is_ycbcr or self.page.compression in JPEG_2000:
             return 1, 1
         across, down = self.page.subsampling or (2, 2)
         return across, down
 
     def _samples(self, index: int) -> Samples | None:
-        """None for a block that the scanner left out."""
+        """Return a block's samples, or None if the scanner left it out."""
         runs = self.page.samplesperpixel if self._is_separate else 1
         step = len(self.page.dataoffsets) // runs
         try:
@@ -223,7 +223,7 @@ class Plane:
         if page.compression == COMPRESSION.JPEG:
             check_jpeg(page, data)
         elif page.compression in JPEG_2000:
-            Codestream(page, data)  # Checks its size and its end.
+            Codestream(page, data)  # This checks its size and its end.
         return np.asarray(page.decode(data, place, jpegtables=page.jpegtables)[0][0])
 
 
@@ -233,10 +233,9 @@ def _image(mode: str, samples: Samples) -> Image.Image:
 
 def _upsampled(page: Any, data: bytes, across: int, down: int) -> Samples:
     """TIFF 6.0, section 21: each unit holds its luma samples row by row, then one Cb and one Cr."""
-    width = page.tilewidth or page.imagewidth
-    height = page.tilelength or min(page.rowsperstrip, page.imagelength)
-    columns, unit = -(-width // across), across * down + 2
-    size = -(-height // down) * columns * unit
+    width, height = block_size(page)
+    columns, unit = ceil(width / across), across * down + 2
+    size = ceil(height / down) * columns * unit
     if page.compression != COMPRESSION.NONE:
         data = TIFF.DECOMPRESSORS[page.compression](data, out=size)
     units = np.frombuffer(data, np.uint8)[:size].reshape(-1, columns, unit)
