@@ -23,10 +23,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compute.init, compute.run, reports.leaderboard, reports.figures, reports.heatmap):
-    app.command(cls=Command)(command)
-for command in (compute.extract, compute.embed, compute.pretrain, compute.download):
-    app.command(cls=Command)(command)
+app.command(cls=Command)(compute.init)
+app.command(cls=Command)(compute.run)
+app.command(cls=Command)(reports.leaderboard)
+app.command(cls=Command)(reports.figures)
+app.command(cls=Command)(reports.heatmap)
+app.command(cls=Command)(compute.extract)
+app.command(cls=Command)(compute.embed)
+app.command(cls=Command)(compute.pretrain)
+app.command(cls=Command)(compute.download)
 app.command("list", cls=Command)(plugins.list_installed)
 app.add_typer(plugins.app, name="plugin")
 app.add_typer(cache.app, name="cache")
