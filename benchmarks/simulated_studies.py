@@ -68,13 +68,15 @@ class Simulation:
             spec["clinical"] = {"npv": study.npv}
         self.task = TaskSpec.model_validate(spec)
         self.design = Design([self._unit(i, owner) for i, owner in enumerate(self.owners)])
+        targets = []
         # Targets correlate at 0.8 on the latent scale.
         common, signals = 2 * self._normal(self.count), []
         for target in range(study.targets):
             labels, signal = self._labels((common + self._normal(self.count)) / np.sqrt(5))
             target_data = self._target_data(str(target), labels[self.owners], seed[-1])
-            self.design.targets.append(with_training_variance(target_data, self.design))
+            targets.append(with_training_variance(target_data, self.design))
             signals.append(signal)
+        self.design = Design(self.design.units, targets)
         self.embeddings = self._embeddings(np.mean(signals, axis=0)[self.owners])
 
     def predict(self) -> list[list[Predictions]]:

@@ -1,7 +1,7 @@
 """This module holds the result of splitting: a `Design` has the units, labels and folds."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,11 +105,11 @@ def title_of(target: str, group: str | None) -> str:
 
 @dataclass(frozen=True)
 class Design:
-    units: list[Unit]
-    targets: list[TargetData] = field(default_factory=list)
-    skipped: dict[str, TargetSkipped] = field(default_factory=dict)
+    units: Sequence[Unit]
+    targets: Sequence[TargetData] = ()
+    skipped: Mapping[str, TargetSkipped] = field(default_factory=dict)
     """Why a target cannot be scored, by its name."""
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
     @property
     def patients(self) -> list[str]:

@@ -17,7 +17,12 @@ IN_DISTRIBUTION, OUT_OF_DISTRIBUTION, ALL = "in-distribution", "out-of-distribut
 
 
 def biomarker_target(
-    design: Design, genomics: Genomics, split: Split, folds: list[Fold], min_positives: int
+    design: Design,
+    genomics: Genomics,
+    split: Split,
+    folds: list[Fold],
+    min_positives: int,
+    notes: list[str],
 ) -> TargetData:
     """Returns the target, with the biomarkers that count chosen once, from validation and test. One
     that a small draw has no positive for stays in, and is scored."""
@@ -49,11 +54,11 @@ def biomarker_target(
             IN_DISTRIBUTION: counted & is_old,
             OUT_OF_DISTRIBUTION: counted & ~is_old,
         } | groups
-        design.notes.append(
+        notes.append(
             f"{(~is_old).sum()} biomarkers are new in {split.new}, and "
             f"{(counted & ~is_old).sum()} of them count."
         )
-    design.notes.append(
+    notes.append(
         f"{counted.sum()} of {len(counted)} biomarkers count. The other {(~counted).sum()} lack "
         f"{min_positives} positive(s) and a negative in validation or test."
     )
@@ -66,7 +71,9 @@ def on_panels(design: Design, genomics: Genomics, *names: str | None) -> Indices
     return np.flatnonzero([panel in names for panel in panels])
 
 
-def panel_shift_folds(design: Design, genomics: Genomics, split: Split, seed: int) -> list[Fold]:
+def panel_shift_folds(
+    design: Design, genomics: Genomics, split: Split, seed: int, notes: list[str]
+) -> list[Fold]:
     """Each fold trains on all older patients and k on the new panel. A draw's sizes are nested."""
     older, new = on_panels(design, genomics, *split.older), on_panels(design, genomics, split.new)
     pretrain = on_panels(design, genomics, *split.pretrain)
@@ -83,7 +90,7 @@ def panel_shift_folds(design: Design, genomics: Genomics, split: Split, seed: in
     if not sizes or not tested or not validated:
         raise TargetSkipped(f"{left}, and k is {abbreviate(split.k)}")
     if too_large := [k for k in split.k if k > len(pool)]:
-        design.notes.append(f"k = {abbreviate(too_large)} is left out: {left}.")
+        notes.append(f"k = {abbreviate(too_large)} is left out: {left}.")
     orders = [in_order(pool, f"{seed}:draw {draw}") for draw in range(split.draws)]
     folds = []
     for k in sizes:

@@ -1,6 +1,6 @@
-"""A task's table as one checked record a slide."""
+"""This module turns a task's table into a `Cohort`, which has one checked record a slide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
@@ -22,7 +22,8 @@ from slidebench.grouping import grouped
 from slidebench.specs.task import WHOLE_TABLE, Table, TaskSpec
 from slidebench.terminal import log
 
-_OFF_SIDE = "patient is also on a side nearer to test"
+_TWO_PARTITIONS = "patient is also on a side nearer to test"
+_COPY = "same content as another slide"
 
 
 class Partition(IntEnum):
@@ -47,7 +48,7 @@ class Record:
     scanner: str | None
     partition: Partition | None
     cohort: str | None
-    """The external cohort that it belongs to. Its side is then the test side."""
+    """The external cohort that it belongs to. Its partition is then the test set."""
     given_partitions: tuple[Partition | None, ...]
     mpp: float | None
     cells: dict[str, str]
@@ -59,47 +60,60 @@ class Record:
 
     @property
     def precedence(self) -> tuple[int, str]:
-        """To test. A patient stays only where this is highest."""
+        """A patient stays only where this is highest, which is nearest to the test set."""
         return self.partition or Partition.TRAIN, self.cohort or ""
 
 
 @dataclass(frozen=True)
 class Exclusion:
+    """An exclusion says why a slide is left out. Only its `reason` may be published."""
+
     slide: str
     reason: str
-    """May be published."""
     detail: str = ""
-    """Private, like `slide`."""
+    is_failure: bool = False
+    """The slide could not be used, though the task asks for it."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cohort:
-    """The slides still in a task, and why the others are not."""
+    """A cohort has the slides that are still in a task, and says why the others are not."""
 
-    records: list[Record] = field(default_factory=list)
-    excluded: list[Exclusion] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    records: Sequence[Record]
+    excluded: Sequence[Exclusion] = ()
+    notes: Sequence[str] = ()
     slides_are_patients: bool = False
     """Slides that are split had no sign of identity, so each was taken as its own patient."""
-    filtered: list[str] = field(default_factory=list)
+    filtered: Sequence[str] = ()
     """The slides whose rows `where` dropped."""
 
-    def exclude(self, exclusions: list[Exclusion]) -> None:
-        first = {each.slide: each for each in reversed(exclusions)}
-        self.excluded += [first[r.slide] for r in self.records if r.slide in first]
-        self.records = [record for record in self.records if record.slide not in first]
+    @property
+    def slide_ids(self) -> list[str]:
+        return [record.slide for record in self.records]
+
+    def without(self, exclusions: Iterable[Exclusion]) -> "Cohort":
+        """Returns the cohort less these slides. A slide's first exclusion is the one that is kept."""
+        first = {exclusion.slide: exclusion for exclusion in reversed(list(exclusions))}
+        excluded = [first[record.slide] for record in self.records if record.slide in first]
+        records = [record for record in self.records if record.slide not in first]
+        return replace(self, records=records, excluded=[*self.excluded, *excluded])
+
+    def with_notes(self, *notes: str) -> "Cohort":
+        return replace(self, notes=[*self.notes, *notes])
 
 
 def read_cohort(
     task: TaskSpec, path: Callable[[str], Path], named_at: Callable[[str], str] | None = None
 ) -> Cohort:
-    cohort, records = Cohort(), dict[str, Record]()
-    reader = RowReader(task, path, named_at, cohort.notes)
+    records: dict[str, Record] = {}
+    excluded: list[Exclusion] = []
+    notes: list[str] = []
+    reader = RowReader(task, path, named_at, notes)
     tables = {}
     for name, table in task.tables.items():
         if table.optional and (absent := [f for f in files_of(table) if not path(f).exists()]):
             lacking = abbreviate(Path(file).name for file in absent)
-            cohort.notes.append(f"The cohort {name} is left out: {lacking} is absent.")
+            notes.append(f"The cohort {name} is left out: {lacking} is absent.")
         else:
             tables[name] = table
     rows_of, signs = reader.read(tables)
@@ -111,49 +125,49 @@ def read_cohort(
     for name, rows in rows_of.items():
         for row in rows:
             if not row.slide:
-                cohort.excluded.append(Exclusion("", "row has no slide ID", row.place))
+                excluded.append(Exclusion("", "row has no slide ID", row.place))
                 continue
             record = _record(task, row, name, wanted, is_by_patient)
-            records[row.slide] = _one_of(records.get(row.slide, record), record, cohort)
-            split += [] if record.cohort else [row]
+            records[row.slide] = _one_of(records.get(row.slide, record), record, excluded)
+            if not record.cohort:
+                split.append(row)
     # Where files are named after their patients, the task says so by naming one column for both.
     is_declared = task.columns.patient == task.columns.slide and names_patient(task.columns.slide)
     is_copied = not is_declared and copy_slides(split)
-    cohort.slides_are_patients = is_copied or any(row.is_anonymous for row in split)
-    cohort.records = [records[slide] for slide in sorted(records)]
-    cohort.filtered = reader.filtered
-    if cohort.slides_are_patients:
-        cohort.notes.append(NO_SIGN)
-    # Such a slide could belong to a patient on the other side of a split.
-    cohort.exclude(
-        [Exclusion(r.slide, "no patient ID", r.place) for r in cohort.records if not r.patient]
+    slides_are_patients = is_copied or any(row.is_anonymous for row in split)
+    if slides_are_patients:
+        notes.append(NO_SIGN)
+    ordered = [records[slide] for slide in sorted(records)]
+    cohort = Cohort(ordered, excluded, notes, slides_are_patients, reader.filtered)
+    # Such a slide could belong to a patient in another partition.
+    return cohort.without(
+        Exclusion(r.slide, "no patient ID", r.place) for r in ordered if not r.patient
     )
-    return cohort
 
 
 def files_of(table: Table) -> list[str]:
     return [*table.file, *(join.file for join in table.join)]
 
 
-def keep_scorable(task: TaskSpec, cohort: Cohort, needs_labels: bool) -> None:
-    """Leave out what the split has no place for, and units without any label."""
+def keep_scorable(task: TaskSpec, cohort: Cohort, needs_labels: bool) -> Cohort:
+    """Leaves out what the split has no place for, and units without any label."""
     if task.has_partitions:
         if cohort.records and all(record.partition is None for record in cohort.records):
             raise UserError(
                 f"The split column '{task.split.column}' is empty. Fill it with train, val and "
                 "test, or write `split: {kind: kfold}`."
             )
-        cohort.exclude(_off_side(cohort.records))
+        cohort = cohort.without(_in_two_partitions(cohort.records))
     if task.split.group == "site":
         unsited = (r for r in cohort.records if r.site is None and r.partition != Partition.TEST)
-        cohort.exclude([Exclusion(record.slide, "no site") for record in unsited])
+        cohort = cohort.without(Exclusion(record.slide, "no site") for record in unsited)
     if not cohort.records and cohort.excluded:
-        reasons = abbreviate(dict.fromkeys(each.reason for each in cohort.excluded))
+        reasons = abbreviate(dict.fromkeys(exclusion.reason for exclusion in cohort.excluded))
         raise UserError(f"No slide of '{task.name}' is left ({reasons}).")
     if needs_labels:
         refuse_doubtful_labels(task, cohort.records)
     if task.genomics or not needs_labels:
-        return
+        return cohort
     labelled = set()
     for target in task.targets:
         # A `map` may give a value to an empty cell.
@@ -164,8 +178,8 @@ def keep_scorable(task: TaskSpec, cohort: Cohort, needs_labels: bool) -> None:
             for column in filter(None, (target.columns[0], target.censored_time))
             if not (is_missing(r.cells[column]) and is_missing(recode(r.cells[column])))
         }
-    cohort.exclude(
-        [Exclusion(r.slide, "no label") for r in cohort.records if r.unit not in labelled]
+    return cohort.without(
+        Exclusion(r.slide, "no label") for r in cohort.records if r.unit not in labelled
     )
 
 
@@ -175,7 +189,7 @@ def _record(
     def cell(column: str | None) -> str | None:
         return None if column is None or is_missing(row.cells[column]) else row.cells[column]
 
-    def side_in(column: str | None) -> Partition | None:
+    def partition_in(column: str | None) -> Partition | None:
         if (text := cell(column)) and normalise_name(text) not in SIDES:
             raise UserError(f"{row.place}: the split '{text}' must be train, val, test or empty.")
         return SIDES[normalise_name(text)] if text else None
@@ -195,11 +209,11 @@ def _record(
         unit=row.patient if is_by_patient else row.slide,
         site=origin(columns.site),
         scanner=origin(columns.scanner),
-        partition=side_in(task.split.column)
+        partition=partition_in(task.split.column)
         if is_whole
         else SIDES.get(normalise_name(table), Partition.TEST),
         cohort=None if is_whole or normalise_name(table) in SIDES else table,
-        given_partitions=tuple(map(side_in, task.split.columns)),
+        given_partitions=tuple(map(partition_in, task.split.columns)),
         mpp=number(mpp) if mpp else task.mpp,
         cells={column: row.cells[column] for column in wanted},
         sample=row.sample,
@@ -208,19 +222,17 @@ def _record(
     )
 
 
-def _one_of(earlier: Record, later: Record, cohort: Cohort) -> Record:
+def _one_of(earlier: Record, later: Record, excluded: list[Exclusion]) -> Record:
     if earlier == later:
         return earlier
-    if replace(earlier, partition=later.partition, cohort=later.cohort) != later or None in (
-        earlier.partition,
-        later.partition,
-    ):
+    moved = replace(earlier, partition=later.partition, cohort=later.cohort)
+    if moved != later or earlier.partition is None or later.partition is None:
         raise UserError(
             f"{earlier.place} and {later.place} give the slide '{later.slide}' different values. "
             "Keep one row a slide."
         )
     dropped, kept = sorted((earlier, later), key=lambda record: record.precedence)
-    cohort.excluded.append(Exclusion(dropped.slide, _OFF_SIDE, dropped.place))
+    excluded.append(Exclusion(dropped.slide, _TWO_PARTITIONS, dropped.place))
     return kept
 
 
@@ -229,8 +241,9 @@ def _drop_placeholders(rows: list[LabelRow]) -> None:
         log.warning(
             "Taken as no patient ID: %s.", abbreviate(f"'{text}'" for text in sorted(unreal))
         )
-    for row in (row for row in rows if row.patient in unreal):
-        row.patient = ""
+    for row in rows:
+        if row.patient in unreal:
+            row.patient = ""
 
 
 def _settle_patients(task: TaskSpec, rows: list[LabelRow], signs: Signs) -> None:
@@ -243,7 +256,7 @@ def _settle_patients(task: TaskSpec, rows: list[LabelRow], signs: Signs) -> None
     refuse_split_patients([row for row in rows if row.patient], signs, task)
 
 
-def _off_side(records: list[Record]) -> list[Exclusion]:
+def _in_two_partitions(records: Sequence[Record]) -> list[Exclusion]:
     nearest = {r.patient: r for r in sorted(records, key=lambda record: record.precedence)}
     found = []
     for record in records:
@@ -251,27 +264,27 @@ def _off_side(records: list[Record]) -> list[Exclusion]:
         if record.partition is None:
             found.append(Exclusion(record.slide, "not in the split"))
         elif record.precedence != kept.precedence:
-            side = kept.cohort or Partition(kept.precedence[0]).name.lower()
-            found.append(Exclusion(record.slide, _OFF_SIDE, f"{record.patient} stays in {side}"))
+            name = kept.cohort or Partition(kept.precedence[0]).name.lower()
+            found.append(
+                Exclusion(record.slide, _TWO_PARTITIONS, f"{record.patient} stays in {name}")
+            )
     return found
 
 
-def resolve_given_partitions(records: list[Record], fold: int) -> dict[str, Partition]:
-    """Of the sides that a given fold has for a patient, they stay on the one nearest to test."""
+def resolve_given_partitions(records: Sequence[Record], fold: int) -> dict[str, Partition]:
+    """Returns each patient's partition in a given fold. Of several, it is the nearest to test."""
     nearest: dict[str, Partition] = {}
     for record in records:
-        if (side := record.given_partitions[fold]) is not None:
-            nearest[record.patient] = max(side, nearest.get(record.patient, side))
+        if (partition := record.given_partitions[fold]) is not None:
+            nearest[record.patient] = max(partition, nearest.get(record.patient, partition))
     return nearest
 
 
-def copies(records: list[Record], digests: dict[str, str]) -> list[Exclusion]:
+def copies(records: Sequence[Record], digests: dict[str, str]) -> list[Exclusion]:
     """One file under several IDs counts once. Under two patients, nobody knows whose it is."""
-    by_content = grouped(records, lambda record: digests[record.slide])
     found = []
-    for same in (group for group in by_content.values() if len(group) > 1):
-        one_patient = len({record.patient for record in same}) == 1
-        for record in same[one_patient:]:
-            other = same[record is same[0]]
-            found.append(Exclusion(record.slide, "same content as another slide", other.slide))
+    for first, *others in grouped(records, lambda record: digests[record.slide]).values():
+        if any(record.patient != first.patient for record in others):
+            found.append(Exclusion(first.slide, _COPY, others[0].slide))
+        found += [Exclusion(record.slide, _COPY, first.slide) for record in others]
     return found

@@ -43,14 +43,17 @@ _MIN_GROUP = 5
 _MIN_REGRESSION_FOLD = 3
 
 
-def make_design(task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int) -> Design:
-    """Returns each target's labels and folds, and stops if no target can be scored."""
+def make_design(
+    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int, to_fit: bool = True
+) -> Design:
+    """Returns each target's labels and folds, and stops if no target can be scored. A design that
+    is not `to_fit` lacks the half-samples and cross-checks, which only intervals need."""
     if cohort.records and all(record.cohort for record in cohort.records):
         raise UserError(
             f"The task '{task.name}' has only external cohorts ({abbreviate(task.table)}). Name "
             "the table to train on `train`, or list the files without names to pool them."
         )
-    design = design_or_reasons(task, cohort, genomics, seed)
+    design = design_or_reasons(task, cohort, genomics, seed, to_fit)
     if not design.targets and not design.skipped:
         raise UserError(
             f"No value of '{task.by}' has {_MIN_GROUP} patients or more. "
@@ -63,12 +66,13 @@ def make_design(task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed:
 
 
 def design_or_reasons(
-    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int
+    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int, to_fit: bool = True
 ) -> Design:
     """Does the work of `make_design`, but may return a design whose targets are all skipped."""
     design = Design(units_of(cohort))
     splitter = Splitter(task, design, seed)
-    groups = _large_groups(task.by, design) if task.by else None
+    targets, skipped = [], {}
+    groups = _large_groups(task.by, design, splitter.notes) if task.by else None
     for target in task.targets:
         outputs, labels = labels_of(target, design.units, genomics)
         for group, members in _groups_for(target, groups, len(labels)):
@@ -76,22 +80,22 @@ def design_or_reasons(
                 if groups is not None and not members.any():
                     why = f"under {_MIN_GROUP} patients have this value of '{task.by}'"
                     raise TargetSkipped(why, suggest(str(group), groups))
-                target_data = _target_data(target, group, outputs, labels, members, splitter)
-                design.targets.append(target_data)
+                targets.append(_target_data(target, group, outputs, labels, members, splitter))
             except TargetSkipped as reason:
-                design.skipped[title_of(target.name, group)] = reason
+                skipped[title_of(target.name, group)] = reason
     if genomics and task.asks_all_biomarkers:
         try:
             folds = _biomarker_folds(design, genomics, splitter)
-            design.targets.append(
+            targets.append(
                 panel_shift.biomarker_target(
-                    design, genomics, task.split, folds, task.min_positives
+                    design, genomics, task.split, folds, task.min_positives, splitter.notes
                 )
             )
         except TargetSkipped as reason:
-            design.skipped[panel_shift.NAME] = reason
-    design.targets[:] = [with_training_variance(target, design) for target in design.targets]
-    return design
+            skipped[panel_shift.NAME] = reason
+    if to_fit:
+        targets = [with_training_variance(target, design) for target in targets]
+    return Design(design.units, targets, skipped, splitter.notes)
 
 
 class Splitter:
@@ -99,6 +103,7 @@ class Splitter:
 
     def __init__(self, task: TaskSpec, design: Design, seed: int) -> None:
         self.task, self.design, self.seed = task, design, seed
+        self.notes: list[str] = []
         firsts = [unit.records[0] for unit in design.units]
         self._patients = np.array([record.patient for record in firsts], object)
         self._cohorts = np.array([record.cohort for record in firsts], object)
@@ -210,7 +215,7 @@ class Splitter:
                         moved.add(unit.patient)
             found.append(partitions)
         if moved:
-            self.design.notes.append(
+            self.notes.append(
                 f"{len(moved)} patient(s) in two sets of a fold stay in the one nearest to test."
             )
         return found
@@ -227,9 +232,7 @@ class Splitter:
         if too_large := [k for k in split.k if k > fewest]:
             if len(too_large) == len(split.k):
                 raise TargetSkipped(f"{why}, and k is {abbreviate(split.k)}")
-            self.design.notes.append(
-                f"'{title}': k = {abbreviate(too_large)} is left out, as {why}."
-            )
+            self.notes.append(f"'{title}': k = {abbreviate(too_large)} is left out, as {why}.")
         names = [self.design.units[row].id for row in pool]
         orders = [pool[shuffled(names, f"{self.seed}:draw {d}")] for d in range(split.draws)]
         folds = []
@@ -265,7 +268,7 @@ def _target_data(
     splitter: Splitter,
 ) -> TargetData:
     title, known = title_of(target.name, group), is_known(labels) & members
-    notes, internal = splitter.design.notes, known & splitter.is_internal
+    notes, internal = splitter.notes, known & splitter.is_internal
     if not internal.any():
         raise TargetSkipped(
             "only external cohorts have a label" if known.any() else "nobody has a label"
@@ -356,14 +359,14 @@ def _varies(kind: TargetKind, labels: NDArray[Any]) -> bool:
 def _biomarker_folds(design: Design, genomics: Genomics, splitter: Splitter) -> list[Fold]:
     split, everyone = splitter.task.split, np.ones(len(design.units), bool)
     if split.kind == "panel_shift":
-        return panel_shift.panel_shift_folds(design, genomics, split, splitter.seed)
+        return panel_shift.panel_shift_folds(design, genomics, split, splitter.seed, splitter.notes)
     if splitter.cohorts(everyone):
         raise TargetSkipped("external cohorts need each `gene` named under `targets`")
     # No folds could be stratified by hundreds of labels at once.
     return splitter.folds(np.zeros(len(everyone), np.intp), ("unit",), panel_shift.NAME)
 
 
-def _large_groups(column: str, design: Design) -> dict[str, Mask]:
+def _large_groups(column: str, design: Design, notes: list[str]) -> dict[str, Mask]:
     patients = np.array([unit.patient for unit in design.units], object)
     groups = {
         name: members
@@ -371,7 +374,7 @@ def _large_groups(column: str, design: Design) -> dict[str, Mask]:
         if len(set(patients[members])) >= _MIN_GROUP
     }
     if left := len(patients) - sum(members.sum() for members in groups.values()):
-        design.notes.append(
+        notes.append(
             f"{left} of {len(patients)} are in no group: their '{column}' is missing, or under "
             f"{_MIN_GROUP} patients have it."
         )

@@ -131,7 +131,7 @@ def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
         units=len(design.units),
         excluded=dict(Counter(each.reason for each in plan.cohort.excluded)),
         skipped_targets={name: str(why) for name, why in design.skipped.items()},
-        notes=plan.cohort.notes + design.notes,
+        notes=[*plan.cohort.notes, *design.notes],
         imported=[name for name, each in inputs.items() if each.model is None],
         extraction=[_work(source, plan.slide_ids, device, counts) for source in plan.extracted],
     )

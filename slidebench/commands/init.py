@@ -73,10 +73,8 @@ def init(
         task = YamlFile(Path("The options"), stated, {}).parse(TaskSpec)
         report.describe(task)
         try:
-            cohort = read_cohort(task, lambda _: table)
-            cohort.exclude(lacking)
-            files.read_resolutions(cohort, report)
-            report.count(task, cohort)
+            cohort = read_cohort(task, lambda _: table).without(lacking)
+            report.count(task, files.read_resolutions(cohort, report))
         except Ambiguous as error:
             # A line in the task settles it, so the file is written all the same.
             report.problems.append(str(error))

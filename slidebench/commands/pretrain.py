@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -157,7 +158,9 @@ def _keep_offered(plan: Plan) -> None:
     if not len(rows):
         raise UserError(f"The split of '{plan.task.spec.name}' offers no patient for pretraining.")
     check_offer(plan, encoder, design, rows)
-    plan.cohort.records = [record for row in rows for record in design.units[row].records]
+    plan.cohort = replace(
+        plan.cohort, records=[record for row in rows for record in design.units[row].records]
+    )
 
 
 def _offered(plan: Plan, design: Design) -> Indices:

@@ -1,6 +1,7 @@
 """From slides to scores."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -188,9 +189,9 @@ def _evaluate(
 ) -> Iterator[tuple[Evaluation, list[SiteEffect]]]:
     design = plan.design(seed)
     refuse_seen_patients(plan, design)
-    design.notes.extend(dict.fromkeys(overlap_notes(plan)))
+    notes = [*design.notes, *dict.fromkeys(overlap_notes(plan))]
     by_site = list(site_designs(plan.task.spec, plan.cohort, plan.genomics, seed))
-    design.notes.extend(site_notes(by_site))
+    design = replace(design, notes=notes + site_notes(by_site))
     _log_first(log.info, design.notes, "notes")
     skips = [f"Skipped '{name}': {why}." for name, why in design.skipped.items()]
     _log_first(log.warning, skips, "skipped targets")

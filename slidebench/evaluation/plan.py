@@ -102,11 +102,9 @@ class Plan:
     def keep_scorable(self, needs_labels: bool = True) -> None:
         spec = self.task.spec
         if spec.genomics:
-            self.genomics = Genomics(spec, self.task.path(spec.genomics), self.cohort)
-            if spec.split.new:
-                self.genomics.keep_panels(self.cohort, [*spec.split.older, spec.split.new])
-            self.genomics.keep_one_sample_each(self.cohort, spec.split.new)
-        keep_scorable(spec, self.cohort, needs_labels)
+            self.genomics = Genomics(spec, self.task.path(spec.genomics))
+            self.cohort = self.genomics.join(spec, self.cohort)
+        self.cohort = keep_scorable(spec, self.cohort, needs_labels)
 
     def design(self, seed: int) -> Design:
         return make_design(self.task.spec, self.cohort, self.genomics, seed)
@@ -137,7 +135,7 @@ class Plan:
         is_absent = self.slides and not any(slide.file for slide in self.slides.values())
         if is_absent and cached(FIRST_TISSUE_RULE) > cached(TISSUE_RULE):
             self.use_tissue_rule(FIRST_TISSUE_RULE)
-            self.cohort.notes.append(
+            self.cohort = self.cohort.with_notes(
                 "The cached tiles were chosen by the first tissue rule, which keeps some pen ink "
                 "and drops fat and pale stains. A run that has the slides brings them up to date."
             )
@@ -236,7 +234,9 @@ class Plan:
 
     def _join(self, entries: Sequence[str], where: Path, reason: str) -> dict[str, str]:
         matched = match(self._listed, entries, str(where))
-        self.cohort.exclude([Exclusion(s, reason) for s in self._listed if s not in matched])
+        self.cohort = self.cohort.without(
+            [Exclusion(s, reason) for s in self._listed if s not in matched]
+        )
         index = Names(entries if self.cohort.filtered else [])
         filtered = {entry for slide in self.cohort.filtered for entry in index.find(slide)}
         if unlisted := sorted(set(entries) - set(matched.values()) - filtered):
@@ -265,11 +265,13 @@ class Plan:
             self._fail(failures)
         elif portable := self.cache.metadata.get("cohorts", self._portable_name):
             log.warning("%s has no slides; using the cache's memory of them.", root)
-            self.cohort.notes.append("The slides were absent, and the cache stood in for them.")
+            self.cohort = self.cohort.with_notes(
+                "The slides were absent, and the cache stood in for them."
+            )
             for slide in stated.keys() & portable.keys():
                 is_pretiled, *remembered = portable[slide]
                 self.slides[slide] = KnownSlide(None, is_pretiled, stated[slide], *remembered)
-            self.cohort.exclude(
+            self.cohort = self.cohort.without(
                 [Exclusion(s, "no slide file") for s in stated if s not in portable]
             )
         else:
@@ -277,7 +279,9 @@ class Plan:
             raise DataAbsent(f"The slides folder {root} {state}. {spec.get}".strip())
         self._find_masks()
         if any(slide.is_pretiled for slide in self.slides.values()):
-            self.cohort.notes.append("Pre-tiled images are used at their own scale, not a model's.")
+            self.cohort = self.cohort.with_notes(
+                "Pre-tiled images are used at their own scale, not a model's."
+            )
         finest = min((source.tiling for source in self.extracted), key=lambda tiling: tiling.mpp)
         self._fail(
             each_slide("Checking", self.slide_ids, lambda s: self.slides[s].check(finest))[1]
@@ -323,7 +327,7 @@ class Plan:
 
     def _fail(self, failures: Mapping[str, SlideError]) -> None:
         failed = [Exclusion(slide, error.reason, error.detail) for slide, error in failures.items()]
-        self.cohort.exclude(failed)
+        self.cohort = self.cohort.without(failed)
         self.failed += failed
         total = len(self.failed) + len(self.cohort.records)
         if len(self.failed) > MAX_FAILED_SHARE * total:

@@ -109,7 +109,7 @@ def describe(done: Evaluation, site_effects: list[SiteEffect], command: list[str
             "lost_tiles": sum(bag.lost_tiles for bag in bags),
         },
         excluded=Counter(each.reason for each in plan.cohort.excluded),
-        notes=plan.cohort.notes
+        notes=list(plan.cohort.notes)
         + _mask_notes(plan)
         + arithmetic_notes
         + design_notes
@@ -221,7 +221,7 @@ def _published_outputs(target: TargetData, design: Design) -> list[str]:
 
 def _without_rare_classes(design: Design, published: list[list[str]]) -> list[str]:
     """The design's notes, with each question's classes under their `published` names."""
-    notes = design.notes
+    notes = list(design.notes)
     for target, names in zip(design.targets, published, strict=True):
         for name, shown in zip(target.outputs, names, strict=True):
             if name != shown:

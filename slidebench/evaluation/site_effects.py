@@ -71,7 +71,7 @@ def site_designs(
         yield SiteDesigns(column, sites, mixed, held_out, of_site)
 
 
-def _not_only_tested(records: list[Record]) -> list[Record]:
+def _not_only_tested(records: Sequence[Record]) -> list[Record]:
     """Under given folds, the patients whom some fold trains or validates on."""
     if not records or not records[0].given_partitions:
         return [record for record in records if record.partition != Partition.TEST]

@@ -68,7 +68,9 @@ class StoredResult:
             resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.seed
         )
         known = {(each.slide, each.reason) for each in plan.cohort.excluded}
-        plan.cohort.exclude([e for e in self.excluded if (e.slide, e.reason) not in known])
+        plan.cohort = plan.cohort.without(
+            [e for e in self.excluded if (e.slide, e.reason) not in known]
+        )
         for source in plan.extracted:
             stated = (made.precision for made in self.record.features if made.input == source.name)
             source.precision, source.replaces_odd_ones = next(stated, None), False

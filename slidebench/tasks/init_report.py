@@ -46,8 +46,8 @@ class InitReport:
         self.split = abbreviate(split.columns) or split.column or f"{split.folds} folds"
 
     def count(self, task: TaskSpec, cohort: Cohort) -> None:
-        keep_scorable(task, cohort, needs_labels=True)
-        design = design_or_reasons(task, cohort, None, seed=0)
+        cohort = keep_scorable(task, cohort, needs_labels=True)
+        design = design_or_reasons(task, cohort, None, seed=0, to_fit=False)
         self.patients = len({record.patient for record in cohort.records})
         self.slides = len(cohort.records)
         self.targets = {target.name: _summary(target, task.unit) for target in design.targets}
@@ -116,11 +116,10 @@ class CohortFiles:
                 self._slides = {slide: files[name] for slide, name in matched.items()}
         return lacking
 
-    def read_resolutions(self, cohort: Cohort, report: InitReport) -> None:
+    def read_resolutions(self, cohort: Cohort, report: InitReport) -> Cohort:
         stated = {record.slide: record.mpp for record in cohort.records}
         files = {slide: file for slide, file in self._slides.items() if slide in stated}
         known, failed = read_headers(files, stated, self._metadata)
-        cohort.exclude([Exclusion(slide, error.reason) for slide, error in failed.items()])
         scales = {name: _scale(slide) for name, slide in known.items()}
         report.resolutions = dict(Counter(scales.values()).most_common())
         if unknown := [name for name, scale in scales.items() if scale == NOT_STATED]:
@@ -129,6 +128,7 @@ class CohortFiles:
                 "their microns a pixel as `mpp:` in the task: a 20x scan has about 0.5, and 40x "
                 "0.25."
             )
+        return cohort.without(Exclusion(slide, error.reason) for slide, error in failed.items())
 
 
 def _summary(target: TargetData, unit: str) -> str:

@@ -30,7 +30,7 @@ def design_of(registry):
         with Cache() as cache:
             task = load_task(name, registry, data, cache)
         cohort = read_cohort(task.spec, task.path)
-        keep_scorable(task.spec, cohort, needs_labels=True)
+        cohort = keep_scorable(task.spec, cohort, needs_labels=True)
         return make_design(task.spec, cohort, None, 0), cohort
 
     return design

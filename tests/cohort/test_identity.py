@@ -172,8 +172,7 @@ def test_with_no_sign_the_cohort_says_that_slides_are_patients(columns):
 @pytest.mark.parametrize("has_patients", [True, False])
 def test_a_study_may_tell_whose_the_slides_are(has_patients):
     def linked():
-        Genomics(spec(), Path("study"), found := cohort())
-        return found
+        return Genomics(spec(), Path("study")).link(spec(), cohort())
 
     slides = sheet()
     Path("study").mkdir()

@@ -32,8 +32,7 @@ def cohort(**keys):
     file = read_yaml(Path("t.yaml"))
     task = parse_task(file)
     found = read_cohort(task, Path, file.naming)
-    keep_scorable(task, found, needs_labels=True)
-    return found
+    return keep_scorable(task, found, needs_labels=True)
 
 
 def labels(found):

@@ -44,8 +44,7 @@ def spec(file="task.yaml"):
 
 
 def cohort():
-    keep_scorable(task := spec(), found := read_cohort(task, Path), needs_labels=True)
-    return found
+    return keep_scorable(task := spec(), read_cohort(task, Path), needs_labels=True)
 
 
 def design():
