@@ -19,12 +19,12 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
-from PIL import Image
 
 from slidebench.errors import UserError
 from slidebench.files import write_bytes
 from slidebench.heatmaps.tile_scores import Floats, TileScores, paint
 from slidebench.report.figures.page import FAINT, INK, STYLE, FigurePage, draw_grid, wrapped
+from slidebench.results.folders import HEATMAP_METADATA, is_heatmap
 
 if TYPE_CHECKING:  # These would import the slide readers.
     from slidebench.slides.blocks import Pixels
@@ -48,7 +48,6 @@ _DPI = 250
 _WIDTH, _MAX_HEIGHT, _GAP = 9.0, 5.0, 0.12
 _TILES_A_ROW = 8
 _COLOURS, _OPACITY = "turbo", 0.5
-_PNG_METADATA = {"Software": "slidebench heatmap"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Picture:
             if self.correlation is not None:
                 self._draw_correlation(page, self.correlation, below)
             box = page.finished()
-            page.figure.savefig(content, dpi=_DPI, bbox_inches=box, metadata=_PNG_METADATA)
+            page.figure.savefig(content, dpi=_DPI, bbox_inches=box, metadata=HEATMAP_METADATA)
         write_bytes(path, content.getbuffer())
 
     def _draw_maps(self, page: FigurePage, scene: MapArea) -> float:
@@ -129,14 +128,7 @@ class Picture:
 
 def refuse_to_replace(path: Path) -> None:
     """Refuse to overwrite any file but an earlier heatmap, since a slide can be a PNG too."""
-    if not path.exists():
-        return
-    try:
-        with Image.open(path) as image:
-            is_ours = _PNG_METADATA.items() <= image.info.items()
-    except (OSError, Image.DecompressionBombError):
-        is_ours = False
-    if not is_ours:
+    if path.exists() and not is_heatmap(path):
         raise UserError(f"{path} exists and is not a heatmap. Move it, or choose another --out.")
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from slidebench.cache.keys import files_digest, key_of
 from slidebench.cohort.records import files_of
-from slidebench.errors import UserError
 from slidebench.files import folder_name, new_folder, write_json
 from slidebench.results.record import (
     EMBEDDINGS_FILE,
@@ -25,6 +24,7 @@ from slidebench.results.record import (
 from slidebench.tasks.loading import Task
 from slidebench.terminal import log
 
+HEATMAP_METADATA = {"Software": "slidebench heatmap"}
 _ORIGIN_FILE = ".origin.json"
 _PREDICTIONS = (PREDICTIONS_FILE, PREDICTION_ARRAYS_FILE)
 _OWN = (*_PREDICTIONS, EMBEDDINGS_FILE, EXCLUDED_FILE, REQUEST_FILE, _ORIGIN_FILE, RESULT_FILE)
@@ -97,14 +97,20 @@ def _set_aside(folder: Path, aside: Path, draft: Path) -> None:
     (folder / RESULT_FILE).unlink()
 
 
-def _heatmaps(folder: Path) -> Iterator[Path]:
-    """They show the earlier model."""
-    for picture in sorted(folder.glob("heatmaps/*.png")):
-        from slidebench.heatmaps.drawing import refuse_to_replace
+def is_heatmap(path: Path) -> bool:
+    """Tell whether `heatmap` drew this file, which may also be a user's picture or a slide."""
+    from PIL import Image
 
-        with suppress(UserError):  # It is the user's own picture.
-            refuse_to_replace(picture)
-            yield picture
+    try:
+        with Image.open(path) as image:
+            return HEATMAP_METADATA.items() <= image.info.items()
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
+def _heatmaps(folder: Path) -> Iterator[Path]:
+    """List the heatmaps of the earlier model."""
+    return filter(is_heatmap, sorted(folder.glob("heatmaps/*.png")))
 
 
 def _outcome(folder: Path) -> str:
