@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_limits
 from simulated_studies import SKEW, Simulation, Study
 from slidebench.evaluation.score import Scorer, Scores
 from slidebench.grouping import grouped
-from slidebench.report.board.tasks import biomarker_evidence
+from slidebench.report.board.comparing import biomarker_evidence
 from slidebench.results.evidence import evidence_of
 from slidebench.stats.paired import LEVEL, Estimates, Term, pooled_estimate
 from slidebench.stats.rank_tests import friedman, hodges_lehmann, wilcoxon_p

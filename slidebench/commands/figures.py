@@ -8,10 +8,10 @@ from slidebench.errors import UserError, raise_all, suggest
 from slidebench.files import ensure_folder
 from slidebench.report.board.build import build_board
 from slidebench.report.board.model import Task
-from slidebench.report.figures import KINDS, of_biomarkers, of_suites, of_targets
+from slidebench.report.figures import KINDS, biomarker_drawings, suite_drawings, target_drawings
 from slidebench.report.figures.page import Drawing, check_formats, looks_of
 from slidebench.report.figures.predictions import has_predictions, kinds_of
-from slidebench.report.figures.private import PRIVATE_FOLDER, PRIVATE_KINDS, of_patients
+from slidebench.report.figures.private import PRIVATE_FOLDER, PRIVATE_KINDS, private_drawings
 from slidebench.report.results import Places, folders_of
 from slidebench.results.reading import read_records
 from slidebench.terminal import log, progress
@@ -58,17 +58,17 @@ def figures(
         own = _default_targets(task) if asked is None else asked.intersection(_targets_of(task))
         if not own and asked:
             return
-        yield from of_targets(task, own, looks)
+        yield from target_drawings(task, own, looks)
         if any(t.groups and t.name in own for t in task.results[0].record.targets):
-            yield from of_biomarkers(task)
+            yield from biomarker_drawings(task)
         if set(kinds) & set(PRIVATE_KINDS):
             own_folders = {result.row: folders[id(result.record)] for result in task.results}
-            yield from of_patients(task, own_folders, own, looks)
+            yield from private_drawings(task, own_folders, own, looks)
 
     suites = [s for s in board.suites if not targets and set(s.tasks) <= set(chosen)]
     written: list[Path] = []
     with progress("Drawing", 1 + len(chosen)) as advance:
-        for drawings in (of_suites(suites, looks), *map(of_task, chosen.values())):
+        for drawings in (suite_drawings(suites, looks), *map(of_task, chosen.values())):
             for drawing in drawings:
                 if drawing.kind in kinds:
                     written += drawing.write(folder, formats)

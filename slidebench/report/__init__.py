@@ -1,1 +1,1 @@
-"""What a run leaves behind, and how it is shown."""
+"""This package shows results as tables, a leaderboard, a web page and figures."""

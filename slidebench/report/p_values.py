@@ -1,4 +1,4 @@
-"""How tables, figures and the page show a p-value. None is rounded across the level."""
+"""This module formats p-values for tables, figures and the page, never rounding across 0.05."""
 
 from math import floor, isfinite
 

@@ -1,4 +1,4 @@
-"""A run's scores for the terminal."""
+"""This module lays out a run's scores, clinical analyses and site effects for the terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,6 @@ from slidebench.results.record import (
 from slidebench.targets.metrics import WITHIN_STRATUM, MetricDefinition
 from slidebench.terminal import SIMULATED, printable, table
 
-# @@ The clinical analyses as plain tables.
-
-
 _SPLIT = (
     "Survival, split at the median score",
     "events",
@@ -32,13 +29,44 @@ _SPLIT = (
 )
 _MARKERS = (
     "With a marker, as the mean of percentile ranks (95% CI)",
-    *("marker", "direction", "metric", "score alone", "marker alone", "combined"),
+    "marker",
+    "direction",
+    "metric",
+    "score alone",
+    "marker alone",
+    "combined",
 )
 _ADJUSTED = ("Adjusted for covariates", "term", "ratio of", "ratio (95% CI)", "p")
 _OUTDATED = (
     "The analyses of {} are not shown: an earlier release made them, and its p-values and "
     "intervals were not calibrated. Run the task again."
 )
+_MIN_AVERAGED = 5
+Row = list[EvidencedScore]
+"""A row holds one encoder's scores on one target."""
+
+
+def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False) -> str:
+    blocks = []
+    for task, of_task in grouped(records, lambda record: record.task).items():
+        scores = [score for record in of_task for score in record.scores]
+        title = f"{task}  [{SIMULATED}]" if of_task[0].synthetic else task
+        is_panel_by_k = (
+            any(target.groups for target in of_task[0].targets) and scores[0].k is not None
+        )
+        if is_panel_by_k:
+            parts = _by_k(scores, of_task[0], paper_statistics)
+        else:
+            parts = _by_target(scores, metrics_in(of_task))
+        parts += analysis_tables({record.encoder: record.analyses for record in of_task})
+        parts += _site_tables(of_task)
+        if lost := ", ".join(f"{count} ({why})" for why, count in of_task[0].excluded.items()):
+            parts.append(printable(f"Slides left out for every encoder: {lost}."))
+        if skipped := of_task[0].skipped_targets:
+            parts.append(printable(f"Targets skipped: {abbreviate(skipped)}."))
+        heading = printable("\n".join(filter(None, [title, of_task[0].caveat])))
+        blocks.append(heading + "\n" + "\n\n".join(parts))
+    return "\n\n".join(blocks)
 
 
 def analysis_tables(by_encoder: dict[str, list[Analysis]]) -> list[str]:
@@ -65,75 +93,16 @@ def analysis_tables(by_encoder: dict[str, list[Analysis]]) -> list[str]:
     return blocks
 
 
-def _findings(
-    analysis: Analysis,
-) -> Iterator[tuple[tuple[str, ...], Finding, list[list[object]]]]:
-    if split := analysis.median_split:
-        lines: list[list[object]] = []
-        if split.low and split.high:
-            medians = (_median(group) for group in (split.low, split.high))
-            events = f"{split.low.events_at_least}+, {split.high.events_at_least}+"
-            lines = [[events, *medians, split.hazard_ratio, p_text(split.log_rank_p)]]
-        yield _SPLIT, split, lines
-    for m in analysis.markers:
-        figures = [m.score_alone, m.marker_alone, m.combined]
-        yield _MARKERS, m, [[m.marker, m.direction, m.metric, *figures]] if m.combined else []
-    if adjusted := analysis.adjustment:
-        lines = [
-            [
-                f"{term.column or 'score'}, {term.contrast}",
-                adjusted.ratio,
-                term.ratio,
-                p_text(term.p),
-            ]
-            for term in adjusted.terms
-        ]
-        yield _ADJUSTED, adjusted, lines
-
-
-def _median(group: ScoreGroup) -> str:
-    if group.smoothed_median is not None:
-        return f"about {group.smoothed_median:g}"
-    return "too few events" if group.median_reached else "not reached"
-
-
-_MIN_AVERAGED = 5
-
-Row = list[EvidencedScore]
-"""One encoder's scores on one target."""
-
-
-def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False) -> str:
-    blocks = []
-    for task, own in grouped(records, lambda record: record.task).items():
-        scores = [score for record in own for score in record.scores]
-        title = task + f"  [{SIMULATED}]" * own[0].synthetic
-        is_shift = any(target.groups for target in own[0].targets) and scores[0].k is not None
-        if is_shift:
-            parts = _by_k(scores, own[0], paper_statistics)
-        else:
-            parts = _by_target(scores, metrics_in(own))
-        parts += analysis_tables({record.encoder: record.analyses for record in own})
-        parts += _site_tables(own)
-        if lost := ", ".join(f"{count} ({why})" for why, count in own[0].excluded.items()):
-            parts.append(printable(f"Slides left out for every encoder: {lost}."))
-        if skipped := own[0].skipped_targets:
-            parts.append(printable(f"Targets skipped: {abbreviate(skipped)}."))
-        heading = printable("\n".join(filter(None, [title, own[0].caveat])))
-        blocks.append(heading + "\n" + "\n\n".join(parts))
-    return "\n\n".join(blocks)
-
-
 def _by_target(scores: Sequence[EvidencedScore], known: dict[str, MetricDefinition]) -> list[str]:
-    """A table for each set of metrics. Within a target, the best encoder comes first."""
+    """Returns a table for each set of metrics. Within a target, the best encoder comes first."""
     targets = grouped(scores, lambda s: (title_of(s.target, s.group), s.cohort, s.k, s.n))
     tables: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for of_target in targets.values():
-        lot = grouped(of_target, lambda s: (s.encoder, s.protocol))
-        names = dict.fromkeys(score.metric for own in lot.values() for score in own)
+        by_encoder = grouped(of_target, lambda s: (s.encoder, s.protocol))
+        names = dict.fromkeys(score.metric for row in by_encoder.values() for score in row)
         # Only some targets may have a score within strata, and they belong with the rest.
         names.pop(WITHIN_STRATUM.name, None)
-        tables[tuple(names)] += sorted(lot.values(), key=lambda row: _order(row, known))
+        tables[tuple(names)] += sorted(by_encoder.values(), key=lambda row: _order(row, known))
     return [_table_of(rows, known) for rows in tables.values()]
 
 
@@ -142,10 +111,8 @@ def _table_of(rows: Sequence[Row], known: dict[str, MetricDefinition]) -> str:
     lines: list[list[object]] = []
     alike = defaultdict(list)
     for row in rows:
-        s, cells = (
-            row[0],
-            {score.metric: _with_interval(score, known[score.metric]) for score in row},
-        )
+        s = row[0]
+        cells = {score.metric: _with_interval(score, known[score.metric]) for score in row}
         alike[s.cohort, s.k, s.encoder, s.protocol].append(row)
         about = [title_of(s.target, s.group), s.cohort, s.k, s.encoder, s.protocol, s.n]
         lines.append([*about, *map(cells.get, metrics)])
@@ -158,7 +125,7 @@ def _table_of(rows: Sequence[Row], known: dict[str, MetricDefinition]) -> str:
 
 
 def _mean_over_targets(rows: Sequence[Row], metric: MetricDefinition) -> str | None:
-    """None unless all have it. Errors have none, since each is in its target's own units."""
+    """There is a mean only if all rows have the metric, and it is not in a target's own units."""
     values = [score.value for row in rows for score in row if score.metric == metric.name]
     is_comparable = len(values) == len(rows) and not metric.has_units
     return f"{mean(values):.3f}" if is_comparable else None
@@ -180,42 +147,20 @@ def _with_interval(score: EvidencedScore, metric: MetricDefinition) -> str:
     return f"{score.value:{form}} ({score.ci_low:{form}}{between}{score.ci_high:{form}})"
 
 
-def _site_tables(records: Sequence[ResultRecord]) -> list[str]:
-    questions = ("sites mixed", "sites held out", "label from site", "site from embedding")
-    rows: dict[tuple[str, str, str, str], dict[str, str]] = {}
-    for record in records:
-        of_site = {
-            e.column: f"{e.value:.3f} ({e.sites})" for e in record.site_effects if not e.target
-        }
-        for e in (effect for effect in record.site_effects if effect.target):
-            key = (e.column, title_of(str(e.target), e.group), record.encoder, e.metric)
-            cells = rows.setdefault(key, {questions[-1]: of_site.get(e.column, "")})
-            cells[e.question] = f"{e.value:.3f}"
-    header = ["by", "target", "encoder", "metric", *questions[:-1], "AUROC for the site (sites)"]
-    lines = [[*key, *map(cells.get, questions)] for key, cells in sorted(rows.items())]
-    return [table(header, lines)] if lines else []
-
-
 def _by_k(
     scores: Sequence[EvidencedScore], record: ResultRecord, paper_statistics: bool
 ) -> list[str]:
-    """The layout of the MARBLE paper's Table 2, once for each metric."""
+    """Returns a table for each metric, in the layout of the MARBLE paper's Table 2."""
     groups, sizes = record.targets[0].groups, sorted({score.k or 0 for score in scores})
     columns = [(group, k) for group in groups for k in sizes]
     header = [f"{group if k == sizes[0] else ''}\nk={k}" for group, k in columns]
     cell = _with_spread if paper_statistics else _in_per_cent
     cells = {(s.metric, s.encoder, s.group, s.k): cell(s) for s in scores}
     protocols = {score.encoder: score.protocol for score in scores}
-    tables = [
-        table(
-            [f"\n{metric}, %", *header],
-            (
-                [name, *(cells.get((metric, name, *column)) for column in columns)]
-                for name in protocols
-            ),
-        )
-        for metric in dict.fromkeys(score.metric for score in scores)
-    ]
+    tables = []
+    for metric in dict.fromkeys(score.metric for score in scores):
+        rows = [[name, *(cells.get((metric, name, *c)) for c in columns)] for name in protocols]
+        tables.append(table([f"\n{metric}, %", *header], rows))
     counts = ", ".join(f"{len(members)} {group}" for group, members in groups.items())
     shown = "The MARBLE paper's mean ± standard deviation" if paper_statistics else "Mean (95% CI)"
     footer = (
@@ -231,6 +176,48 @@ def _in_per_cent(score: EvidencedScore) -> str:
 
 
 def _with_spread(score: EvidencedScore) -> str:
-    return f"{100 * score.value:.1f}" + (
-        f" ± {100 * stdev(score.folds):.1f}" if score.folds else ""
-    )
+    spread = f" ± {100 * stdev(score.folds):.1f}" if score.folds else ""
+    return f"{100 * score.value:.1f}{spread}"
+
+
+def _site_tables(records: Sequence[ResultRecord]) -> list[str]:
+    questions = ("sites mixed", "sites held out", "label from site", "site from embedding")
+    rows: dict[tuple[str, str, str, str], dict[str, str]] = {}
+    for record in records:
+        effects = record.site_effects
+        of_site = {e.column: f"{e.value:.3f} ({e.sites})" for e in effects if not e.target}
+        for e in effects:
+            if e.target:
+                key = (e.column, title_of(e.target, e.group), record.encoder, e.metric)
+                cells = rows.setdefault(key, {questions[-1]: of_site.get(e.column, "")})
+                cells[e.question] = f"{e.value:.3f}"
+    header = ["by", "target", "encoder", "metric", *questions[:-1], "AUROC for the site (sites)"]
+    lines = [[*key, *map(cells.get, questions)] for key, cells in sorted(rows.items())]
+    return [table(header, lines)] if lines else []
+
+
+def _findings(
+    analysis: Analysis,
+) -> Iterator[tuple[tuple[str, ...], Finding, list[list[object]]]]:
+    if split := analysis.median_split:
+        lines: list[list[object]] = []
+        if split.low and split.high:
+            medians = (_median(group) for group in (split.low, split.high))
+            events = f"{split.low.events_at_least}+, {split.high.events_at_least}+"
+            lines = [[events, *medians, split.hazard_ratio, p_text(split.log_rank_p)]]
+        yield _SPLIT, split, lines
+    for m in analysis.markers:
+        figures = [m.score_alone, m.marker_alone, m.combined]
+        yield _MARKERS, m, [[m.marker, m.direction, m.metric, *figures]] if m.combined else []
+    if adjusted := analysis.adjustment:
+        lines = [
+            [f"{t.column or 'score'}, {t.contrast}", adjusted.ratio, t.ratio, p_text(t.p)]
+            for t in adjusted.terms
+        ]
+        yield _ADJUSTED, adjusted, lines
+
+
+def _median(group: ScoreGroup) -> str:
+    if group.smoothed_median is not None:
+        return f"about {group.smoothed_median:g}"
+    return "too few events" if group.median_reached else "not reached"

@@ -9,8 +9,8 @@ from made_up import feature_cohort, write_table, write_task
 from made_up_results import made_up_record, made_up_records
 from slidebench import UserError
 from slidebench.report.board.build import build_board
-from slidebench.report.board.comparing import contamination
 from slidebench.report.board.flat import as_json
+from slidebench.report.board.tasks import contamination
 
 
 def pair(task="lung", **options):

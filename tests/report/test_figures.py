@@ -22,7 +22,7 @@ from slidebench.report.figures import write_figures
 from slidebench.report.figures.accuracy import confusion_of, curve_of, draw_roc
 from slidebench.report.figures.embeddings import linear_cka
 from slidebench.report.figures.page import looks_of, wrapped
-from slidebench.report.figures.predictions import lots_of
+from slidebench.report.figures.predictions import read_predictions
 from slidebench.report.figures.rank_plot import draw_ranks
 from slidebench.report.figures.scores import draw_biomarkers
 from slidebench.report.figures.survival import draw_survival, halves_of, splits_of
@@ -72,7 +72,9 @@ def results(tmp_path_factory):
 def lots(results):
     folders = {r.encoder: f for r, f in zip(results.records, results.folders, strict=True)}
     task = build_board(results.records).tasks["task"]
-    return {lot.target: lot for lot in lots_of(task, folders, ["label", "grade", "age", "os"])}
+    return {
+        lot.name: lot for lot in read_predictions(task, folders, ["label", "grade", "age", "os"])
+    }
 
 
 def test_the_area_under_each_drawn_curve_is_the_recorded_auroc(lots):
@@ -240,7 +242,9 @@ def test_each_cohort_is_a_lot_at_the_largest_k():
     external_cohort(split={"kind": "few_shot", "k": [2, 4], "draws": 2})
     done = slidebench.run("mean:f", "task.yaml")
     lots = [
-        *lots_of(build_board(done.records).tasks["task"], {"mean:f": done.folders[0]}, ["label"])
+        *read_predictions(
+            build_board(done.records).tasks["task"], {"mean:f": done.folders[0]}, ["label"]
+        )
     ]
     assert [lot.subject for lot in lots] == [("label", "test", "k4"), ("label", "far", "k4")]
     for lot in lots:

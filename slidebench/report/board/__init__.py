@@ -1,1 +1,1 @@
-"""The leaderboard: its data, how it is built from records, and its text formats."""
+"""This package builds the leaderboard from records, and writes it in its text formats."""

@@ -1,4 +1,4 @@
-"""From result records to a board: which are one row, one task and one suite."""
+"""This module builds a board, deciding which records are one row, one task and one suite."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,15 +8,15 @@ from slidebench.errors import UserError, abbreviate
 from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Row, Suite, Task
 from slidebench.report.board.suites import build_suite
-from slidebench.report.board.tasks import Scored, build_task
+from slidebench.report.board.tasks import ScoredColumn, build_task
 from slidebench.results.record import Cost, ResultRecord, metrics_in
 
-_Built = tuple[Task, list[Scored]]
+_Built = tuple[Task, list[ScoredColumn]]
 
 
 def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False) -> Board:
-    """The order of the records plays no part. `paper_statistics` adds the papers' looser tests."""
-    unique = _once_each(records)
+    """Builds the board, whatever the records' order. `paper_statistics` adds papers' own tests."""
+    unique = _latest_runs(records)
     names = _row_names(unique)
     metrics = metrics_in(unique)
     designs = grouped(unique, _design_of)
@@ -41,10 +41,10 @@ def _row_of(record: ResultRecord) -> tuple[str, str, bool]:
     return record.encoder, record.protocol, record.exact
 
 
-def _once_each(records: Iterable[ResultRecord]) -> list[ResultRecord]:
-    """Of one result that was run twice, the later."""
-    lots = grouped(records, lambda record: (_design_of(record), _row_of(record)))
-    for first, *others in lots.values():
+def _latest_runs(records: Iterable[ResultRecord]) -> list[ResultRecord]:
+    """Keeps the later of two runs of one result."""
+    runs = grouped(records, lambda record: (_design_of(record), _row_of(record)))
+    for first, *others in runs.values():
         if rival := next((other for other in others if other.digests != first.digests), None):
             raise UserError(
                 f"Two results of '{first.encoder}' on '{first.task}' have the same names, seed and "
@@ -52,8 +52,8 @@ def _once_each(records: Iterable[ResultRecord]) -> list[ResultRecord]:
                 f"and {rival.created}). Leave one out, or give the features or model another name."
             )
     return [
-        max(lots[key], key=lambda record: (record.created, [s.value for s in record.scores]))
-        for key in sorted(lots)
+        max(runs[key], key=lambda record: (record.created, [s.value for s in record.scores]))
+        for key in sorted(runs)
     ]
 
 
@@ -64,8 +64,9 @@ def _row_names(records: Sequence[ResultRecord]) -> dict[tuple[str, str, bool], s
     twice = {key[1:] for key, count in runs.items() if count > 1}
     names = {}
     for encoder, protocol, exact in map(_row_of, records):
-        tags = [protocol] * (protocols[encoder] > 1)
-        tags += ["exact"] * (exact and (encoder, protocol) in twice)
+        tags = [protocol] if protocols[encoder] > 1 else []
+        if exact and (encoder, protocol) in twice:
+            tags.append("exact")
         names[encoder, protocol, exact] = _tagged(encoder, tags)
     return names
 
@@ -78,13 +79,16 @@ def _task_titles(designs: Sequence[tuple[bool, str, int, str]]) -> Iterator[str]
     namesakes = grouped(designs, lambda design: design[1])
     for synthetic, name, seed, digest in designs:
         seeds = [other[2] for other in namesakes[name] if other[0] == synthetic]
-        tags = ["simulated"] * (synthetic and len(seeds) < len(namesakes[name]))
-        tags += [f"seed {seed}"] * (len(set(seeds)) > 1)
-        yield _tagged(name, tags + [f"design {digest[:8]}"] * (seeds.count(seed) > 1))
+        tags = ["simulated"] if synthetic and len(seeds) < len(namesakes[name]) else []
+        if len(set(seeds)) > 1:
+            tags.append(f"seed {seed}")
+        if seeds.count(seed) > 1:
+            tags.append(f"design {digest[:8]}")
+        yield _tagged(name, tags)
 
 
 def _cost(records: Sequence[ResultRecord]) -> Cost | None:
-    """With the median speed on the device that most tasks were measured on."""
+    """Returns the cost with the median speed on the device that most tasks were measured on."""
     costs = [record.cost for record in records if record.cost]
     by_device = grouped((cost for cost in costs if cost.tiles_per_second), lambda c: c.device)
     usual = max(by_device.values(), key=len, default=costs)
@@ -92,38 +96,36 @@ def _cost(records: Sequence[ResultRecord]) -> Cost | None:
 
 
 def _suites(built: Sequence[_Built], paper_statistics: bool) -> Iterator[Suite]:
-    named = [sorted({n for each in task.results for n in each.record.suites}) for task, _ in built]
+    named = [{name for r in task.results for name in r.record.suites} for task, _ in built]
     unnamed = "other tasks" if any(named) else "all tasks"
-    memberships = [
-        (name, each)
-        for names, each in zip(named, built, strict=True)
-        for name in names or [unnamed]
-    ]
-    lots = grouped(memberships, lambda m: (m[1][0].synthetic, m[0], m[1][0].seed))
-    for (synthetic, name, seed), lot in sorted(lots.items(), key=lambda item: item[0]):
-        seeds = sum(other[:2] == (synthetic, name) for other in lots)
-        tags = ["simulated"] * synthetic + [f"seed {seed}"] * (seeds > 1)
+    suites: dict[tuple[bool, str, int], list[_Built]] = {}
+    for names, (task, scored) in zip(named, built, strict=True):
+        for name in names or [unnamed]:
+            suites.setdefault((task.synthetic, name, task.seed), []).append((task, scored))
+    for synthetic, name, seed in sorted(suites):
+        tags = ["simulated"] if synthetic else []
+        if sum(other[:2] == (synthetic, name) for other in suites) > 1:
+            tags.append(f"seed {seed}")
         # Where a task has several designs, the suite takes the one with most rows.
         usual, apart = [], []
-        for designs in grouped((each for _, each in lot), lambda each: each[0].name).values():
-            first, *others = sorted(designs, key=lambda each: -len(each[0].results))
-            usual.append(first)
+        for designs in grouped(suites[synthetic, name, seed], lambda pair: pair[0].name).values():
+            (_, scored), *others = sorted(designs, key=lambda pair: -len(pair[0].results))
+            usual += scored
             apart += others
         about = {"name": name, "seed": seed, "synthetic": synthetic}
         about["paper_statistics"] = paper_statistics
-        yield from _rankings(usual, tags, about)
-        for each in apart:
-            yield from _rankings([each], [*tags, f"only {each[0].title}"], about)
+        yield from _rankings(usual, _tagged(name, tags), about)
+        for task, scored in apart:
+            yield from _rankings(scored, _tagged(name, [*tags, f"only {task.title}"]), about)
 
 
-def _rankings(built: Sequence[_Built], tags: list[str], about: dict[str, Any]) -> Iterator[Suite]:
-    ranked = (each for _, scored in built for each in scored if each.column.ranked)
-    lots = grouped(ranked, lambda s: (s.column.metric, s.biomarker_group or "", s.column.k or 0))
-    for (metric, group, k), scored in sorted(lots.items(), key=lambda item: item[0]):
-        target = ", ".join([metric, *[group] * bool(group), *[f"k={k}"] * bool(k)])
-        title = f"{_tagged(about['name'], tags)}: {target}"
+def _rankings(scored: list[ScoredColumn], heading: str, about: dict[str, Any]) -> Iterator[Suite]:
+    ranked = (s for s in scored if s.column.ranked)
+    alike = grouped(ranked, lambda s: (s.column.metric, s.biomarker_group or "", s.column.k or 0))
+    for (metric, group, k), columns in sorted(alike.items(), key=lambda item: item[0]):
+        title = f"{heading}: " + ", ".join(filter(None, [metric, group, f"k={k}" if k else ""]))
         yield build_suite(
-            scored, title=title, metric=metric, group=group or None, k=k or None, **about
+            columns, title=title, metric=metric, group=group or None, k=k or None, **about
         )
 
 
@@ -135,8 +137,8 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
             yield (
                 f"'{name}' has results under {len(own)} designs, which differ in seed, labels, "
                 f"splits or patients and are never pooled or ranked together: "
-                f"{abbreviate(task.title for task in own)}. On a small cohort, or with a rare class, "
-                "results must also come from one release and one SLIDEBENCH_KEY."
+                f"{abbreviate(task.title for task in own)}. On a small cohort, or with a rare "
+                "class, results must also come from one release and one SLIDEBENCH_KEY."
             )
     for synthetic in (False, True):
         if len(seeds := sorted({t.seed for t in tasks if t.synthetic == synthetic})) > 1:
@@ -144,8 +146,8 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
     results = [result for task in tasks for result in task.results]
     if old := dict.fromkeys(r.record.task for r in results if r.record.schema_version < 3):
         yield (
-            f"Some results of {abbreviate(old)} are from an earlier release, and their tests are less "
-            "well calibrated. Run them again."
+            f"Some results of {abbreviate(old)} are from an earlier release, and their tests are "
+            "less well calibrated. Run them again."
         )
     for row, own_results in grouped(results, lambda result: result.row).items():
         weights = {pair for result in own_results for pair in _weights_of(result.record)}

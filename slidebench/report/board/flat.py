@@ -1,4 +1,4 @@
-"""A board as flat lists of named values, for JSON, CSV and DataFrames."""
+"""This module flattens a board into lists of named values, for JSON, CSV and DataFrames."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ _TAGS = ("k", "group", "cohort")
 _IN_JSON = ("scores", "ranking", "comparisons")
 
 
-def _who(row: Row) -> Line:
+def _row(row: Row) -> Line:
     return {"encoder": row.encoder, "protocol": row.protocol, "row": row.name}
 
 
@@ -40,10 +40,10 @@ def scores(board: Board) -> Iterator[Line]:
             about = _column(task, column)
             rest = {"n": column.n, "ranked": column.ranked} | _design(task)
             for e in column.entries:
-                found = {"value": e.value, "ci_low": e.ci_low, "ci_high": e.ci_high}
+                score = {"value": e.value, "ci_low": e.ci_low, "ci_high": e.ci_high}
                 marks = {"letters": e.letters, "contamination": e.contamination.state}
                 marks["contamination_reason"] = e.contamination.reason
-                yield about | _who(board.rows[e.row]) | found | rest | marks
+                yield about | _row(board.rows[e.row]) | score | rest | marks
 
 
 def ranking(board: Board) -> Iterator[Line]:
@@ -53,7 +53,7 @@ def ranking(board: Board) -> Iterator[Line]:
             row = board.rows[standing.row]
             yield {
                 **_suite(suite),
-                **_who(row),
+                **_row(row),
                 **{name: getattr(standing, name) for name in fields},
                 "test": suite.test,
                 "friedman_p": suite.friedman.p if suite.friedman else None,
@@ -65,40 +65,44 @@ def ranking(board: Board) -> Iterator[Line]:
 
 
 def comparisons(board: Board) -> Iterator[Line]:
-    """On each task, and then across each suite, where `task` and `target` are empty."""
+    """Yields the tests on each task, then those across each suite, with no `task` or `target`."""
     for task in board.tasks.values():
         for column in task.columns:
             about, design = _column(task, column), _design(task)
             tests = *column.comparisons, *column.fold_tests
-            yield from ({**about, **each._asdict(), **design} for each in tests)
+            yield from ({**about, **test._asdict(), **design} for test in tests)
     for suite in board.suites:
         if len(suite.columns) > 1:
             about = {"task": None, "target": None} | _suite(suite)
-            yield from (about | each._asdict() for each in (*suite.comparisons, *suite.wilcoxon))
+            yield from (about | test._asdict() for test in (*suite.comparisons, *suite.wilcoxon))
 
 
 def site_effects(board: Board) -> Iterator[Line]:
     for task in board.tasks.values():
         for result in task.results:
-            about = {"task": task.name} | _who(board.rows[result.row])
+            about = {"task": task.name} | _row(board.rows[result.row])
             yield from (about | e.model_dump() | _design(task) for e in result.site_effects)
 
 
 def biomarkers(board: Board) -> Iterator[Line]:
     for task in board.tasks.values():
-        for each in task.biomarkers:
-            about = {"task": task.name, "metric": each.metric} | _tags(each)
-            found = {"biomarkers": len(each.biomarkers), "better": each.better, "worse": each.worse}
-            yield about | {"a": each.a, "b": each.b} | found | {"test": each.test} | _design(task)
+        for pair in task.biomarkers:
+            about = {"task": task.name, "metric": pair.metric} | _tags(pair)
+            shares = {
+                "biomarkers": len(pair.biomarkers),
+                "better": pair.better,
+                "worse": pair.worse,
+            }
+            yield about | {"a": pair.a, "b": pair.b} | shares | {"test": pair.test} | _design(task)
 
 
 LISTS: dict[str, Callable[[Board], Iterator[Line]]] = {
-    each.__name__: each for each in (scores, ranking, comparisons, site_effects, biomarkers)
+    lines.__name__: lines for lines in (scores, ranking, comparisons, site_effects, biomarkers)
 }
 
 
 def as_json(board: Board) -> str:
-    """An object a line, which is quick to write and reads well in a diff."""
+    """Returns JSON with an object on each line, which is quick to write and to compare."""
     parts = []
     for name in _IN_JSON:
         lines, text = list(LISTS[name](board)), ""

@@ -1,4 +1,4 @@
-"""The tables that the terminal, Markdown and LaTeX share, as unescaped text."""
+"""This module lays out the tables that the terminal, Markdown and LaTeX share, unescaped."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,8 +22,9 @@ from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import MetricDefinition
 from slidebench.terminal import SIMULATED
 
-MARKS_NOTE = " ".join(f"{mark} {LEGEND[state]}." for state, mark in MARKS.items() if mark)
+_MARKS_NOTE = " ".join(f"{mark} {LEGEND[state]}." for state, mark in MARKS.items() if mark)
 _MOST_FOR_ALL_PAIRS = 6
+_SITE_QUESTIONS: Final = ("sites mixed", "sites held out", "label from site")
 
 
 @dataclass(frozen=True)
@@ -37,39 +38,24 @@ class Table:
     def of(
         cls, title: str, lines: Sequence[dict[str, str]], synthetic: bool, notes: Sequence[str] = ()
     ) -> "Table":
-        """Without the columns that are empty."""
+        """Makes a table of these lines, without the columns that are empty."""
         names = dict.fromkeys(name for line in lines for name in line)
         header = [name for name in names if any(line.get(name) for line in lines)]
         rows = [[line.get(name, "") for name in header] for line in lines]
-        return cls(title, header, rows, [*[SIMULATED] * synthetic, *filter(None, notes)])
-
-
-def number(value: float | None, metric: MetricDefinition, sign: str = "") -> str:
-    return "" if value is None else f"{value:{sign}z{metric.number_format}}"
-
-
-def with_interval(
-    value: float | None,
-    low: float | None,
-    high: float | None,
-    metric: MetricDefinition,
-    sign: str = "",
-) -> str:
-    if value is None:
-        return ""
-    return f"{number(value, metric, sign)} ({number(low, metric)} to {number(high, metric)})"
+        return cls(
+            title, header, rows, list(filter(None, [SIMULATED if synthetic else "", *notes]))
+        )
 
 
 def ranking_table(board: Board, suite: Suite) -> Table:
     is_mean = len(suite.columns) > 1
+    heading = f"{'Mean ' if is_mean else ''}{suite.metric} (95% CI)"
     lines = [
         {
             "Rank": str(s.rank or ""),
             "Encoder": s.row,
             "Protocol": board.rows[s.row].protocol,
-            f"{'Mean ' * is_mean}{suite.metric} (95% CI)": with_interval(
-                s.mean, s.ci_low, s.ci_high, suite.definition
-            ),
+            heading: _with_interval(s.mean, s.ci_low, s.ci_high, suite.definition),
             "Group": s.letters,
             "Mean rank": f"{s.mean_rank:.2f}" if s.mean_rank and is_mean else "",
             "Contamination": _exposure(s),
@@ -79,22 +65,62 @@ def ranking_table(board: Board, suite: Suite) -> Table:
     ]
     covered = f"{len(suite.columns)} scores of {len(suite.tasks)} task(s)."
     notes = [covered if is_mean else f"{suite.tasks[0]}: {suite.columns[0].title}."]
-    notes[0] += " Lower is better." * suite.lower_is_better
+    if suite.lower_is_better:
+        notes[0] += " Lower is better."
     if suite.comparisons:
         notes.append(
             f"Encoders that share a letter cannot be told apart at {LEVEL} ({suite.test}; "
             "Holm's correction)."
         )
-    if found := suite.friedman:
-        notes.append(f"Friedman test across {found.cohorts} cohorts: p {p_text(found.p)}.")
+    if friedman := suite.friedman:
+        notes.append(f"Friedman test across {friedman.cohorts} cohorts: p {p_text(friedman.p)}.")
     caveats = dict.fromkeys(board.tasks[task].caveat for task in suite.tasks)
     return Table.of(suite.title, lines, suite.synthetic, [*notes, *suite.notes, *caveats])
+
+
+def suite_tables(board: Board, suite: Suite) -> Iterator[Table]:
+    yield ranking_table(board, suite)
+    if len(suite.tasks) > 1:
+        yield _by_task(suite)
+    if suite.comparisons:
+        shown, note = [*suite.comparisons, *suite.wilcoxon], ""
+        if len(suite.columns) == 1:
+            shown += suite.columns[0].fold_tests
+        if sum(standing.rank is not None for standing in suite.standings) > _MOST_FOR_ALL_PAIRS:
+            shown = [c for c in shown if c.a == suite.standings[0].row]
+            note = "Adjusted over all pairs. The other pairs are in the JSON and the CSV."
+        lines = [{"A": c.a, "B": c.b} | _test_cells(c, suite.definition) for c in shown]
+        yield Table.of(f"{suite.title}: comparisons", lines, suite.synthetic, [note])
+
+
+def task_tables(task: Task) -> Iterator[Table]:
+    by_target = grouped(task.columns, lambda c: (c.target, c.title)).values()
+    for targets in grouped(by_target, lambda columns: tuple(c.metric for c in columns)).values():
+        yield _scores(task, [sorted(columns, key=lambda c: not c.ranked) for columns in targets])
+    yield from _biomarkers(task)
+    yield from _sites(task)
+
+
+def _number(value: float | None, metric: MetricDefinition, sign: str = "") -> str:
+    return "" if value is None else f"{value:{sign}z{metric.number_format}}"
+
+
+def _with_interval(
+    value: float | None,
+    low: float | None,
+    high: float | None,
+    metric: MetricDefinition,
+    sign: str = "",
+) -> str:
+    if value is None:
+        return ""
+    return f"{_number(value, metric, sign)} ({_number(low, metric)} to {_number(high, metric)})"
 
 
 def _exposure(standing: Standing) -> str:
     states = [mark.state for mark in standing.contamination.values()]
     count = states.count(standing.exposure)
-    return standing.exposure + f" in {count} of {len(states)}" * (count < len(states))
+    return standing.exposure + (f" in {count} of {len(states)}" if count < len(states) else "")
 
 
 def _cost_cells(cost: Cost | None) -> dict[str, str]:
@@ -109,54 +135,25 @@ def _cost_cells(cost: Cost | None) -> dict[str, str]:
     }
 
 
-def suite_tables(board: Board, suite: Suite) -> Iterator[Table]:
-    yield ranking_table(board, suite)
-    if len(suite.tasks) > 1:
-        yield _by_task(suite)
-    if suite.comparisons:
-        shown, note = [*suite.comparisons, *suite.wilcoxon], ""
-        if len(suite.columns) == 1:
-            shown += suite.columns[0].fold_tests
-        if sum(standing.rank is not None for standing in suite.standings) > _MOST_FOR_ALL_PAIRS:
-            shown = [each for each in shown if each.a == suite.standings[0].row]
-            note = "Adjusted over all pairs. The other pairs are in the JSON and the CSV."
-        lines = [{"A": each.a, "B": each.b} | _test_cells(each, suite.definition) for each in shown]
-        yield Table.of(f"{suite.title}: comparisons", lines, suite.synthetic, [note])
-
-
 def _by_task(suite: Suite) -> Table:
     def cell(standing: Standing, task: str) -> str:
         if (value := standing.by_task[task]) is None:
             return ""
-        return number(value, suite.definition) + MARKS[standing.contamination[task].state]
+        return _number(value, suite.definition) + MARKS[standing.contamination[task].state]
 
     header = ["Task", *(standing.row for standing in suite.standings)]
     rows = [[task, *(cell(standing, task) for standing in suite.standings)] for task in suite.tasks]
-    notes = [SIMULATED] * suite.synthetic + [MARKS_NOTE]
+    notes = [SIMULATED, _MARKS_NOTE] if suite.synthetic else [_MARKS_NOTE]
     return Table(f"{suite.title}: by task", header, rows, notes)
 
 
-def _test_cells(each: Comparison, metric: MetricDefinition) -> dict[str, str]:
+def _test_cells(pair: Comparison, metric: MetricDefinition) -> dict[str, str]:
     return {
-        "A - B (95% CI)": with_interval(each.difference, each.ci_low, each.ci_high, metric, "+"),
-        "p": p_text(each.p),
-        "Holm p": p_text(each.p_adjusted),
-        "Test": each.test,
+        "A - B (95% CI)": _with_interval(pair.difference, pair.ci_low, pair.ci_high, metric, "+"),
+        "p": p_text(pair.p),
+        "Holm p": p_text(pair.p_adjusted),
+        "Test": pair.test,
     }
-
-
-# @@ A task's own tables: scores, biomarkers and site effects.
-
-
-_SITE_QUESTIONS: Final = ("sites mixed", "sites held out", "label from site")
-
-
-def task_tables(task: Task) -> Iterator[Table]:
-    by_target = grouped(task.columns, lambda column: (column.target, column.title)).values()
-    for lots in grouped(by_target, lambda own: tuple(c.metric for c in own)).values():
-        yield _scores(task, [sorted(own, key=lambda column: not column.ranked) for own in lots])
-    yield from _biomarkers(task)
-    yield from _sites(task)
 
 
 def _scores(task: Task, targets: list[list[Column]]) -> Table:
@@ -164,11 +161,11 @@ def _scores(task: Task, targets: list[list[Column]]) -> Table:
     lines, tests, seen = [], set[str](), set[str]()
     for columns in targets:
         ranked = columns[0]
-        against = {each.b: each for each in ranked.comparisons if each.a == ranked.entries[0].row}
-        tests |= {each.test for each in against.values()}
+        against = {pair.b: pair for pair in ranked.comparisons if pair.a == ranked.entries[0].row}
+        tests |= {pair.test for pair in against.values()}
         cells = {
             f"{c.metric} (95% CI)": {
-                e.row: with_interval(e.value, e.ci_low, e.ci_high, c.definition) for e in c.entries
+                e.row: _with_interval(e.value, e.ci_low, e.ci_high, c.definition) for e in c.entries
             }
             for c in columns
         }
@@ -182,7 +179,8 @@ def _scores(task: Task, targets: list[list[Column]]) -> Table:
             if mark.state == "seen":
                 seen.add(mark.reason)
     tested = f"Groups and p: {' or '.join(sorted(tests))} on {targets[0][0].metric}."
-    tested += " Holm's correction is within each target, not across them." * (len(targets) > 1)
+    if len(targets) > 1:
+        tested += " Holm's correction is within each target, not across them."
     notes = [
         tested if tests else "",
         f"{MARKS['seen']} {'; '.join(sorted(seen))}." if seen else "",
@@ -192,17 +190,17 @@ def _scores(task: Task, targets: list[list[Column]]) -> Table:
 
 
 def _biomarkers(task: Task) -> Iterator[Table]:
-    """The layout of the MARBLE paper's Table 4."""
-    for (metric, group), own in grouped(task.biomarkers, lambda c: (c.metric, c.group)).items():
+    """Yields tables in the layout of the MARBLE paper's Table 4."""
+    for (metric, group), pairs in grouped(task.biomarkers, lambda c: (c.metric, c.group)).items():
         lines: dict[frozenset[str], dict[str, str]] = {}
-        for each in own:
-            line = lines.setdefault(frozenset((each.a, each.b)), {"A": each.a, "B": each.b})
-            shares = [each.better, each.worse][:: 1 if line["A"] == each.a else -1]
+        for pair in pairs:
+            line = lines.setdefault(frozenset((pair.a, pair.b)), {"A": pair.a, "B": pair.b})
+            shares = (pair.better, pair.worse) if line["A"] == pair.a else (pair.worse, pair.better)
             for verdict, share in zip(("A better", "A worse"), shares, strict=True):
-                line[f"k={each.k}: " * bool(each.k) + verdict] = f"{100 * share:.1f}"
+                line[f"k={pair.k}: {verdict}" if pair.k else verdict] = f"{100 * share:.1f}"
         note = (
-            f"Per cent of {len(own[0].biomarkers)} biomarkers at p < {LEVEL}, unadjusted "
-            f"({own[0].test}). Nothing is ranked by these."
+            f"Per cent of {len(pairs[0].biomarkers)} biomarkers at p < {LEVEL}, unadjusted "
+            f"({pairs[0].test}). Nothing is ranked by these."
         )
         title = f"{task.title}: {metric} by biomarker, {group}"
         yield Table.of(title, list(lines.values()), task.synthetic, [note])
@@ -212,19 +210,18 @@ def _sites(task: Task) -> Iterator[Table]:
     lines = []
     for result in task.results:
         metrics = result.record.metrics
-        for own in result.site_effects_by_target():
-            first, site = own[0], None if own[-1].target else own[-1]
-            found = {
-                e.question: with_interval(e.value, e.ci_low, e.ci_high, metrics[e.metric])
-                for e in own
+        for effects in result.site_effects_by_target():
+            first, site = effects[0], None if effects[-1].target else effects[-1]
+            cells = {
+                e.question: _with_interval(e.value, e.ci_low, e.ci_high, metrics[e.metric])
+                for e in effects
             }
             line = {"By": first.column, "Target": title_of(str(first.target), first.group)}
             line |= {"Encoder": result.row, "Metric": first.metric}
-            line |= {name.capitalize(): found.get(name, "") for name in _SITE_QUESTIONS}
-            told = (
-                f"{number(site.value, metrics[site.metric])} ({site.sites} sites)" if site else ""
-            )
-            lines.append(line | {"Site from embedding, AUROC": told})
+            line |= {name.capitalize(): cells.get(name, "") for name in _SITE_QUESTIONS}
+            auroc = _number(site.value, metrics[site.metric]) if site else ""
+            line["Site from embedding, AUROC"] = f"{auroc} ({site.sites} sites)" if site else ""
+            lines.append(line)
     if lines:
         lines.sort(key=lambda line: (line["By"], line["Target"]))
         yield Table.of(f"{task.title}: site effects", lines, task.synthetic)

@@ -1,4 +1,4 @@
-"""What a leaderboard shows. Every format, the page and the figures are drawn from a `Board`.
+"""This module defines the `Board`, from which every format, the page and the figures are drawn.
 
 Names are users' text, unescaped. Rows are referred to by `Row.name`, tasks by `Task.title`.
 """
@@ -30,19 +30,19 @@ def marked(row: str, exposure: Exposure) -> str:
 class Contamination:
     state: Exposure
     reason: str
-    """Such as "virchow2 saw MSKCC". Empty if clean."""
+    """An example is "virchow2 saw MSKCC". It is empty if the state is clean."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """An encoder under one protocol."""
+    """A row is an encoder under one protocol."""
 
     name: str
-    """The encoder's, with the protocol only where that tells two rows apart."""
+    """The name is the encoder's, with the protocol only where that tells two rows apart."""
     encoder: str
     protocol: str
     cost: Cost | None
-    """None for a baseline that uses no encoder."""
+    """It is None for a baseline that uses no encoder."""
 
 
 class Comparison(NamedTuple):
@@ -60,14 +60,14 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One row's score in one column."""
+    """An entry is one row's score in one column."""
 
     row: str
     value: float
     ci_low: float
     ci_high: float
     folds: list[float] | None
-    """A value for each fold or draw."""
+    """There is a value for each fold or draw."""
     letters: str
     """Rows that cannot be told apart share a letter."""
     contamination: Contamination
@@ -75,11 +75,11 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One metric of one target, on the same patients for every row."""
+    """A column is one metric of one target, on the same patients for every row."""
 
     task: str
     title: str
-    """The target with its tags: "TP53 in LUAD, CPTAC, k=8"."""
+    """The title is the target with its tags: "TP53 in LUAD, CPTAC, k=8"."""
     target: str
     metric: str
     definition: MetricDefinition
@@ -88,13 +88,13 @@ class Column:
     cohort: str | None
     n: int
     ranked: bool
-    """Whether its task ranks by this metric. Suites hold only such columns."""
+    """It is true if its task ranks by this metric. Suites hold only such columns."""
     interval: str
     entries: list[Entry]
-    """Best first."""
+    """The best comes first."""
     comparisons: list[Comparison]
     fold_tests: list[Comparison]
-    """In cross-validation, the t-test over folds. It is shown beside them, and ranks nothing."""
+    """In cross-validation, t-tests over folds are shown as well. They rank nothing."""
 
     @property
     def lower_is_better(self) -> bool:
@@ -103,7 +103,7 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class BiomarkerComparison:
-    """A test of each biomarker, as in Table 4 of the MARBLE paper. They are not adjusted, so
+    """This tests each biomarker, as in Table 4 of the MARBLE paper. No test is adjusted, so
     nothing is ranked by them."""
 
     a: str
@@ -113,17 +113,17 @@ class BiomarkerComparison:
     group: str
     biomarkers: list[str]
     differences: NDArray[np.float64]
-    """For each biomarker, the mean of a - b."""
+    """Each biomarker has its mean of a - b."""
     margins: NDArray[np.float64]
-    """What a figure draws on each side of the difference. `margin_name` says what that is."""
+    """A figure draws these on each side of the difference. `margin_name` says what they are."""
     margin_name: str
     verdicts: NDArray[np.int8]
-    """For each biomarker, 1 where `a` is better at 0.05, -1 where it is worse, and else 0."""
+    """A biomarker has 1 where `a` is better at 0.05, -1 where it is worse, and else 0."""
     test: str
 
     @property
     def better(self) -> float:
-        """A share, from 0 to 1."""
+        """This is the share of the biomarkers on which `a` is better."""
         return float(np.mean(self.verdicts > 0))
 
     @property
@@ -133,11 +133,11 @@ class BiomarkerComparison:
 
 @dataclass(frozen=True)
 class Result:
-    """One row on one task."""
+    """A result is one row on one task."""
 
     row: str
     command: str
-    """Reproduces it. Quoted for a POSIX shell."""
+    """The command reproduces the result, and is quoted for a POSIX shell."""
     site_effects: list[SiteEffect]
     record: ResultRecord
 
@@ -145,16 +145,16 @@ class Result:
         """Each list ends with how well the embedding tells the site, where that is known."""
         of_site = grouped((e for e in self.site_effects if not e.target), lambda e: e.column)
         effects = (effect for effect in self.site_effects if effect.target)
-        lots = grouped(effects, lambda e: (e.column, e.target, e.group)).values()
-        return [own + of_site.get(own[0].column, []) for own in lots]
+        by_target = grouped(effects, lambda e: (e.column, e.target, e.group)).values()
+        return [own + of_site.get(own[0].column, []) for own in by_target]
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A task under one design: the same patients, labels, splits and seed."""
+    """This is a task under one design: the same patients, labels, splits and seed."""
 
     title: str
-    """Unique on the board: the name, with the seed or design where there are several."""
+    """The title is unique on the board. It adds the seed or design where there are several."""
     name: str
     description: str
     seed: int
@@ -169,7 +169,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Standing:
-    """A row in a suite. One that lacks a task has no rank, mean or letters."""
+    """A standing is a row in a suite. One that lacks a task has no rank, mean or letters."""
 
     row: str
     rank: int | None
@@ -179,19 +179,19 @@ class Standing:
     mean_rank: float | None
     letters: str
     by_task: dict[str, float | None]
-    """The mean over each task's columns."""
+    """Each task has the mean over its columns."""
     contamination: dict[str, Contamination]
-    """The worst over each task's columns, for the tasks that the row has."""
+    """Each task that the row has gets the worst mark among its columns."""
 
     @property
     def exposure(self) -> Exposure:
-        states = {each.state for each in self.contamination.values()}
+        states = {mark.state for mark in self.contamination.values()}
         return next((state for state in MARKS if state in states), "unknown")
 
 
 @dataclass(frozen=True)
 class Friedman:
-    """Over independent cohorts, with Nemenyi's critical difference of mean ranks at 0.05."""
+    """This is Friedman's test over independent cohorts, with Nemenyi's critical difference."""
 
     statistic: float
     p: float
@@ -201,10 +201,10 @@ class Friedman:
 
 @dataclass(frozen=True, eq=False)
 class Suite:
-    """One ranking: a suite's tasks that share a metric, a k, a biomarker group and a seed."""
+    """This is one ranking, of a suite's tasks that share a metric, k, biomarker group and seed."""
 
     title: str
-    """Unique on the board."""
+    """The title is unique on the board."""
     name: str
     metric: str
     k: int | None
@@ -214,13 +214,12 @@ class Suite:
     tasks: list[str]
     columns: list[Column]
     standings: list[Standing]
-    """Best first."""
+    """The best comes first."""
     test: str
-    """The one that the letters come from."""
+    """The letters and `comparisons` come from this test."""
     comparisons: list[Comparison]
-    """By that test."""
     wilcoxon: list[Comparison]
-    """Across independent cohorts and, on request, across targets: a family for each `test`."""
+    """One family is across independent cohorts. On request, another is across targets."""
     friedman: Friedman | None
     notes: list[str]
 
@@ -237,8 +236,8 @@ class Suite:
 class Board:
     rows: dict[str, Row]
     tasks: dict[str, Task]
-    """By title."""
+    """The keys are the titles."""
     suites: list[Suite]
-    """Real ones first."""
+    """Real suites come before simulated ones."""
     notes: list[str]
     metrics: dict[str, MetricDefinition]

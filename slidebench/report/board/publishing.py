@@ -1,4 +1,4 @@
-"""The folder that `--out` fills. It lists its own files, and touches no others."""
+"""This module fills the folder of `--out`. It lists its own files there, and touches no others."""
 
 import json
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""One ranking, from the columns that it covers."""
+"""This module builds one ranking from the columns that it covers."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,91 +9,39 @@ import numpy as np
 
 from slidebench.errors import abbreviate
 from slidebench.grouping import grouped
-from slidebench.report.board.comparing import (
-    family,
-    letters_of,
-    overlap,
-    round_significant,
-    t_family,
-    worst,
-)
+from slidebench.report.board.comparing import family, letters_of, round_significant, t_family
 from slidebench.report.board.model import Comparison, Friedman, Standing, Suite
-from slidebench.report.board.tasks import Scored
+from slidebench.report.board.tasks import ScoredColumn, sources_overlap, worst
 from slidebench.stats import rank_tests
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import POOLED_TEST, Term, pair_contrasts, pooled_estimate
 
-# @@ Which of a suite's columns may share patients, and the rank tests across those that do not.
-
-
 _FEWEST_FOR_FRIEDMAN = 3
 
 
-def cohorts_of(scored: Sequence[Scored]) -> list[int]:
-    """A number for each column. The same patients or an overlapping source join two columns."""
-    sources: dict[str, set[str]] = {}
-    for each in scored:
-        sources.setdefault(each.population, set()).update(each.sources)
-    cohorts: list[tuple[set[str], set[str]]] = []
-    for key, names in sources.items():
-        keys = {key}
-        for other in [c for c in cohorts if any(overlap(a, b) for a in names for b in c[1])]:
-            cohorts.remove(other)
-            keys, names = keys | other[0], names | other[1]
-        cohorts.append((keys, names))
-    number = {key: index for index, (keys, _) in enumerate(cohorts) for key in keys}
-    return [number[each.population] for each in scored]
-
-
-def wilcoxon_tests(
-    rows: list[str], scores: Floats, by_cohort: Floats, tasks: int, paper_statistics: bool
-) -> Iterator[Comparison]:
-    is_shared = scores.shape[1] > by_cohort.shape[1]
-    tables = {"cohorts" if is_shared or scores.shape[1] > tasks else "tasks": by_cohort}
-    if is_shared and paper_statistics:
-        tables["targets, as if independent"] = scores
-    for across, table in tables.items():
-        if table.shape[1] >= rank_tests.FEWEST_FOR_WILCOXON:
-            differences = pair_contrasts(len(rows)) @ table
-            shifts, *interval = rank_tests.hodges_lehmann(differences)
-            test = f"Wilcoxon signed-rank across {across}"
-            yield from family(rows, test, shifts, interval, rank_tests.wilcoxon_p(differences))
-
-
-def friedman_test(by_cohort: Floats, shares: Floats) -> Friedman | None:
-    if min(len(by_cohort), len(shares)) < _FEWEST_FOR_FRIEDMAN:
-        return None
-    difference = rank_tests.critical_difference(len(by_cohort), 1 / (shares**2).sum())
-    statistic, p, difference = round_significant(
-        np.array([*rank_tests.friedman(by_cohort), difference])
-    ).tolist()
-    return Friedman(statistic, p, len(shares), difference)
-
-
-def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) -> Suite:
-    """Each task counts once, and its columns share that weight."""
-    columns = [each.column for each in scored]
+def build_suite(scored: Sequence[ScoredColumn], paper_statistics: bool, **about: Any) -> Suite:
+    """Ranks the rows by a mean in which each task counts once. Its columns share that weight."""
+    columns = [s.column for s in scored]
     sizes = Counter(column.task for column in columns)
     weights = np.array([1 / (len(sizes) * sizes[column.task]) for column in columns])
     entries = [{entry.row: entry for entry in column.entries} for column in columns]
     metric = columns[0].definition
     sign = metric.sign
-    everyone = sorted({row for each in entries for row in each})
+    everyone = sorted({row for by_row in entries for row in by_row})
     table = {r: np.array([e[r].value if r in e else np.nan for e in entries]) for r in everyone}
-    totals = round_significant(
-        np.array([(table[row] * weights).sum() for row in everyone])
-    ).tolist()
+    sums = np.array([(table[row] * weights).sum() for row in everyone])
+    totals = round_significant(sums).tolist()
     means = {row: mean for row, mean in zip(everyone, totals, strict=True) if np.isfinite(mean)}
     rows = sorted(means, key=lambda row: (-sign * means[row], row))
     scores = np.array([table[row] for row in rows]).reshape(len(rows), len(columns))
-    cohorts = cohorts_of(scored)
+    cohorts = _cohorts_of(scored)
 
     ranked: dict[str, dict[str, Any]] = {}
     test, comparisons = POOLED_TEST if len(scored) > 1 else scored[0].evidence.test, []
     if rows:
-        terms = [_term(*each, rows) for each in zip(scored, weights, cohorts, strict=True)]
-        found = pooled_estimate(terms, pair_contrasts(len(rows)))
-        comparisons = t_family(rows, test, found, metric)
+        terms = [_term(s, w, c, rows) for s, w, c in zip(scored, weights, cohorts, strict=True)]
+        differences = pooled_estimate(terms, pair_contrasts(len(rows)))
+        comparisons = t_family(rows, test, differences, metric)
         if len(scored) == 1:
             bounds = [(entries[0][row].ci_low, entries[0][row].ci_high) for row in rows]
         else:
@@ -111,16 +59,18 @@ def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) 
     for row in [*rows, *(row for row in everyone if row not in means)]:
         own = {t: [entries[i][row] for i in at if row in entries[i]] for t, at in places_of.items()}
         by_task = {
-            task: sum(e.value for e in each) / len(each) if len(each) == sizes[task] else None
-            for task, each in own.items()
+            task: sum(e.value for e in found) / len(found) if len(found) == sizes[task] else None
+            for task, found in own.items()
         }
-        marks = {task: worst(e.contamination for e in each) for task, each in own.items() if each}
+        marks = {
+            task: worst(e.contamination for e in found) for task, found in own.items() if found
+        }
         standings.append(
             Standing(row=row, by_task=by_task, contamination=marks, **ranked.get(row, blank))
         )
     shares = np.bincount(cohorts, weights).astype(float)
     by_cohort = np.array([np.bincount(cohorts, row * weights) / shares for row in scores])
-    wilcoxon = wilcoxon_tests(rows, scores, by_cohort, len(sizes), paper_statistics)
+    wilcoxon = _wilcoxon_tests(rows, scores, by_cohort, len(sizes), paper_statistics)
     return Suite(
         **about,
         tasks=list(sizes),
@@ -129,29 +79,71 @@ def build_suite(scored: Sequence[Scored], paper_statistics: bool, **about: Any) 
         test=test,
         comparisons=comparisons,
         wilcoxon=list(wilcoxon) if len(rows) > 1 else [],
-        friedman=friedman_test(by_cohort, shares),
+        friedman=_friedman_test(by_cohort, shares),
         notes=list(_notes(scored, cohorts, standings)),
     )
 
 
-def _term(scored: Scored, weight: float, cohort: int, rows: Sequence[str]) -> Term:
+def _term(scored: ScoredColumn, weight: float, cohort: int, rows: Sequence[str]) -> Term:
     place = {entry.row: i for i, entry in enumerate(scored.column.entries)}
     order, evidence = [place[row] for row in rows], scored.evidence
-    chosen = {name: each[order] for name, each in vars(evidence).items() if np.ndim(each)}
+    chosen = {name: value[order] for name, value in vars(evidence).items() if np.ndim(value)}
     return Term(replace(evidence, **chosen), weight, scored.resamples, cohort)
 
 
+def _cohorts_of(scored: Sequence[ScoredColumn]) -> list[int]:
+    """Numbers each column's cohort. The same patients or an overlapping source join columns."""
+    sources: dict[str, set[str]] = {}
+    for column in scored:
+        sources.setdefault(column.population, set()).update(column.sources)
+    cohorts: list[tuple[set[str], set[str]]] = []
+    for key, names in sources.items():
+        keys = {key}
+        for other in [
+            c for c in cohorts if any(sources_overlap(a, b) for a in names for b in c[1])
+        ]:
+            cohorts.remove(other)
+            keys, names = keys | other[0], names | other[1]
+        cohorts.append((keys, names))
+    number = {key: index for index, (keys, _) in enumerate(cohorts) for key in keys}
+    return [number[column.population] for column in scored]
+
+
+def _wilcoxon_tests(
+    rows: list[str], scores: Floats, by_cohort: Floats, tasks: int, paper_statistics: bool
+) -> Iterator[Comparison]:
+    is_shared = scores.shape[1] > by_cohort.shape[1]
+    tables = {"cohorts" if is_shared or scores.shape[1] > tasks else "tasks": by_cohort}
+    if is_shared and paper_statistics:
+        tables["targets, as if independent"] = scores
+    for across, table in tables.items():
+        if table.shape[1] >= rank_tests.FEWEST_FOR_WILCOXON:
+            differences = pair_contrasts(len(rows)) @ table
+            shifts, *interval = rank_tests.hodges_lehmann(differences)
+            test = f"Wilcoxon signed-rank across {across}"
+            yield from family(rows, test, shifts, interval, rank_tests.wilcoxon_p(differences))
+
+
+def _friedman_test(by_cohort: Floats, shares: Floats) -> Friedman | None:
+    if min(len(by_cohort), len(shares)) < _FEWEST_FOR_FRIEDMAN:
+        return None
+    difference = rank_tests.critical_difference(len(by_cohort), 1 / (shares**2).sum())
+    figures = np.array([*rank_tests.friedman(by_cohort), difference])
+    statistic, p, difference = round_significant(figures).tolist()
+    return Friedman(statistic, p, len(shares), difference)
+
+
 def _notes(
-    scored: Sequence[Scored], cohorts: list[int], standings: list[Standing]
+    scored: Sequence[ScoredColumn], cohorts: list[int], standings: list[Standing]
 ) -> Iterator[str]:
     for members in grouped(zip(scored, cohorts, strict=True), lambda pair: pair[1]).values():
-        if len(tasks := dict.fromkeys(each.column.task for each, _ in members)) > 1:
+        if len(tasks := dict.fromkeys(s.column.task for s, _ in members)) > 1:
             yield f"These may share patients, and are tested as one cohort: {abbreviate(tasks)}."
-    unstated = dict.fromkeys(each.column.task for each in scored if not each.sources)
-    if unstated and len({each.column.task for each in scored}) > 1 and len(set(cohorts)) > 1:
+    unstated = dict.fromkeys(s.column.task for s in scored if not s.sources)
+    if unstated and len({s.column.task for s in scored}) > 1 and len(set(cohorts)) > 1:
         yield (
-            f"No source is stated for {abbreviate(unstated)}. Unless two tasks test exactly the same "
-            "patients, they are taken to share none."
+            f"No source is stated for {abbreviate(unstated)}. Unless two tasks test exactly the "
+            "same patients, they are taken to share none."
         )
     if lacking := [standing.row for standing in standings if standing.rank is None]:
         yield f"Not ranked, for lack of a task or target: {abbreviate(lacking)}."

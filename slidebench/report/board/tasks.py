@@ -1,142 +1,50 @@
-"""One task's columns, from the records that share its design."""
+"""This module builds one task's columns from the records that share its design, and marks the
+encoders that were pretrained on its cohort or institution."""
 
+import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import combinations
-
-import numpy as np
+from functools import cache
 
 from slidebench.cohort.design import title_of
 from slidebench.errors import UserError
 from slidebench.grouping import grouped
-from slidebench.report.board.comparing import contamination, letters_of, sources_of, t_family
-from slidebench.report.board.model import BiomarkerComparison, Column, Entry, Result, Task
+from slidebench.report.board.comparing import biomarker_comparisons, letters_of, t_family
+from slidebench.report.board.model import (
+    MARKS,
+    Column,
+    Contamination,
+    Entry,
+    Result,
+    Task,
+)
 from slidebench.results.evidence import evidence_of
-from slidebench.results.record import TISSUE, BiomarkerScores, EvidencedScore, ResultRecord
-from slidebench.stats.metrics import Floats, mean_of_defined
-from slidebench.stats.paired import LEVEL, Evidence, one_sided_verdicts, pair_contrasts
-from slidebench.targets.metrics import BALANCED_ACCURACY
+from slidebench.results.predictions import DEVELOPMENT
+from slidebench.results.record import (
+    TISSUE,
+    EvidencedScore,
+    Provenance,
+    ResultRecord,
+)
+from slidebench.stats.paired import Evidence, pair_contrasts
 
-# @@ Comparisons biomarker by biomarker.
-
-
-_PAPERS_METRIC = BALANCED_ACCURACY.name
-
-_Tested = tuple[list[str], Floats, str, str]
-"""The rows; [difference, margin, verdict][pairs of rows][biomarkers], with NaN for those that have
-no test; what the margin is; and the test's name."""
-
-
-def biomarker_comparisons(
-    columns: Sequence[Column], records: Mapping[str, ResultRecord], paper_statistics: bool
-) -> Iterator[BiomarkerComparison]:
-    for column in (c for c in columns if c.ranked or c.metric == _PAPERS_METRIC):
-        record = records[column.entries[0].row]
-        design = next((t for t in record.targets if t.name == column.target and t.groups), None)
-        if design is None or column.group not in design.groups:
-            continue
-        members = design.groups[column.group]
-        test = _papers_tests if paper_statistics else _calibrated_tests
-        if found := test(*_recorded(column, records), members):
-            rows, table, margin_name, test_name = found
-            names = np.array(design.outputs, object)[members]
-            for (a, b), own in zip(combinations(rows, 2), table.swapaxes(0, 1), strict=True):
-                if (is_tested := np.isfinite(own[0])).any():
-                    differences, margins, verdicts = own[:, is_tested]
-                    yield BiomarkerComparison(
-                        a=a,
-                        b=b,
-                        metric=column.metric,
-                        k=column.k,
-                        group=column.group,
-                        biomarkers=names[is_tested].tolist(),
-                        differences=differences,
-                        margins=margins,
-                        margin_name=margin_name,
-                        verdicts=verdicts.astype(np.int8),
-                        test=test_name,
-                    )
-
-
-def _recorded(
-    column: Column, records: Mapping[str, ResultRecord]
-) -> tuple[dict[str, EvidencedScore], dict[str, BiomarkerScores]]:
-    """By row: the mean over the group's biomarkers, and each biomarker's own scores."""
-    scores, tables = {}, {}
-    for row in (entry.row for entry in column.entries):
-        for score in records[row].scores:
-            if (score.metric, score.k, score.group) == (column.metric, column.k, column.group):
-                scores[row] = score
-        for table in records[row].biomarker_scores:
-            if (table.metric, table.k) == (column.metric, column.k):
-                tables[row] = table
-    return scores, tables
-
-
-def _calibrated_tests(
-    scores: Mapping[str, EvidencedScore], tables: Mapping[str, BiomarkerScores], members: list[int]
-) -> _Tested | None:
-    rows = [row for row, table in tables.items() if table.evidence]
-    if len(rows) < 2:
-        return None
-    whole, contrasts = evidence_of([scores[row] for row in rows]), pair_contrasts(len(rows))
-    table = np.full((3, len(contrasts), len(members)), np.nan)
-    own = biomarker_evidence(whole, [tables[row] for row in rows], members)
-    for place, evidence in own.items():
-        found = evidence.estimate(contrasts)
-        verdicts = np.sign(found.values) * (found.p < LEVEL)
-        table[..., place] = found.values, found.interval[1] - found.values, verdicts
-    return rows, table, "its 95% interval", whole.test
-
-
-def biomarker_evidence(
-    whole: Evidence, tables: Sequence[BiomarkerScores], members: Sequence[int]
-) -> dict[int, Evidence]:
-    """By place in `members`, for those that have a test. `whole` is the evidence of their mean."""
-    values = np.array([table.values for table in tables], float)
-    by_position = [{each.position: each for each in table.evidence} for table in tables]
-    found = {}
-    for place, position in enumerate(members):
-        own = [known[position] for known in by_position if position in known]
-        if len(own) == len(tables):
-            halves = [each.half_samples for each in own]
-            found[place] = replace(
-                whole,
-                values=values[..., position].mean(axis=1),
-                folds=None if whole.folds is None else values[..., position],
-                replicates=np.array([each.replicates for each in own], float),
-                half_samples=None if None in halves else np.array(halves),
-                least_margin=own[0].least_margin,
-                margins=None,
-            )
-    return found
-
-
-def _papers_tests(
-    scores: Mapping[str, EvidencedScore], tables: Mapping[str, BiomarkerScores], members: list[int]
-) -> _Tested | None:
-    # Where k takes the whole pool all draws are one, and any difference would pass the test.
-    if len(tables) < 2 or all(len(set(score.folds or ())) < 2 for score in scores.values()):
-        return None
-    ratio = next(iter(scores.values())).test_to_train
-    values = [np.array(table.values, float)[:, members] for table in tables.values()]
-    by_pair = [
-        (mean_of_defined(d), d.std(axis=0, ddof=1), one_sided_verdicts(d, ratio))
-        for d in (a - b for a, b in combinations(values, 2))
-    ]
-    test = "corrected resampled t-test" if ratio else "paired t-test over draws"
-    name = f"one-sided {test}, as in the MARBLE paper"
-    return list(tables), np.swapaxes(by_pair, 0, 1), "one standard deviation over the draws", name
+_ALIASES = {
+    r"memorial sloan kettering( cancer center)?|mskcc": "msk",
+    r"mass general brigham": "mgb",
+    r"bwh|brigham and women s( hospital)?": "mgb bwh",
+    r"mgh|massachusetts general hospital": "mgb mgh",
+    r"the cancer genome atlas": "tcga",
+}
 
 
 @dataclass(frozen=True)
-class Scored:
-    """A column with what suites need to pool it."""
+class ScoredColumn:
+    """This is a column with what suites need to pool it."""
 
     column: Column
     evidence: Evidence
-    """In the order of the column's entries."""
+    """The evidence is in the order of the column's entries."""
     resamples: str
     population: str
     sources: list[str]
@@ -145,14 +53,14 @@ class Scored:
 
 def build_task(
     title: str, records: Mapping[str, ResultRecord], paper_statistics: bool
-) -> tuple[Task, list[Scored]]:
-    """`records` is by row."""
+) -> tuple[Task, list[ScoredColumn]]:
+    """Builds a task from each row's record."""
     _refuse_replaced_inputs(title, records)
     _refuse_other_tissue(title, records)
     scores = [(row, score) for row, record in records.items() for score in record.scores]
-    lots = grouped(scores, lambda each: each[1].key)
-    scored = [_scored(title, dict(lot), records) for lot in lots.values()]
-    columns, first = [each.column for each in scored], next(iter(records.values()))
+    by_column = grouped(scores, lambda pair: pair[1].key)
+    scored = [_scored_column(title, dict(pairs), records) for pairs in by_column.values()]
+    columns, first = [s.column for s in scored], next(iter(records.values()))
     spec = first.specs.get("task")
     task = Task(
         title=title,
@@ -162,7 +70,7 @@ def build_task(
         design=first.digests["design"],
         synthetic=first.synthetic,
         caveat=" ".join(dict.fromkeys(r.caveat for r in records.values() if r.caveat)),
-        source=list(dict.fromkeys(source for each in scored for source in each.sources)),
+        source=list(dict.fromkeys(source for s in scored for source in s.sources)),
         columns=columns,
         results=[
             Result(row, shlex.join(["slidebench", *record.command]), record.site_effects, record)
@@ -173,9 +81,34 @@ def build_task(
     return task, scored
 
 
-def _scored(
+def contamination(models: Mapping[str, list[str] | None], sources: list[str]) -> Contamination:
+    """Checks the sources against what the slide encoder and each input were trained on."""
+    seen = [
+        f"{model} saw {data}"
+        for model, trained_on in models.items()
+        for data in trained_on or ()
+        if any(sources_overlap(data, source) for source in sources)
+    ]
+    if seen:
+        return Contamination("seen", "; ".join(seen))
+    unknown = [f"{model} states no pretraining data" for model in models if models[model] is None]
+    if models and not sources:
+        unknown.append("the task states no source")
+    return Contamination("unknown" if unknown else "clean", "; ".join(unknown))
+
+
+def worst(marks: Iterable[Contamination]) -> Contamination:
+    return min(marks, key=lambda mark: list(MARKS).index(mark.state))
+
+
+def sources_overlap(first: str, second: str) -> bool:
+    """TCGA-BRCA is part of TCGA, and apart from TCGA-LUAD."""
+    return all(a == b for a, b in zip(_words(first), _words(second), strict=False))
+
+
+def _scored_column(
     task: str, scores: Mapping[str, EvidencedScore], records: Mapping[str, ResultRecord]
-) -> Scored:
+) -> ScoredColumn:
     first = next(iter(scores.values()))
     _refuse_unpaired(task, scores)
     metric = records[next(iter(scores))].metrics[first.metric]
@@ -187,8 +120,8 @@ def _scored(
         over_folds = replace(evidence, training_shares=None)
         fold_tests = t_family(rows, over_folds.test, over_folds.estimate(contrasts), metric)
     # A source that one record states holds for all: they tested the same patients.
-    stated = (sources_of(records[row].provenance, first.cohort) for row in scores)
-    sources = list(dict.fromkeys(source for each in stated for source in each))
+    stated = (_sources_of(records[row].provenance, first.cohort) for row in scores)
+    sources = list(dict.fromkeys(source for listed in stated for source in listed))
     entries = [
         Entry(
             row,
@@ -206,7 +139,7 @@ def _scored(
     name = f"{first.target}, {first.group}" if is_panel else title_of(first.target, first.group)
     column = Column(
         task=task,
-        title=", ".join(filter(None, [name, first.cohort, f"k={first.k}" * bool(first.k)])),
+        title=", ".join(filter(None, [name, first.cohort, f"k={first.k}" if first.k else ""])),
         **first.model_dump(include={"target", "metric", "k", "group", "cohort", "n", "interval"}),
         definition=metric,
         ranked=any(score.ranked for score in scores.values()),
@@ -216,7 +149,7 @@ def _scored(
     )
     resamples = " ".join(sorted({score.resamples for score in scores.values()}))
     group = first.group if is_panel else None
-    return Scored(column, evidence, resamples, first.population, sources, group)
+    return ScoredColumn(column, evidence, resamples, first.population, sources, group)
 
 
 def _refuse_replaced_inputs(task: str, records: Mapping[str, ResultRecord]) -> None:
@@ -259,7 +192,7 @@ def _inputs_of(record: ResultRecord) -> Iterator[tuple[tuple[str, str], str]]:
     inputs = record.specs.get("inputs")
     if isinstance(inputs, list) and "features" in record.digests:
         names = [
-            str(each["name"]) for each in inputs if isinstance(each, dict) and "imported" in each
+            str(spec["name"]) for spec in inputs if isinstance(spec, dict) and "imported" in spec
         ]
         if len(names) == len(inputs):
             yield ("+".join(names), "together"), record.digests["features"]
@@ -276,3 +209,18 @@ def _refuse_unpaired(task: str, scores: Mapping[str, EvidencedScore]) -> None:
             f"On '{task}', '{a}' and '{b}' state the same design but differ in the patients or "
             f"folds of '{scores[a].target}'. Run both again with one version of slidebench."
         )
+
+
+@cache
+def _words(name: str) -> tuple[str, ...]:
+    text = " ".join(re.findall(r"[^\W\d_]+|\d+", name.casefold()))
+    for alias, usual in _ALIASES.items():
+        text = re.sub(rf"^(?:{alias})\b", usual, text)
+    return tuple(text.split() or [name])
+
+
+def _sources_of(provenance: Provenance, cohort: str | None) -> list[str]:
+    """Returns the sources of the patients who were tested."""
+    tables = ("train", "val") if cohort == DEVELOPMENT else (cohort or "test",)
+    own = [source for table in tables for source in provenance.cohort_sources.get(table, ())]
+    return own or provenance.source

@@ -1,4 +1,5 @@
-"""Figures for a paper. Those drawn here come from the board alone, so they may be published."""
+"""This package draws figures for a paper. This module lists those that come from the board alone,
+and so may be published. `private` lists those that show single patients."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,18 +21,31 @@ from slidebench.report.figures.scores import (
 )
 from slidebench.terminal import log
 
-# @@ Which figures a board gives. None of them shows a patient.
-
-
 KINDS = ("scores", "ranks", "heat-map", "curves", "biomarkers")
+MOST_WITH_A_BOARD = 12
 
 
-def of_suites(suites: list[Suite], looks: dict[str, Look]) -> Iterator[Drawing]:
-    """Where there are several k, the curve shows them all and the other figures the largest."""
+def write_figures(board: Board, folder: Path, formats: Sequence[str] = ("pdf",)) -> list[Path]:
+    """Writes as many figures as keep a leaderboard quick, starting with the larger suites."""
+    check_formats(formats)
+    suites = sorted(board.suites, key=lambda suite: (suite.synthetic, -len(suite.tasks)))
+    drawings = [*suite_drawings(suites, looks_of(board.rows))]
+    for task in board.tasks.values():
+        drawings += biomarker_drawings(task, rivals=1)
+    if len(drawings) > MOST_WITH_A_BOARD:
+        message = "Drew %d of %d figures. `slidebench figures` draws them all."
+        log.info(message, MOST_WITH_A_BOARD, len(drawings))
+    return [path for d in drawings[:MOST_WITH_A_BOARD] for path in d.write(folder, formats)]
+
+
+def suite_drawings(suites: list[Suite], looks: dict[str, Look]) -> Iterator[Drawing]:
+    """Where a suite has several k, the curve shows them all and the other figures the largest."""
     for title, own in grouped(suites, lambda s: s.title.removesuffix(f", k={s.k}")).items():
         by_k = {suite.k: points for suite in own if suite.k and (points := suite_points(suite))}
         largest = max(suite.k or 0 for suite in own)
-        for suite in (each for each in own if each.k in (None, largest)):
+        for suite in own:
+            if suite.k not in (None, largest):
+                continue
             named = partial(Drawing, folders=(), subject=(suite.title,))
             if suite_points(suite):
                 yield named("scores", draw=partial(draw_suite_scores, suite, looks))
@@ -40,38 +54,31 @@ def of_suites(suites: list[Suite], looks: dict[str, Look]) -> Iterator[Drawing]:
             if len(suite.columns) > 1 and len(mean_ranks(suite)) > 1:
                 yield named("ranks", draw=partial(draw_ranks, suite, looks))
             if suite.k and len(by_k) > 1:
-                draw = partial(
-                    draw_curves, title, suite.synthetic, suite.definition.label, by_k, looks
-                )
+                label = suite.definition.label
+                draw = partial(draw_curves, title, suite.synthetic, label, by_k, looks)
                 yield Drawing("curves", (), (title,), draw)
 
 
-def of_targets(
+def target_drawings(
     task: Task, targets: Collection[str], looks: Mapping[str, Look]
 ) -> Iterator[Drawing]:
     columns = [column for column in task.columns if column.ranked and column.target in targets]
-    for own in grouped(
-        columns, lambda column: (column.target, column.group, column.cohort)
-    ).values():
+    for own in grouped(columns, lambda c: (c.target, c.group, c.cohort)).values():
         last = max(own, key=lambda column: column.k or 0)
         subject = tuple(filter(None, (last.target, last.group, last.cohort)))
         draw = partial(draw_column_scores, task, last, looks)
-        yield Drawing("scores", (task.title,), subject + (f"k{last.k}",) * bool(last.k), draw)
+        yield Drawing(
+            "scores", (task.title,), (*subject, f"k{last.k}") if last.k else subject, draw
+        )
         if len(by_k := {column.k: column_points(column) for column in own if column.k}) > 1:
             title = ", ".join(filter(None, [title_of(last.target, last.group), last.cohort]))
-            draw = partial(
-                draw_curves,
-                f"{task.title}: {title}",
-                task.synthetic,
-                last.definition.label,
-                by_k,
-                looks,
-            )
+            title, label = f"{task.title}: {title}", last.definition.label
+            draw = partial(draw_curves, title, task.synthetic, label, by_k, looks)
             yield Drawing("curves", (task.title,), subject, draw)
 
 
-def of_biomarkers(task: Task, rivals: int | None = None) -> Iterator[Drawing]:
-    """In each group, the best encoder at the largest k against the next `rivals`."""
+def biomarker_drawings(task: Task, rivals: int | None = None) -> Iterator[Drawing]:
+    """Sets each group's best encoder at the largest k against the next `rivals`."""
     columns = [column for column in task.columns if column.ranked]
     for own in grouped(task.biomarkers, lambda pair: (pair.metric, pair.group)).values():
         same = [c for c in columns if (c.metric, c.group) == (own[0].metric, own[0].group)]
@@ -83,18 +90,3 @@ def of_biomarkers(task: Task, rivals: int | None = None) -> Iterator[Drawing]:
             if pairs := sorted(pairs, key=lambda pair: pair.k or 0):
                 draw = partial(draw_biomarkers, task, best, pairs)
                 yield Drawing("biomarkers", (task.title,), (own[0].group, best, "vs", other), draw)
-
-
-MOST_WITH_A_BOARD = 12
-
-
-def write_figures(board: Board, folder: Path, formats: Sequence[str] = ("pdf",)) -> list[Path]:
-    """The suites' figures, as many as keep a leaderboard quick. Larger suites come first."""
-    check_formats(formats)
-    suites = sorted(board.suites, key=lambda suite: (suite.synthetic, -len(suite.tasks)))
-    drawings = [*of_suites(suites, looks_of(board.rows))]
-    drawings += [each for task in board.tasks.values() for each in of_biomarkers(task, rivals=1)]
-    if len(drawings) > MOST_WITH_A_BOARD:
-        message = "Drew %d of %d figures. `slidebench figures` draws them all."
-        log.info(message, MOST_WITH_A_BOARD, len(drawings))
-    return [path for each in drawings[:MOST_WITH_A_BOARD] for path in each.write(folder, formats)]

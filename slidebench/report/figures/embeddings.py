@@ -1,4 +1,4 @@
-"""The embeddings that a result keeps: t-SNE, and how alike an ensemble's members are."""
+"""This module draws a result's embeddings: their t-SNE, and how alike an ensemble's members are."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -43,18 +43,17 @@ class Embeddings:
 
     @property
     def has_parts(self) -> bool:
-        """Whether the embedding is its members' embeddings side by side."""
+        """It is true if the embedding is its members' embeddings side by side."""
         return bool(sum(self.widths) == self.values.shape[1])
 
 
 def draw_tsne(
-    task: Task, row: str, embeddings: Embeddings, lots: Sequence[TargetPredictions]
+    task: Task, row: str, embeddings: Embeddings, predictions: Sequence[TargetPredictions]
 ) -> FigurePage:
     count = len(embeddings.ids)
     perplexity = min(30, (count - 1) / 3)
-    reduced = PCA(min(50, *embeddings.values.shape), random_state=0).fit_transform(
-        embeddings.values
-    )
+    pca = PCA(min(50, *embeddings.values.shape), random_state=0)
+    reduced = pca.fit_transform(embeddings.values)
     # A start from the principal axes needs two of them, with some spread along the first.
     start = "pca" if reduced.shape[1] > 1 and reduced.any() else "random"
     places = TSNE(perplexity=perplexity, init=start, random_state=0).fit_transform(reduced)
@@ -62,22 +61,53 @@ def draw_tsne(
         f"t-SNE of {count} standardised embeddings (up to 50 principal components, perplexity "
         f"{perplexity:.3g}). Distances between clusters mean little. {task.caveat}"
     )
-    sheet = FigurePage(f"{task.title}: {row}", note, task.synthetic)
+    page = FigurePage(f"{task.title}: {row}", note, task.synthetic)
     labels: dict[str, dict[str, Any]] = {}
-    for lot in (lot for lot in lots if row in lot.frames and not lot.kind.has_times):
-        own = lot.frames[row].set_index("unit")["label"]
-        named = own if lot.kind.is_continuous else own.map(dict(enumerate(lot.classes)))
-        labels.setdefault(lot.target, {}).update(named.items())
+    for target in predictions:
+        if row not in target.frames or target.kind.has_times:
+            continue
+        own = target.frames[row].set_index("unit")["label"]
+        named = own if target.kind.is_continuous else own.map(dict(enumerate(target.classes)))
+        labels.setdefault(target.name, {}).update(named.items())
     panels = [(name, own, "not tested") for name, own in labels.items()][:_MOST_TARGETS]
     if any(embeddings.sites):
         panels.append(("site", dict(zip(embeddings.ids, embeddings.sites, strict=True)), "no site"))
     left = 0.0
     for number, (name, own, absent) in enumerate(panels):
-        axes = sheet.axes(2.4, 2.4, left * (number % 2), 2.9 * (number // 2))
+        axes = page.axes(2.4, 2.4, left * (number % 2), 2.9 * (number // 2))
         axes.set(title=wrapped(f"By {name}"), xticks=[], yticks=[])
         _colour(axes, places, [own.get(unit, "") for unit in embeddings.ids], absent)
-        left = sheet.extent().x1 + 0.2
-    return sheet
+        left = page.extent().x1 + 0.2
+    return page
+
+
+def draw_members(task: Task, row: str, embeddings: Embeddings) -> FigurePage:
+    note = (
+        f"Debiased linear CKA between the members' standardised parts of {len(embeddings.ids)} "
+        f"embeddings: 1 for the same geometry, about 0 for none shared. {task.caveat}"
+    )
+    page = FigurePage(f"{task.title}: the members of {row}", note, task.synthetic)
+    alike = linear_cka(np.split(embeddings.values, np.cumsum(embeddings.widths)[:-1], axis=1))
+    size = max(1.8, 0.5 * len(alike))
+    axes = page.axes(size, size)
+    names = [wrapped(name, 24) for name in embeddings.inputs]
+    turn = 90 if max(map(len, names)) > 7 else 0
+    draw_grid(axes, alike, names, names, [[f"{value:.2f}" for value in row] for row in alike], turn)
+    return page
+
+
+def linear_cka(members: Sequence[NDArray[Any]]) -> Floats:
+    """Returns the CKA from the unbiased HSIC. The biased one calls any wide members alike."""
+    centred = []
+    for member in members:
+        gram, count = member @ member.T, len(member)
+        np.fill_diagonal(gram, 0)
+        means = gram.sum(axis=0) / (count - 2) - gram.sum() / (2 * (count - 1) * (count - 2))
+        centred.append((gram - means - means[:, None])[np.triu_indices(count, 1)])
+    products = np.array([[a @ b for b in centred] for a in centred])
+    lengths = np.sqrt(np.diag(products))
+    with np.errstate(invalid="ignore"):
+        return np.asarray(products / lengths / lengths[:, None])
 
 
 def _colour(axes: Axes, places: Floats, values: Sequence[Any], absent: str) -> None:
@@ -98,34 +128,8 @@ def _colour(axes: Axes, places: Floats, values: Sequence[Any], absent: str) -> N
         colour, marker = look(number)["color"], look(number)["marker"]
         own = axes.scatter(*places[cells == name].T, facecolor=colour, marker=marker, **dots)
         entries.append((own, f"{name} ({sizes[name]})"))
-    entries += [(rest, f"{len(sizes) - len(names)} others")] * (len(sizes) > len(names))
-    entries += [(unknown, absent)] * (not is_known.all())
+    if len(sizes) > len(names):
+        entries.append((rest, f"{len(sizes) - len(names)} others"))
+    if not is_known.all():
+        entries.append((unknown, absent))
     legend_beside(axes, entries, fontsize=7, markerscale=(24 / dots["s"]) ** 0.5, handletextpad=0)
-
-
-def linear_cka(members: Sequence[NDArray[Any]]) -> Floats:
-    """From the unbiased HSIC. The plain one calls unrelated members alike if they are wide."""
-    centred = []
-    for member in members:
-        gram, count = member @ member.T, len(member)
-        np.fill_diagonal(gram, 0)
-        means = gram.sum(axis=0) / (count - 2) - gram.sum() / (2 * (count - 1) * (count - 2))
-        centred.append((gram - means - means[:, None])[np.triu_indices(count, 1)])
-    products = np.array([[a @ b for b in centred] for a in centred])
-    lengths = np.sqrt(np.diag(products))
-    with np.errstate(invalid="ignore"):
-        return np.asarray(products / lengths / lengths[:, None])
-
-
-def draw_members(task: Task, row: str, embeddings: Embeddings) -> FigurePage:
-    note = (
-        f"Debiased linear CKA between the members' standardised parts of {len(embeddings.ids)} "
-        f"embeddings: 1 for the same geometry, about 0 for none shared. {task.caveat}"
-    )
-    sheet = FigurePage(f"{task.title}: the members of {row}", note, task.synthetic)
-    alike = linear_cka(np.split(embeddings.values, np.cumsum(embeddings.widths)[:-1], axis=1))
-    axes = sheet.axes(*[max(1.8, 0.5 * len(alike))] * 2)
-    names = [wrapped(name, 24) for name in embeddings.inputs]
-    turn = 90 if max(map(len, names)) > 7 else 0
-    draw_grid(axes, alike, names, names, [[f"{value:.2f}" for value in row] for row in alike], turn)
-    return sheet

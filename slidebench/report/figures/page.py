@@ -1,4 +1,4 @@
-"""What every figure shares: the style, a layout in inches, the heading and the file."""
+"""This module has what all figures share: style, colours, layout in inches, heading and file."""
 
 import io
 import re
@@ -26,7 +26,6 @@ from slidebench.terminal import SIMULATED, printable
 INK, MUTED, FAINT = "#1c2430", "#5b6675", "#dde2e8"
 LINE_HEIGHT = 0.135
 NAME_WIDTH = 44
-
 _UNDATED: dict[str, dict[str, Any]] = {
     "pdf": {"CreationDate": None},
     "svg": {"Date": None},
@@ -54,6 +53,12 @@ STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "slidebench",
 }
+# These are Okabe and Ito's colours for colour-blind readers, with a dark grey for black and a
+# violet for the yellow that white paper hides.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#555555")
+_MARKERS = "os^Dv"
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
+Look = dict[str, Any]
 
 
 class FigurePage:
@@ -81,7 +86,7 @@ class FigurePage:
         return panels
 
     def extent(self) -> Bbox:
-        """Of all that is drawn so far."""
+        """Returns the extent of all that is drawn so far."""
         return self.figure.get_tightbbox()
 
     def finished(self) -> Bbox:
@@ -105,7 +110,7 @@ class FigurePage:
 
 @dataclass(frozen=True)
 class Drawing:
-    """A figure that has a name, and costs nothing until it is drawn."""
+    """A drawing is a named figure that costs nothing until it is written."""
 
     kind: str
     folders: tuple[str, ...]
@@ -116,12 +121,12 @@ class Drawing:
         name = f"{self.kind}-{folder_name(', '.join(self.subject))}"
         place = folder.joinpath(*map(folder_name, self.folders))
         with style.context(["default", STYLE]):
-            sheet = self.draw()
-            box, contents = sheet.finished(), {form: io.BytesIO() for form in formats}
+            page = self.draw()
+            box, contents = page.finished(), {form: io.BytesIO() for form in formats}
             for form, content in contents.items():
                 dpi = min(300, 8000 / max(box.size))
                 about = _UNDATED[form]
-                sheet.figure.savefig(content, format=form, dpi=dpi, bbox_inches=box, metadata=about)
+                page.figure.savefig(content, format=form, dpi=dpi, bbox_inches=box, metadata=about)
         for form, content in contents.items():
             write_bytes(path := place / f"{name}.{form}", content.getbuffer())
             yield path
@@ -134,7 +139,7 @@ def check_formats(formats: Iterable[str]) -> None:
 
 
 def wrapped(text: str, width: int = NAME_WIDTH) -> str:
-    """Never shortened, since names may differ only in their last letters."""
+    """Wraps a text but never shortens it, since names may differ only in their last letters."""
     lines = []
     for paragraph in printable(text).split("\n"):
         lines.append("")
@@ -159,17 +164,6 @@ def legend_beside(axes: Axes, entries: Sequence[tuple[Artist, str]], **look: Any
         text.set_text(label)
 
 
-# @@ Colours that stay apart under colour blindness, and shapes for when they run out.
-
-
-# Okabe and Ito's, with a dark grey for black and a violet for the yellow that white paper hides.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#555555")
-_MARKERS = "os^Dv"
-_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
-
-Look = dict[str, Any]
-
-
 def look(number: int) -> Look:
     """Neighbours differ in shape as well, for print in grey. No two of the first 40 are alike."""
     return {
@@ -180,11 +174,8 @@ def look(number: int) -> Look:
 
 
 def looks_of(names: Iterable[str]) -> dict[str, Look]:
-    """By the order of the names, so that an encoder keeps its look whatever it scores."""
+    """Assigns looks in the order of the names, so an encoder keeps its own whatever it scores."""
     return {name: look(number) for number, name in enumerate(sorted(set(names)))}
-
-
-# @@ A table of shaded cells.
 
 
 def draw_grid(
@@ -196,7 +187,7 @@ def draw_grid(
     turn: int,
     limits: tuple[float, float] = (0, 1),
 ) -> QuadMesh:
-    """A missing value leaves its cell blank. `turn` is the angle of the columns' names."""
+    """Draws shaded cells, with missing values blank. `turn` is the angle of the columns' names."""
     low, high = limits
     xs, ys = np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
     # Below `low` the scale goes on a little, so that the palest cell is not taken for a blank one.

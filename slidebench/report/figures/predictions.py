@@ -1,4 +1,4 @@
-"""A task's private predictions, in the lots that each give one figure."""
+"""This module reads a task's private predictions, grouped into the sets that each give a figure."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,56 +17,52 @@ from slidebench.targets.kinds import KINDS, TargetKind
 
 @dataclass(frozen=True)
 class TargetPredictions:
-    """One target on one cohort, at its largest k."""
+    """These are the predictions for one target on one cohort, at its largest k."""
 
     task: Task
-    target: str
+    name: str
     group: str | None
     cohort: str | None
     k: int | None
     kind: TargetKind
     classes: list[str]
     frames: dict[str, pd.DataFrame]
-    """Each row's predictions."""
+    """Each row of the board has a frame of predictions."""
 
     @property
     def subject(self) -> tuple[str, ...]:
-        tags = (self.target, self.group, self.cohort, self.k and f"k{self.k}")
+        tags = (self.name, self.group, self.cohort, self.k and f"k{self.k}")
         return tuple(str(tag) for tag in tags if tag)
 
     @property
     def fits(self) -> str:
-        """Such as "5 folds". Empty for one model on one test set."""
+        """An example is "5 folds". It is empty for one model on one test set."""
         count = next(iter(self.frames.values()))["fold"].nunique()
         return f"{count} {'draws' if self.k else 'folds'}" if count > 1 else ""
 
-    def sheet(self, note: str) -> FigurePage:
-        tags = (title_of(self.target, self.group), self.cohort, self.k and f"k={self.k}")
+    def page(self, note: str) -> FigurePage:
+        tags = (title_of(self.name, self.group), self.cohort, self.k and f"k={self.k}")
         title = f"{self.task.title}: {', '.join(str(tag) for tag in tags if tag)}"
         tested = next(iter(self.frames.values()))["unit"].nunique()
-        return FigurePage(
-            title, f"n = {tested}. {note} {self.task.caveat}".strip(), self.task.synthetic
-        )
+        note = f"n = {tested}. {note} {self.task.caveat}".strip()
+        return FigurePage(title, note, self.task.synthetic)
 
     def result(self, row: str) -> Result:
         return next(result for result in self.task.results if result.row == row)
 
     def score(self, row: str, metric: str) -> EvidencedScore | None:
-        """The recorded one. A single biomarker has none."""
-        wanted = (self.target, self.group, self.cohort, self.k, metric)
-        scores = self.result(row).record.scores
-        return next(
-            (s for s in scores if (s.target, s.group, s.cohort, s.k, s.metric) == wanted), None
-        )
+        """Returns the recorded score. A single biomarker has none."""
+        key = (self.name, self.group, self.cohort, self.k, metric)
+        return next((score for score in self.result(row).record.scores if score.key == key), None)
 
-    def caption(self, row: str, metric: str, name: str) -> str:
+    def caption(self, row: str, metric: str, label: str) -> str:
         if score := self.score(row, metric):
-            return f"{name} {score.value:.3f} ({score.ci_low:.3f} to {score.ci_high:.3f})".strip()
+            return f"{label} {score.value:.3f} ({score.ci_low:.3f} to {score.ci_high:.3f})".strip()
         return ""
 
 
 def kinds_of(task: Task) -> dict[str, TargetKind]:
-    """By the name under which the predictions are kept, so each biomarker is there."""
+    """Returns the kinds by the names in the predictions, where each biomarker has its own."""
     return {
         name: KINDS[target.kind]
         for target in task.results[0].record.targets
@@ -78,21 +74,23 @@ def has_predictions(folder: Path) -> bool:
     return any((folder / name).exists() for name in (PREDICTIONS_FILE, PREDICTION_ARRAYS_FILE))
 
 
-def lots_of(
+def read_predictions(
     task: Task, folders: Mapping[str, Path], targets: Collection[str]
 ) -> Iterator[TargetPredictions]:
-    """`folders` has each row's result folder."""
-    found: dict[tuple[str, str, str], dict[str, pd.DataFrame]] = {}
-    for result in (each for each in task.results if each.row in folders):
+    """Yields these targets' predictions. `folders` has each row's result folder."""
+    by_target: dict[tuple[str, str, str], dict[str, pd.DataFrame]] = {}
+    for result in task.results:
+        if result.row not in folders:
+            continue
         frame = Results([result.record], [folders[result.row]]).predictions
         frame = frame[frame["target"].isin(targets)]
         frame = frame.assign(**{tag: frame.get(tag, "") for tag in ("group", "cohort")})
         frame = frame.fillna({"group": "", "cohort": "", "k": 0})
         for key, part in frame.groupby(["target", "group", "cohort"], sort=False):
-            found.setdefault(key, {})[result.row] = part[part["k"] == part["k"].max()]
+            by_target.setdefault(key, {})[result.row] = part[part["k"] == part["k"].max()]
     kinds = kinds_of(task)
     outputs = {(t.name, t.group or ""): t.outputs for t in task.results[0].record.targets}
-    for (target, group, cohort), frames in found.items():
+    for (target, group, cohort), frames in by_target.items():
         kind, k = kinds[target], int(next(iter(frames.values()))["k"].max()) or None
         classes = ["absent", "present"] if kind.is_panel else outputs[target, group]
         if kind.has_classes:
@@ -114,7 +112,7 @@ def _with_rare_names(classes: list[str], frame: pd.DataFrame) -> list[str]:
 
 
 def _typed(frame: pd.DataFrame, kind: TargetKind, classes: list[str]) -> pd.DataFrame:
-    """Classes by their numbers, and other labels as numbers."""
+    """Returns the frame with classes as their positions, and other labels as numbers."""
     columns = ["label"] if kind.has_times else ["label", "predicted"]
     if kind.has_classes:
         numbers = {name: number for number, name in enumerate(classes)}

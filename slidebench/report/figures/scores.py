@@ -1,4 +1,4 @@
-"""Scores with their intervals: one row an encoder, or one curve an encoder over k."""
+"""This module draws scores: as rows, as curves over k, as a heat map, and by biomarker."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -29,6 +29,9 @@ from slidebench.report.figures.page import (
 from slidebench.targets.metrics import BUILT_IN
 
 _LETTERS = "Encoders that share a letter cannot be told apart"
+_MOST_NUMBERS = 400
+_MOST_NAMED = 150
+_VERDICTS = {0: ("#9aa3af", "o"), 1: (COLOURS[0], ">"), -1: (COLOURS[1], "<")}
 
 
 class Point(NamedTuple):
@@ -66,44 +69,18 @@ def marks_note(states: Iterable[Exposure]) -> str:
 
 def draw_suite_scores(suite: Suite, looks: Mapping[str, Look]) -> FigurePage:
     points = suite_points(suite)
-    note = f"Mean over {len(suite.tasks)} tasks. " * (len(suite.tasks) > 1)
+    note = f"Mean over {len(suite.tasks)} tasks. " if len(suite.tasks) > 1 else ""
     note += f"Bars are 95% intervals. {_LETTERS} ({suite.test})."
     if left_out := len(suite.standings) - len(points):
         note += f" Left out for lack of a task: {left_out} of {len(suite.standings)}."
-    return _rows(
-        FigurePage(suite.title, note, suite.synthetic), points, suite.definition.label, looks
-    )
+    page = FigurePage(suite.title, note, suite.synthetic)
+    return _rows(page, points, suite.definition.label, looks)
 
 
 def draw_column_scores(task: Task, column: Column, looks: Mapping[str, Look]) -> FigurePage:
     note = f"n = {column.n}. 95% intervals: {column.interval}. {_LETTERS}. {task.caveat}".strip()
-    sheet = FigurePage(f"{task.title}: {column.title}", note, task.synthetic)
-    return _rows(sheet, column_points(column), column.definition.label, looks)
-
-
-def _rows(
-    sheet: FigurePage, points: Sequence[Point], label: str, looks: Mapping[str, Look]
-) -> FigurePage:
-    names = [wrapped(point.label) for point in points]
-    heights = np.array([0.08 + LINE_HEIGHT * lines_in([name]) for name in names])
-    ys = heights.cumsum() - heights / 2
-    axes = sheet.axes(3, heights.sum() + 0.1)
-    for y, point in zip(ys, points, strict=True):
-        look = looks[point.row]
-        axes.plot([point.low, point.high], [y, y], color=look["color"], solid_capstyle="butt")
-        axes.plot(point.value, y, **look, markersize=4.5)
-        text = f"{point.value:#.4g}" if abs(point.value) > 1 else f"{point.value:.3f}"
-        axes.text(
-            1.03, y, f"{text}  {point.letters}", va="center", transform=axes.get_yaxis_transform()
-        )
-    axes.set_yticks(ys, names)
-    axes.set(xlabel=label, ylim=(heights.sum() + 0.05, -0.05))
-    axes.locator_params(axis="x", nbins=5)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
-    sheet.note += marks_note(point.exposure for point in points)
-    return sheet
+    page = FigurePage(f"{task.title}: {column.title}", note, task.synthetic)
+    return _rows(page, column_points(column), column.definition.label, looks)
 
 
 def draw_curves(
@@ -113,18 +90,18 @@ def draw_curves(
     by_k: Mapping[int, Sequence[Point]],
     looks: Mapping[str, Look],
 ) -> FigurePage:
-    """The legend is in the order of the largest k."""
+    """Draws each encoder's curve over k. The legend is in the order of the largest k."""
     curves: dict[str, dict[int, Point]] = {}
     for k in sorted(by_k, reverse=True):
         for point in by_k[k]:
             curves.setdefault(point.row, {})[k] = point
     is_few = len(curves) <= len(COLOURS)
     note = "Bars are 95% intervals, moved a little apart." if is_few else "Intervals are left out."
-    sheet = FigurePage(title, note, synthetic)
-    axes, entries = sheet.axes(3.4, max(2.6, 0.15 * len(curves))), []
+    page = FigurePage(title, note, synthetic)
+    axes, entries = page.axes(3.4, max(2.6, 0.15 * len(curves))), []
     span = np.log(max(by_k) / min(by_k))
     for number, (row, points) in enumerate(curves.items()):
-        shift = 0.011 * span * (number - (len(curves) - 1) / 2) * is_few
+        shift = 0.011 * span * (number - (len(curves) - 1) / 2) if is_few else 0
         xs = np.array(list(points)) * np.exp(shift)
         _, values, lows, highs, *_ = zip(*points.values(), strict=True)
         entries.append((axes.plot(xs, values, **looks[row])[0], points[max(points)].label))
@@ -135,14 +112,8 @@ def draw_curves(
     axes.minorticks_off()
     axes.grid(axis="y")
     legend_beside(axes, entries, handlelength=3, labelspacing=0.35)
-    sheet.note += marks_note(points[max(points)].exposure for points in curves.values())
-    return sheet
-
-
-# @@ A suite's scores, task by encoder.
-
-
-_MOST_NUMBERS = 400
+    page.note += marks_note(points[max(points)].exposure for points in curves.values())
+    return page
 
 
 def draw_heat_map(suite: Suite) -> FigurePage:
@@ -168,31 +139,26 @@ def draw_heat_map(suite: Suite) -> FigurePage:
     names = [wrapped(marked(s.row, s.exposure), 28) for s in suite.standings]
     titles = [wrapped(title, 60) for title in titles]
     note = f"{metric.label}. Darker is nearer to the best in that row."
-    note += " A blank is a missing result." * bool(np.isnan(values).any())
+    if np.isnan(values).any():
+        note += " A blank is a missing result."
     note += marks_note(standing.exposure for standing in suite.standings)
-    sheet = FigurePage(suite.title, note, suite.synthetic)
-    across = max(0.4 * has_numbers, 0.03 + LINE_HEIGHT * lines_in(names))
-    down = 0.07 * has_numbers + LINE_HEIGHT * lines_in(titles)
-    axes = sheet.axes(across * len(rows), down * len(titles))
+    page = FigurePage(suite.title, note, suite.synthetic)
+    across = max(0.4 if has_numbers else 0, 0.03 + LINE_HEIGHT * lines_in(names))
+    down = (0.07 if has_numbers else 0) + LINE_HEIGHT * lines_in(titles)
+    axes = page.axes(across * len(rows), down * len(titles))
     mesh = draw_grid(axes, gaps, titles, names, texts, 90, (np.nanmin(gaps) or -1, 0))
     axes.xaxis.tick_top()
     axes.tick_params(length=0)
-    scale = sheet.figure.colorbar(mesh, cax=sheet.axes(0.1, 1.1, across * len(rows) + 0.15))
+    scale = page.figure.colorbar(mesh, cax=page.axes(0.1, 1.1, across * len(rows) + 0.15))
     scale.set_label("Relative gap" if metric.has_units else "Gap to the best")
     scale.ax.set_frame_on(False)
     scale.outline.set_visible(False)
-    return sheet
-
-
-# @@ The difference between two encoders on each biomarker, as in the MARBLE paper's Figure S3.
-
-
-_MOST_NAMED = 150
-_VERDICTS = {0: ("#9aa3af", "o"), 1: (COLOURS[0], ">"), -1: (COLOURS[1], "<")}
+    return page
 
 
 def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) -> FigurePage:
-    """`pairs` are one pair of encoders at each k, in either order. It shows `a` less the other."""
+    """Draws `a` less its rival on each biomarker, as in the MARBLE paper's Figure S3. `pairs` has
+    the two encoders at each k, in either order."""
     first = pairs[0]
     b = first.b if first.a == a else first.a
     signs = [1 if pair.a == a else -1 for pair in pairs]
@@ -206,12 +172,11 @@ def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) ->
         f"Mean difference, with {first.margin_name}. Blue is better and orange worse at 0.05 "
         f"({first.test}), not adjusted. "
     )
-    sheet = FigurePage(
-        f"{task.title}, {first.group}: {a} minus {b}", note + task.caveat, task.synthetic
-    )
+    title = f"{task.title}, {first.group}: {a} minus {b}"
+    page = FigurePage(title, note + task.caveat, task.synthetic)
     height, panels = max(0.6, 0.11 * len(names)) if is_named else 3.2, []
     for number, (pair, sign) in enumerate(zip(pairs, signs, strict=True)):
-        panels.append(axes := sheet.axes(1.75, height, 2.0 * number))
+        panels.append(axes := page.axes(1.75, height, 2.0 * number))
         xs, spreads, verdicts = sign * pair.differences, pair.margins, sign * pair.verdicts
         ys = np.array([places[n] for n in pair.biomarkers]) if is_named else xs.argsort().argsort()
         axes.axvline(0, color=MUTED, linewidth=0.6)
@@ -232,4 +197,29 @@ def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) ->
         panels[0].tick_params(axis="y", length=0)
     else:
         panels[0].set_ylabel(f"{len(names)} biomarkers, sorted in each panel")
-    return sheet
+    return page
+
+
+def _rows(
+    page: FigurePage, points: Sequence[Point], label: str, looks: Mapping[str, Look]
+) -> FigurePage:
+    names = [wrapped(point.label) for point in points]
+    heights = np.array([0.08 + LINE_HEIGHT * lines_in([name]) for name in names])
+    ys = heights.cumsum() - heights / 2
+    axes = page.axes(3, heights.sum() + 0.1)
+    for y, point in zip(ys, points, strict=True):
+        look = looks[point.row]
+        axes.plot([point.low, point.high], [y, y], color=look["color"], solid_capstyle="butt")
+        axes.plot(point.value, y, **look, markersize=4.5)
+        text = f"{point.value:#.4g}" if abs(point.value) > 1 else f"{point.value:.3f}"
+        axes.text(
+            1.03, y, f"{text}  {point.letters}", va="center", transform=axes.get_yaxis_transform()
+        )
+    axes.set_yticks(ys, names)
+    axes.set(xlabel=label, ylim=(heights.sum() + 0.05, -0.05))
+    axes.locator_params(axis="x", nbins=5)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    page.note += marks_note(point.exposure for point in points)
+    return page

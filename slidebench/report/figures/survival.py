@@ -1,4 +1,4 @@
-"""Kaplan-Meier curves of the patients above and below the median score."""
+"""This module draws Kaplan-Meier curves of the patients above and below the median score."""
 
 import numpy as np
 import pandas as pd
@@ -15,26 +15,17 @@ from slidebench.stats.survival import above_median, kaplan_meier, median_surviva
 _LOOKS = {"Low": (COLOURS[0], "-"), "High": (COLOURS[1], (0, (4, 1)))}
 
 
-def splits_of(lot: TargetPredictions) -> dict[str, MedianSplit]:
-    """By row, as recorded. A split that could not be made is left out."""
+def splits_of(target: TargetPredictions) -> dict[str, MedianSplit]:
+    """Returns each row's recorded median split, without those that could not be made."""
     return {
         row: analysis.median_split
-        for row, analysis in _analyses_of(lot).items()
+        for row, analysis in _analyses_of(target).items()
         if analysis.median_split and analysis.median_split.low
     }
 
 
-def _analyses_of(lot: TargetPredictions) -> dict[str, Analysis]:
-    return {
-        row: analysis
-        for row in lot.frames
-        for analysis in lot.result(row).record.analyses
-        if (analysis.target, analysis.group, analysis.cohort) == (lot.target, lot.group, lot.cohort)
-    }
-
-
 def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Each half's patients, with their `time` and `event`."""
+    """Returns each half's patients, with their `time` and `event`."""
     patients, scores = patient_scores(frame["patient"], frame["fold"], frame["score"])
     by_patient = frame.groupby("patient")[["time", "event"]]
     # As in the record, a patient whose slides disagree has no follow-up.
@@ -43,10 +34,10 @@ def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"Low": followed[~is_high], "High": followed[is_high]}
 
 
-def draw_survival(lot: TargetPredictions) -> FigurePage:
-    splits, analyses = splits_of(lot), _analyses_of(lot)
-    score = f"chance of {lot.classes[1]}" if lot.kind.has_positive else "score"
-    sheet = lot.sheet(
+def draw_survival(target: TargetPredictions) -> FigurePage:
+    splits, analyses = splits_of(target), _analyses_of(target)
+    score = f"chance of {target.classes[1]}" if target.kind.has_positive else "score"
+    page = target.page(
         f"Patients are split at the median held-out {score}. Ticks mark censoring. HR is the "
         "hazard ratio of high to low, with its 95% interval."
     )
@@ -54,8 +45,8 @@ def draw_survival(lot: TargetPredictions) -> FigurePage:
         f"{row}\n{_findings(split) if analyses[row].errors else 'Run again for HR and p'}"
         for row, split in splits.items()
     ]
-    for row, axes in zip(splits, sheet.panels(titles, 2.4, (0.75, 1.15)), strict=True):
-        halves = halves_of(lot.frames[row])
+    for row, axes in zip(splits, page.panels(titles, 2.4, (0.75, 1.15)), strict=True):
+        halves = halves_of(target.frames[row])
         end = max(half["time"].max() for half in halves.values())
         ticks = [t for t in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(0, end) if t <= end]
         axes.set(xlim=(-0.06 * end, 1.02 * end), ylim=(0, 1.02), xticks=ticks)
@@ -70,7 +61,17 @@ def draw_survival(lot: TargetPredictions) -> FigurePage:
                 at_risk, across = str((times >= tick).sum()), axes.get_xaxis_transform()
                 axes.text(tick, y, at_risk, size=7, ha="center", transform=across)
         axes.legend(loc="best", fontsize=7)
-    return sheet
+    return page
+
+
+def _analyses_of(target: TargetPredictions) -> dict[str, Analysis]:
+    wanted = (target.name, target.group, target.cohort)
+    return {
+        row: analysis
+        for row in target.frames
+        for analysis in target.result(row).record.analyses
+        if (analysis.target, analysis.group, analysis.cohort) == wanted
+    }
 
 
 def _curve(axes: Axes, name: str, times: Floats, events: Floats) -> None:

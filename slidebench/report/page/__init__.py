@@ -1,4 +1,4 @@
-"""The leaderboard as one HTML file that needs no network."""
+"""This package writes the leaderboard as one HTML file that needs no network."""
 
 import hashlib
 from base64 import b64encode
@@ -12,10 +12,8 @@ from slidebench.report.board.model import Board
 from slidebench.report.page.content import content_of
 from slidebench.terminal import SIMULATED
 
-_SCRIPTS = (
-    *("dom", "table", "parts", "columns"),
-    *("ranking", "task", "task_cards", "compare", "encoder", "app"),
-)
+_SHARED_SCRIPTS = ("dom", "table", "parts", "columns")
+_SCRIPTS = (*_SHARED_SCRIPTS, "ranking", "task", "task_cards", "compare", "encoder", "app")
 _STYLES = ("page", "tables")
 
 
