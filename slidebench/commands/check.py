@@ -1,4 +1,4 @@
-"""`plugin check`: every model and slide reader that goes by a name, against the core's contract."""
+"""`plugin check` tests each model and slide reader of a name against what the core relies on."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -81,12 +81,10 @@ def _check(
     count = sum(parameter.numel() for parameter in module.parameters())
     detail = f"{count:,} parameters" + (", random" if random_weights else "")
     module = module.to(place).eval()
+    loads = Finding("loads", True, detail)
     if arguments:
-        return [
-            Finding("loads", True, detail),
-            *check_slide_encoder(spec, module, arguments[0], place),
-        ]
-    return [Finding("loads", True, detail), *check_tile_encoder(spec, module, place)]
+        return [loads, *check_slide_encoder(spec, module, arguments[0], place)]
+    return [loads, *check_tile_encoder(spec, module, place)]
 
 
 def _reads(spec: SlideReaderSpec, file: Path) -> bool:
@@ -94,7 +92,7 @@ def _reads(spec: SlideReaderSpec, file: Path) -> bool:
 
 
 def _check_reader(spec: SlideReaderSpec, sample: Path | None) -> list[Finding]:
-    """In a process of its own, as in a run."""
+    """The reader runs in a process of its own, as it does in a run."""
     pool, own_sample = ReaderPool(), sample if sample and _reads(spec, sample) else None
     try:
         outcomes = pool.call(spec.name, check_reader, SlideReader.of(spec), own_sample)

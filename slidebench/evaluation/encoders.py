@@ -14,6 +14,7 @@ from slidebench.cache.store import Cache
 from slidebench.errors import UserError, abbreviate, attempt_all, raise_all, suggest
 from slidebench.models.model import Model
 from slidebench.models.weights import Checkpoint
+from slidebench.plugin.code import check_options
 from slidebench.plugin.local import is_plugin_file
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import (
@@ -204,6 +205,8 @@ class Resolver:
         spec, marks = self._with_options(spec)
         if isinstance(spec, SlideEncoderSpec):
             self._slide_names.add(spec.name)
+            if marks:  # Its own defaults are not worth importing torch for.
+                check_options(spec.build, spec.options)
             if spec.pretrain and spec.name not in self._weights:
                 pretrain, more = self._with_options(spec.pretrain, spec.name)
                 spec, marks = spec.model_copy(update={"pretrain": pretrain}), marks + more

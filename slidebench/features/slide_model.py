@@ -1,4 +1,4 @@
-"""A slide encoder on its device."""
+"""A slide encoder runs on its device, and embeds units."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -54,7 +54,7 @@ class SlideModel:
     def embed(
         self, units: Iterable[Sequence[str]], sources: Sequence[BagSource]
     ) -> Iterator[NDArray[np.float32]]:
-        """A vector for each unit's slides. The next unit is read while this one is encoded."""
+        """Yields a vector for each unit's slides. The next unit is read while one is encoded."""
 
         def read(slides: Sequence[str]) -> list[list[StoredBag]]:
             return list(views_of(slides, sources, self.spec.needs_coords))
@@ -99,7 +99,7 @@ def _first_tiles(bag: StoredBag) -> StoredBag:
 
 
 def as_bag(bag: StoredBag, dtype: torch.dtype, device: torch.device | None = None) -> Bag:
-    """Always a copy, so that a model which works in place cannot change the source."""
+    """Always copies, so that a model which works in place cannot change the source."""
     native = bag.features.astype(bag.features.dtype.newbyteorder("="), copy=False)
     coords = None if bag.coords is None else torch.tensor(bag.coords, device=device)
     return Bag(torch.tensor(native, dtype=dtype, device=device).contiguous(), coords, bag.tile_size)

@@ -1,4 +1,4 @@
-"""From a spec and its checkpoint to a module that is ready to run."""
+"""A spec and its checkpoint become a module that is ready to run."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from slidebench.cache.keys import digest_of, key_of
 from slidebench.errors import UserError
 from slidebench.models.checkpoint import load_checkpoint
-from slidebench.plugin.code import load_code
+from slidebench.plugin.code import check_options, load_code
 from slidebench.plugin.local import refuse_namesakes
 from slidebench.plugin.specs import ModelSpec, Weights
 from slidebench.plugin.tracking import refuse_untracked
@@ -21,7 +21,7 @@ _BUILDING = RLock()
 
 
 def build_model(spec: ModelSpec, checkpoint: Path | None, *arguments: Any) -> nn.Module:
-    """The model in float32 and eval mode on the CPU. It never has random weights."""
+    """Returns the model in float32 and eval mode on the CPU. It never has random weights."""
     with _BUILDING:
         if checkpoint is None:
             model = construct(spec, arguments, seed=0)
@@ -41,9 +41,10 @@ def state_digest(model: nn.Module) -> str:
 
 
 def construct(spec: ModelSpec, arguments: tuple[Any, ...], seed: int) -> nn.Module:
-    """What the spec's code builds, with no checkpoint loaded."""
+    """Returns what the spec's code builds, with no checkpoint loaded."""
     refuse_namesakes(spec)
     refuse_untracked(spec)  # It notes what a key covers before `build` can change Python's path.
+    check_options(spec.build, spec.options)
     build = load_code(spec.build)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -60,8 +61,8 @@ def construct(spec: ModelSpec, arguments: tuple[Any, ...], seed: int) -> nn.Modu
 
 
 def build_empty(spec: ModelSpec, arguments: tuple[Any, ...]) -> nn.Module:
-    """Parameters without storage, since drawing a billion random numbers takes longer than
-    loading them. Buffers stay real: a checkpoint need not hold them."""
+    """Builds the parameters without storage, since drawing a billion random numbers takes longer
+    than loading them. Buffers stay real: a checkpoint need not hold them."""
     thread = get_ident()
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:

@@ -1,4 +1,4 @@
-"""The behaviour that the core relies on in a model, as checks that a plugin's author can run."""
+"""These checks let a plugin's author test the behaviour that the core relies on in a model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ def check_slide_encoder(
         features = (torch.randn(tiles, width, generator=random) + 0.3 for width in widths)
         # Only an encoder that asks for positions can count on them.
         place = (coords, _TILE_SIZE) if spec.needs_coords else (None, None)
-        vector: Tensor = module([Bag(each.to(device), *place) for each in features])
+        vector: Tensor = module([Bag(rows.to(device), *place) for rows in features])
         return vector
 
     def shape() -> tuple[bool, str]:
@@ -85,15 +85,14 @@ def check_slide_encoder(
     def with_tiles(tiles: int) -> tuple[bool, str]:
         vector = embed(tiles)
         is_finite = bool(vector.isfinite().all())
-        detail = f"{tiles:,} tiles give {list(vector.shape)}" + (
-            "" if is_finite else ", not finite"
-        )
+        detail = f"{tiles:,} tiles give {list(vector.shape)}"
+        if not is_finite:
+            detail += ", not finite"
         return vector.shape == output.shape and is_finite, detail
 
     def in_half() -> tuple[bool, str]:
-        with torch.autocast(
-            device.type, next(iter(half_types(device, "bfloat16")), torch.bfloat16)
-        ):
+        half = next(iter(half_types(device, "bfloat16")), torch.bfloat16)
+        with torch.autocast(device.type, half):
             found = float(cosine_similarity(embed(50).float(), output, dim=0))
         return found >= 0.99, f"cosine {found:.5f}"
 

@@ -36,11 +36,6 @@ def download_size(weights: Weights) -> int:
     return _locate(weights)[1]
 
 
-def is_cached(weights: Weights) -> bool:
-    """Tell whether the file with exactly this name is on this machine."""
-    return isinstance(_in_cache(weights), str)
-
-
 def file_size(weights: Weights) -> int:
     """Ask the hub for the size of the file with exactly this name."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
@@ -52,20 +47,6 @@ def file_size(weights: Weights) -> int:
         return get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
     except Exception as error:
         raise _explain(error, weights) from error
-
-
-def hub_has(weights: Weights) -> bool:
-    from huggingface_hub import is_offline_mode
-
-    if is_cached(weights):
-        return True
-    if is_offline_mode():
-        return False
-    try:
-        file_size(weights)
-    except MissingHubFile:
-        return False
-    return True
 
 
 def hub_file(weights: Weights) -> Path:

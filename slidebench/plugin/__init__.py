@@ -1,1 +1,1 @@
-"""Finding plugins, and the code that their specs name."""
+"""This package says what a plugin declares and implements, and finds plugins and their code."""

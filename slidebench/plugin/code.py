@@ -1,14 +1,15 @@
-"""Following a spec's `module:attribute` reference."""
+"""A spec names its code as `module:attribute`. These functions follow such a reference."""
 
 import gc
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
 from slidebench.errors import UserError
+from slidebench.plugin.interface import Options
 
 
 @contextmanager
@@ -34,8 +35,17 @@ def load_code(reference: str) -> Callable[..., Any]:
         raise UserError(f"Cannot load '{reference}': {error}") from error
 
 
+def check_options(reference: str, options: Mapping[str, Any]) -> None:
+    """Refuses bad options, if the code is a class with a nested `Options`. An inherited one does
+    not count, since a subclass may take other options."""
+    code = load_code(reference)
+    declared = vars(code).get("Options") if isinstance(code, type) else None
+    if isinstance(declared, type) and issubclass(declared, Options):
+        declared(**options)
+
+
 def source_of(reference: str) -> Path:
-    """The file that holds the code, found without running it."""
+    """Returns the file that holds the code, without running it."""
     module = reference.partition(":")[0]
     try:
         found = find_spec(module)

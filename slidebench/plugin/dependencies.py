@@ -1,4 +1,8 @@
-"""The files of the user's own code that a plugin's code may run. Libraries are left out."""
+"""A plugin's results are keyed by the user's own files that its code may run.
+
+Those files are found by reading imports, without running anything. Libraries are left out. An audit
+hook also records which files Python really runs, and on whose behalf, so that a miss is noticed.
+"""
 
 import ast
 import os
@@ -21,14 +25,34 @@ from typing import Any
 
 from slidebench.plugin.hooks import GROUP
 
-# @@ What a source file imports, read without running it.
-
-
 _LOADS_BY_TEXT = re.compile(
     rb"import_module|__import__|sys\.path|addsitedir|spec_from_file_location|run_path|hub\.load"
 )
 DECLARATION = "SLIDEBENCH_HELPERS"
 _NEVER_RUNS = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
+
+
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_FRAMEWORKS = {
+    "slidebench",
+    "slidebench_plugins",
+    "slidebench_tasks",
+    "numpy",
+    "torch",
+    "torchvision",
+}
+_ALWAYS_LIBRARIES = sys.stdlib_module_names | _FRAMEWORKS
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
+
+
+_GENERATE_CODE = ("torch", "triton", "numba")
+_LOAD_USERS_CODE = ("torch.hub", "torch.serialization")
+
+_UNSORTED: deque[tuple[str, int | None, list[str]]] = deque()
+"""A file, its time of change if it was run and not just read, and its callers, innermost first."""
+_LOADED: set[tuple[tuple[Path, ...], Path]] = set()
+_CHANGED_AT: dict[Path, int] = {}
+_SORTING = RLock()
 
 
 @dataclass(frozen=True)
@@ -115,20 +139,6 @@ def _has_effects(node: ast.AST) -> bool:
     return any(map(_has_effects, _children(node)))
 
 
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
-_FRAMEWORKS = {
-    "slidebench",
-    "slidebench_plugins",
-    "slidebench_tasks",
-    "numpy",
-    "torch",
-    "torchvision",
-}
-_ALWAYS_LIBRARIES = sys.stdlib_module_names | _FRAMEWORKS
-STANDARD = f"{Path(os.__file__).parent}{os.sep}"
-"""The standard library's folder."""
-
-
 @dataclass(frozen=True)
 class Module:
     name: str
@@ -171,8 +181,8 @@ class Helpers:
 def helpers_of(
     roots: Sequence[Module], folders: Sequence[Path], options: Mapping[str, object]
 ) -> Helpers:
-    """`roots` and all that they import, anywhere in their files. `folders` are searched before
-    Python's path, and `options` may name modules for code that imports by name."""
+    """Returns `roots` and all that they import, anywhere in their files. `folders` are searched
+    before Python's path, and `options` may name modules for code that imports by name."""
     finder = _Finder(list(folders), [text for text in options.values() if isinstance(text, str)])
     # Python also runs the packages around a module. They often gather a plugin's other models,
     # whose edits should not cost this one its features.
@@ -183,20 +193,21 @@ def helpers_of(
 
 
 def is_library_file(file: Path) -> bool:
-    """Also the code that PyTorch Hub and Transformers have downloaded."""
+    """The code that PyTorch Hub and Transformers have downloaded counts as a library too."""
     for place in (file, *file.parents):
         if place.parent.name in _LIBRARY_FOLDERS:
             top = place.name.partition(".")[0]
             return top in _ALWAYS_LIBRARIES or top not in _own_installs(place.parent)
     packages = (sys.modules.get(name) for name in _FRAMEWORKS)
-    homes = [STANDARD, *(home for package in packages for home in getattr(package, "__path__", ()))]
+    homes: list[Path | str] = [_STANDARD_LIBRARY]
+    homes += [home for package in packages if package for home in package.__path__]
     if hub := getattr(sys.modules.get("torch.hub"), "get_dir", None):
         homes.append(Path(hub()).absolute())
     return "transformers_modules" in file.parts or any(map(file.is_relative_to, homes))
 
 
 def places_named(file: Path, texts: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The folders and the Python files that these strings in `file` may stand for."""
+    """Returns the folders and Python files that these strings in `file` may stand for."""
     starts = (file.parent, file.parent.parent, Path.cwd())
     places = [start / text for text in ["", *texts] for start in starts]
     folders = list(dict.fromkeys(place.resolve() for place in places if _is(Path.is_dir, place)))
@@ -215,7 +226,7 @@ def _own_installs(folder: Path) -> set[str]:
 
 
 def _is_own(package: Distribution) -> bool:
-    """A plugin, or what was installed from a folder or a repository."""
+    """The user's own packages are plugins, and what was installed from a folder or a repository."""
     if package.entry_points.select(group=GROUP):
         return True
     if "conda" in (package.read_text("INSTALLER") or ""):  # It keeps its build folder's address.
@@ -266,7 +277,7 @@ class _Finder:
                         yield from _inside(found)
 
     def _declared(self, folder: Path, path: str) -> Iterator[Module]:
-        """A file, or all Python files in a folder. Their imports are looked up beside it."""
+        """Yields a file, or all Python files in a folder. Their imports are looked up beside it."""
         place = (folder / os.path.expanduser(path)).resolve()  # noqa: PTH111
         if place.parent not in self.folders:
             self.folders.append(place.parent)
@@ -281,8 +292,8 @@ class _Finder:
         return self._known[asked]
 
     def _look_up(self, name: str) -> Iterator[list[Module]]:
-        """The packages of a dotted name and then its module, as far as they exist. Where several
-        folders have the name, only running the code would tell which one counts."""
+        """Yields the packages of a dotted name and then its module, as far as they exist. Where
+        several folders have the name, only running the code would tell which one counts."""
         top, *rest = name.split(".")
         for first in self._tops(top):
             chain = [first]
@@ -343,19 +354,6 @@ def _is(test: Callable[[Path], bool], path: Path) -> bool:
         return False
 
 
-# @@ Which of the user's own files Python really runs, and on whose behalf.
-
-
-_GENERATE_CODE = ("torch", "triton", "numba")
-_LOAD_USERS_CODE = ("torch.hub", "torch.serialization")
-
-_UNSORTED: deque[tuple[str, int | None, list[str]]] = deque()
-"""A file, its time of change if it was run and not just read, and its callers, innermost first."""
-_LOADED: set[tuple[tuple[Path, ...], Path]] = set()
-_CHANGED_AT: dict[Path, int] = {}
-_SORTING = RLock()
-
-
 @cache
 def watch() -> None:
     """An audit hook stays for good, so it is added only once the user's code is in play."""
@@ -363,7 +361,7 @@ def watch() -> None:
 
 
 def loaded_by(files: set[Path], known: set[Path]) -> set[Path]:
-    """The user's files that `files` have loaded so far, directly or not, short of `known` ones."""
+    """Returns the files beyond the `known` ones that `files` have loaded, directly or not."""
     with _SORTING:
         while _UNSORTED:
             _sort(*_UNSORTED.popleft())
@@ -393,8 +391,8 @@ def _notice(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _callers(frame: FrameType | None, is_run: bool) -> list[str]:
-    """Out to slidebench's call of a plugin, or to the top level of a module, which runs only once
-    however many plugins import it."""
+    """Returns the calling files, out to slidebench's call of a plugin or to a module's top level,
+    which runs only once however many plugins import it."""
     callers: list[str] = []
     while frame:
         name, code = str(frame.f_globals.get("__name__")), frame.f_code
@@ -404,7 +402,9 @@ def _callers(frame: FrameType | None, is_run: bool) -> list[str]:
             break
         if code.co_filename.startswith("<") or top == "pathlib":
             continue
-        is_standard = top in sys.stdlib_module_names and code.co_filename.startswith(STANDARD)
+        is_standard = top in sys.stdlib_module_names and code.co_filename.startswith(
+            _STANDARD_LIBRARY
+        )
         if not callers:
             # Tracebacks and compilers read source files, and compilers write and run their own.
             if not is_run and (is_standard or top in _GENERATE_CODE):
@@ -424,7 +424,7 @@ def _sort(name: str, changed_at: int | None, callers: list[str]) -> None:
     if changed_at is not None and _CHANGED_AT.get(file) != changed_at:
         # The file was edited, as in a notebook, and may no longer load what it did.
         _CHANGED_AT[file] = changed_at
-        _LOADED.difference_update([each for each in _LOADED if file in each[0]])
+        _LOADED.difference_update([load for load in _LOADED if file in load[0]])
     if own := tuple(filter(None, map(_own, callers))):
         _LOADED.add((own, file))
 

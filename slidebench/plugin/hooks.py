@@ -1,4 +1,4 @@
-"""The whole plugin surface. A package joins through the `slidebench` entry-point group."""
+"""A package joins through the `slidebench` entry-point group, and implements these hooks."""
 
 from collections.abc import Iterable
 
@@ -21,35 +21,35 @@ hookspec = pluggy.HookspecMarker(GROUP)
 
 @hookspec
 def slidebench_tile_encoders() -> Iterable[TileEncoderSpec | TileEncoderFamily]:
-    """Models that turn a tile into a vector."""
+    """Returns models that turn a tile into a vector."""
     return ()
 
 
 @hookspec
 def slidebench_slide_encoders() -> Iterable[SlideEncoderSpec]:
-    """Models that turn a case's tile features into a vector."""
+    """Returns models that turn a case's tile features into a vector."""
     return ()
 
 
 @hookspec
 def slidebench_protocols() -> Iterable[ProtocolSpec]:
-    """Ways to fit a predictor."""
+    """Returns ways to fit a predictor."""
     return ()
 
 
 @hookspec
 def slidebench_metrics() -> Iterable[Metric]:
-    """Scores that a task may rank by."""
+    """Returns scores that a task may rank by."""
     return ()
 
 
 @hookspec
 def slidebench_slide_readers() -> Iterable[SlideReaderSpec]:
-    """Ways to get pixels from a slide's file."""
+    """Returns ways to get pixels from a slide's file."""
     return ()
 
 
 @hookspec
 def slidebench_tasks() -> Iterable[BuiltinTask]:
-    """Task files that run by name."""
+    """Returns task files that run by name."""
     return ()

@@ -6,9 +6,11 @@ This module is public, and imports neither NumPy nor torch. A plugin's models su
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
@@ -32,7 +34,11 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 class Options(Spec):
     """A subclass declares a plugin's options as pydantic fields. Making one checks them, and
-    raises a `UserError` that names every bad value."""
+    raises a `UserError` that names every bad value.
+
+    A protocol names the subclass as its `check`. A model or an objective whose `build` is a class
+    nests it in that class, under the name `Options`.
+    """
 
     model_config = ConfigDict(strict=True)
 
@@ -50,7 +56,10 @@ class Options(Spec):
         if fault["type"] in ("value_error", "missing"):
             # A validator's own words leave the value out, since it may hold a password.
             return f"{start}{fault['msg'].removeprefix('Value error, ')}."
-        return f"{start}{fault['msg']}, not {fault['input']!r}."
+        text = f"{start}{fault['msg']}, not {fault['input']!r}."
+        choices = re.findall(r"'(.*?)'", fault.get("ctx", {}).get("expected", ""))
+        close = get_close_matches(str(fault["input"]), choices, n=1)
+        return f"{text} Did you mean '{close[0]}'?" if close else text
 
 
 class Schedule(Options):
@@ -237,8 +246,6 @@ class _OptionalMembers:
 class ModelMembers(_OptionalMembers):
     """A tile or slide encoder's module may have these members."""
 
-    Options: type[Options] | None
-    """This nested class declares the options, if the module's class is the spec's `build`."""
     convert_checkpoint: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None
     """It renames or reshapes a checkpoint's tensors before they are loaded."""
     forward_batch: Callable[[Sequence[Sequence[Bag]]], Tensor] | None

@@ -1,4 +1,4 @@
-"""A plugin in one local file: Python that defines specs, or YAML that is a tile encoder's spec."""
+"""A local plugin is one file: Python that defines specs, or YAML that is a tile encoder's spec."""
 
 import hashlib
 import os
@@ -23,7 +23,13 @@ from slidebench.plugin.dependencies import (
     places_named,
     watch,
 )
-from slidebench.plugin.specs import BuiltinTask, CodeSpec, ModelSpec, TileEncoderSpec
+from slidebench.plugin.specs import (
+    BuiltinTask,
+    CodeSpec,
+    ModelSpec,
+    SlideEncoderSpec,
+    TileEncoderSpec,
+)
 from slidebench.targets.metrics import Metric
 
 SUFFIXES = (".py", ".yaml", ".yml")
@@ -49,15 +55,17 @@ def specs_in_file(path: Path, tile_encoder: Callable[[str], TileEncoderSpec]) ->
 
 
 def keyed_code(spec: CodeSpec) -> list[str]:
-    """The references whose helpers key the spec's results. A package's `version` stands for its
-    code, but a local plugin's name stands for its content, whatever its version."""
+    """Returns the references whose helpers key the spec's results. A package's `version` stands for
+    its code, but a local plugin's name stands for its content, whatever its version."""
     if spec.version is not None and spec.build.partition(":")[0] not in LOCAL_PLUGINS:
         return []
-    return [spec.build, *filter(None, [getattr(spec, "on_arrays", None)])]
+    if isinstance(spec, SlideEncoderSpec) and spec.on_arrays:
+        return [spec.build, spec.on_arrays]
+    return [spec.build]
 
 
 def all_helpers(references: Sequence[str], options: Mapping[str, Any]) -> Helpers:
-    """The user's modules that this code may run, with its own."""
+    """Returns the user's modules that this code may run, with its own."""
     names = [reference.partition(":")[0] for reference in references]
     roots = [Module.at(name, source_of(name)) for name in names]
     loaded = LOCAL_PLUGINS.get(names[0], [])
@@ -67,8 +75,8 @@ def all_helpers(references: Sequence[str], options: Mapping[str, Any]) -> Helper
 
 
 def further_helpers(references: Sequence[str], options: Mapping[str, Any]) -> set[Module]:
-    """Those beyond the first reference's file and the files that a local plugin's name stands
-    for."""
+    """Returns the helpers beyond the first reference's file, less those for which a local plugin's
+    name already stands."""
     loaded = LOCAL_PLUGINS.get(references[0].partition(":")[0], [])
     known = {None, source_of(references[0]).resolve(), *(module.file for module in loaded)}
     return {m for m in all_helpers(references, options).counted if m.file not in known}
@@ -121,7 +129,8 @@ def _defined_in(path: Path) -> list[Any]:
         with _importing_from(place.parent, further) as helpers:
             exec(compile(code, str(place), "exec"), vars(module))
             specs = [v for v in vars(module).values() if isinstance(v, _DECLARED)]
-            for reference in (each for spec in specs for each in _code_of(spec).values()):
+            references = [reference for spec in specs for reference in _code_of(spec).values()]
+            for reference in references:
                 if place.with_name(f"{reference.partition(':')[0]}.py").exists():
                     load_code(reference)
     except Exception as error:
@@ -133,7 +142,7 @@ def _defined_in(path: Path) -> list[Any]:
     alias = _module_name([code, *(file.read_bytes() for _, file in sorted(helpers.items()))])
     sys.modules[alias] = module
     LOCAL_PLUGINS[alias] = [Module.at(name, file) for name, file in sorted(helpers.items())]
-    return [_through(spec, alias, {source.name, *helpers}) for spec in specs]
+    return [_renamed_to_alias(spec, alias, {source.name, *helpers}) for spec in specs]
 
 
 def _code_of(spec: Any) -> dict[str, str]:
@@ -180,7 +189,7 @@ def _is_helper(name: str, file: str, folder: Path, further: Sequence[Path]) -> b
     return any(lies_in(home, str(module.file)) for home in further)
 
 
-def _through(spec: Any, alias: str, own_modules: set[str]) -> Any:
+def _renamed_to_alias(spec: Any, alias: str, own_modules: set[str]) -> Any:
     """Names the plugin's code by `alias`, which changes with any of its files."""
     if not isinstance(spec, CodeSpec | Metric):
         return spec
@@ -190,8 +199,8 @@ def _through(spec: Any, alias: str, own_modules: set[str]) -> Any:
             attribute = "_" + re.sub(r"\W", "_", reference)
             setattr(sys.modules[alias], attribute, load_code(reference))
             changes[field] = f"{alias}:{attribute}"
-    if pretrain := getattr(spec, "pretrain", None):
-        changes["pretrain"] = _through(pretrain, alias, own_modules)
+    if isinstance(spec, SlideEncoderSpec) and spec.pretrain:
+        changes["pretrain"] = _renamed_to_alias(spec.pretrain, alias, own_modules)
     return spec.model_copy(update=changes)
 
 

@@ -1,4 +1,4 @@
-"""Every spec that the installed and local plugins declare."""
+"""The registry holds every spec that the installed and local plugins declare."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -78,7 +78,7 @@ class Registry:
         return registry
 
     def add(self, load: Callable[[], object], package: str) -> None:
-        """Take all of a plugin's specs or, if any of its code fails, none."""
+        """Takes all of a plugin's specs or, if any of its code fails, none."""
         try:
             plugin = load()
             self._manager.register(plugin)
@@ -93,7 +93,7 @@ class Registry:
                 self._manager.unregister(registered)
 
     def add_file(self, path: Path) -> list[Any]:
-        """Take the specs of one .py or YAML file, and return them."""
+        """Takes the specs of one .py or YAML file, and returns them."""
         place = path.expanduser().resolve()
         if place not in self._files:
             self._files[place] = specs_in_file(path.expanduser(), self.tile_encoder)
@@ -116,7 +116,7 @@ class Registry:
         """`others` are further names that would have been valid here."""
         if spec := self.find(kind, name):
             return spec
-        advice = suggest(name, [*others, *(each.name for each in self.all(kind))])
+        advice = suggest(name, [*others, *(known.name for known in self.all(kind))])
         broken = "".join(f" The plugin {p} failed to load ({e})." for p, e in self.broken.items())
         raise UserError(f"There is no {kind.kind} '{name}'. {advice}{broken}")
 
@@ -147,8 +147,8 @@ class Registry:
 
     def _call(self, hook: str) -> list[AnySpec]:
         specs: list[Any] = []
-        for answer in getattr(self._manager.hook, hook)():
-            specs += [answer] if isinstance(answer, _HOOKS[hook]) else list(answer)
+        for returned in getattr(self._manager.hook, hook)():
+            specs += [returned] if isinstance(returned, _HOOKS[hook]) else list(returned)
         for spec in specs:
             if not isinstance(spec, _HOOKS[hook]):
                 raise TypeError(f"{hook} must return {_HOOKS[hook][0].__name__}s, not {spec!r}")

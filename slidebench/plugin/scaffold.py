@@ -1,4 +1,4 @@
-"""`plugin new`: a package that works as it is written."""
+"""`plugin new` writes a package that works as it is."""
 
 import re
 from pathlib import Path

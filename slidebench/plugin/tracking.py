@@ -90,8 +90,8 @@ def _advice(spec: CodeSpec, missed: list[Path]) -> str:
     declared = Module.at(plugin.stem, plugin).imports.declared
     line = json.dumps(list(dict.fromkeys([*declared, *paths])), ensure_ascii=False)
     return (
-        f"{spec.name} runs {abbreviate(missed, 3)}, where an edit would go unnoticed and old results "
-        f"would be served. Put this line in {plugin}, outside any function:\n"
+        f"{spec.name} runs {abbreviate(missed, 3)}, where an edit would go unnoticed and old "
+        f"results would be served. Put this line in {plugin}, outside any function:\n"
         f"{DECLARATION} = {line}"
     )
 
@@ -104,7 +104,7 @@ def _package_of(place: Path, plugin: Path) -> Path:
 
 
 def _as_written(place: Path, folder: Path) -> str:
-    """So that the line still holds when the project moves."""
+    """Words a path so that the line still holds when the project moves."""
     home = Path.home().resolve()
     if place.is_relative_to(folder) or not home.is_relative_to(os.path.commonpath([place, folder])):
         return os.path.relpath(place, folder)

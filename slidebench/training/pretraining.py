@@ -9,7 +9,7 @@ from torch import nn
 
 from slidebench.errors import UserError
 from slidebench.models.build import construct
-from slidebench.plugin.code import load_code
+from slidebench.plugin.code import check_options, load_code
 from slidebench.plugin.interface import Cases, ObjectiveMembers, PretrainingData, Schedule
 from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.training import ranks
@@ -25,6 +25,7 @@ _MAX_BATCH_VALUES = 4e9
 def check_pretraining(spec: SlideEncoderSpec, data: PretrainingData) -> None:
     assert spec.pretrain is not None
     _, options = Schedule.take_from(spec.pretrain.options)
+    check_options(spec.pretrain.build, options)
     if check := ObjectiveMembers(load_code(spec.pretrain.build)).check:
         check(data, **options)
 
@@ -36,6 +37,7 @@ class Pretrainer:
         assert spec.pretrain is not None
         self.spec, self.context = spec, context
         self.schedule, options = Schedule.take_from(spec.pretrain.options)
+        check_options(spec.pretrain.build, options)
         data = replace(data, device=str(context.device))
         self.encoder = construct(spec, (data.widths,), context.seed)
         with context.seeded():

@@ -1,20 +1,21 @@
 """A cohort sequenced on four growing panels, with drawn slides that follow its genomics.
-It exercises the pipeline and says nothing about how encoders do on real tissue."""
+It exercises the pipeline and says nothing about how encoders do on real tissue.
 
+The numbers were chosen for plausibility and fixed before any encoder was scored: tuning them would
+make the cohort favour a method.
+"""
+
+import csv
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from slidebench.files import write_csv
-from slidebench.parallel import core_count, thread_pool
 from slidebench.plugin.interface import AlterationKind
+from slidebench.toolkit import core_count
 from slidebench_tasks.drawing import Morphology, draw_tissue, on_glass, save_slide
-
-# @@ Made-up genes and patients. The numbers were chosen for plausibility and fixed before any encoder
-# was scored: tuning them would make the cohort favour a method.
-
 
 PANEL_SHARES = {"SIM3": 0.08, "SIM5": 0.14, "SIM6": 0.28, "SIM7": 0.5}
 """Oldest first. Each panel holds the genes of those before it."""
@@ -147,15 +148,13 @@ def _patient(name: str, panel: str, genes: list[Gene], random: np.random.Generat
     return Patient(name, panel, cancer.name, sample_type, alterations, look)
 
 
-# @@ Made-up patients' genomics, as a laboratory would report them in cBioPortal's layout.
-
-
 _FUSION_PARTNER = "FAKEPARTNER"
 
 
 def write_study(
     folder: Path, genes: Sequence[Gene], patients: Sequence[Patient], random: np.random.Generator
 ) -> None:
+    """Writes the patients' genomics as a laboratory would report them, in cBioPortal's layout."""
     (folder / "gene_panels").mkdir(parents=True)
     for panel in PANEL_SHARES:
         symbols = "\t".join(gene.symbol for gene in genes if gene.is_on(panel))
@@ -270,14 +269,13 @@ def write_cohort(folder: Path, patients: int = 500, seed: int = 0) -> None:
     (folder / "slides").mkdir()
     paths = [folder / "slides" / f"{slide}.tif" for slide in slides]
     looks = [patient.look for patient in slides.values()]
-    with thread_pool(core_count()) as pool:
+    with ThreadPoolExecutor(core_count()) as pool:
         # A generator for each slide, so that the threads' order changes nothing.
         list(pool.map(_write_slide, paths, looks, random.spawn(len(slides))))
-    write_csv(
-        folder / "slides.csv",
-        ("slide_id", "patient_id", "sample_id", "cancer_type"),
-        ((slide, p.name, p.sample, p.cancer_type) for slide, p in slides.items()),
-    )
+    with (folder / "slides.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(("slide_id", "patient_id", "sample_id", "cancer_type"))
+        table.writerows((slide, p.name, p.sample, p.cancer_type) for slide, p in slides.items())
 
 
 def _write_slide(path: Path, look: Morphology, random: np.random.Generator) -> None:

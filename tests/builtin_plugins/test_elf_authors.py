@@ -97,7 +97,7 @@ def test_aneuploidy_is_boosted_and_chosen_by_auroc():
 
 def test_a_script_must_be_named_and_fit_the_target():
     with pytest.raises(UserError, match=r"--set script: .*'bracs'"):
-        ElfAuthors.checked(script=None)
+        ElfAuthors(script=None)
     with pytest.raises(UserError, match="Choose from: bracs"):
         ours("tcga_aneuploidy", *cohort(3), 3)
     with pytest.raises(UserError, match="needs two classes"):

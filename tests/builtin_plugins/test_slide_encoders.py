@@ -390,7 +390,7 @@ def test_dilated_attention_equals_explicit_zero_padding(monkeypatch, length):
 
 
 def test_gigapath_lists_its_readouts_after_a_wrong_one(checkpoint):
-    with pytest.raises(UserError, match=r"no readout 'mean'.*mean_final"):
+    with pytest.raises(UserError, match=r"--set readout: .*mean_final.*not 'mean'"):
         build_model(with_readout("mean"), checkpoint("gigapath"), [1536])
 
 

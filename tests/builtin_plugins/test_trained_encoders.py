@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from slidebench import Bag, Biomarker, PretrainingData, Profile, UserError
 from slidebench.models.build import build_model
+from slidebench.plugin.code import check_options
 from slidebench.plugin.interface import Schedule
+from slidebench.training.pretraining import check_pretraining
 from slidebench_plugins.knowledge import embed
 from slidebench_plugins.slide_encoders import SPECS, elf_pretraining, layers, titan
 from slidebench_plugins.slide_encoders.elf_pretraining import draw_views, membership
@@ -52,14 +54,17 @@ def made_up(items, width, members, seed=0):
 
 
 def encoder_for(name, widths, **options):
+    check_options(SPEC[name].build, SPEC[name].options | options)
     return pkgutil.resolve_name(SPEC[name].build)(widths, **SPEC[name].options | options)
 
 
 def objective_for(name, data, **changes):
     pretrain = SPEC[name].pretrain
     _, options = Schedule.take_from(pretrain.options | changes)
+    changed = pretrain.model_copy(update={"options": pretrain.options | changes})
+    spec = SPEC[name].model_copy(update={"pretrain": changed})
+    check_pretraining(spec, replace(data, widths=[], tiles=[]))
     build = pkgutil.resolve_name(pretrain.build)
-    build.check(replace(data, widths=[], tiles=[]), **options)
     return build(encoder_for(name, data.widths), data, **options)
 
 

@@ -1,4 +1,7 @@
-"""One description for each subject: the user's, else the LLM's, else one built from UniProt."""
+"""Each subject gets one description: the user's, else the LLM's, else one built from UniProt.
+
+Descriptions are kept in a table that users edit and share. A checksum tells which rows they edited.
+"""
 
 import csv
 import io
@@ -7,20 +10,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slidebench.cache.keys import digest_of
-from slidebench.cache.store import Cache
-from slidebench.cohort.table import normalise_name, read_table
-from slidebench.errors import UserError, abbreviate
-from slidebench.files import write_bytes
-from slidebench.terminal import log
+from slidebench import UserError
+from slidebench.toolkit import (
+    Cache,
+    abbreviate,
+    digest_of,
+    log,
+    normalise_name,
+    read_table,
+    write_bytes,
+)
 from slidebench_plugins.knowledge import llm, wording
 from slidebench_plugins.knowledge.pretrained import public_name
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.knowledge.uniprot import Entry
 from slidebench_plugins.knowledge.wording import Subject, salvage
-
-# @@ The table of descriptions that users edit and share. A checksum tells which rows they edited.
-
 
 TEMPLATE = "template"
 _NEEDED = ("gene", "alteration", "cancer_type", "description")
@@ -109,7 +113,7 @@ def _cells(row: Description) -> dict[str, str]:
 
 
 def _other_columns(path: Path) -> list[str]:
-    """Columns that a user added, such as comments, which a rewrite must keep."""
+    """Returns the columns that a user added, such as comments, which a rewrite must keep."""
     if path.suffix.lower() in _WORKBOOKS:
         return []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -130,7 +134,7 @@ def file_of(settings: Settings) -> Path:
 def describe(
     subjects: Sequence[Subject], entries: Mapping[str, Entry], settings: Settings, device: str
 ) -> tuple[list[str], str]:
-    """The texts, and a note on who wrote how many."""
+    """Returns the texts, and a note on who wrote how many."""
     if settings.descriptions and not settings.descriptions.exists():
         log.warning("%s does not exist, so the descriptions start afresh.", settings.descriptions)
     chosen = saved_descriptions(subjects, settings)
@@ -167,7 +171,7 @@ def are_all_written(subjects: Sequence[Subject], settings: Settings) -> bool:
 def saved_descriptions(
     subjects: Sequence[Subject], settings: Settings
 ) -> dict[Subject, Description]:
-    """The best row that this run may use, for each subject that has one."""
+    """Returns the best row that this run may use, for each subject that has one."""
     path, wanted = file_of(settings), _source(settings)
     # Without an LLM, any LLM's rows serve, but only from a file that the user named: in the
     # cache's file they would make the result depend on earlier runs.
@@ -194,8 +198,8 @@ def saved_descriptions(
                 cut_off.append(" ".join(subject).strip())
     if cut_off and not settings.llm:
         raise UserError(
-            f"{path} has descriptions that were cut off: {abbreviate(cut_off)}. Add `--set llm=NAME` to "
-            "have them written again, or else edit or delete those rows."
+            f"{path} has descriptions that were cut off: {abbreviate(cut_off)}. "
+            "Add `--set llm=NAME` to have them written again, or else edit or delete those rows."
         )
     return chosen
 

@@ -1,4 +1,4 @@
-"""From patients' alterations to the vectors that MARBLE aligns slides with."""
+"""Patients' alterations become the vectors that MARBLE aligns slides with."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.cache.keys import digest_of
-from slidebench.cache.store import Cache
-from slidebench.errors import UserError, attempt_all
-from slidebench.genomics.genes import accessions
-from slidebench.plugin.interface import Biomarker, PretrainingData, Profile
+from slidebench import Biomarker, PretrainingData, Profile, UserError
+from slidebench.toolkit import Cache, accessions, attempt_all, digest_of
 from slidebench_plugins.knowledge import llm, uniprot, wording
 from slidebench_plugins.knowledge.descriptions import are_all_written, describe, saved_descriptions
 from slidebench_plugins.knowledge.hgvs import Cause, mutate
@@ -22,141 +19,6 @@ from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.knowledge.uniprot import Annotations, Entry, annotate, needs_network
 from slidebench_plugins.knowledge.vectors import vectors_of
 from slidebench_plugins.knowledge.wording import Subject, Tumour
-
-# @@ What there is to describe in a cohort.
-
-
-def profiles_of(data: PretrainingData) -> Sequence[Profile]:
-    if data.profiles is None:
-        raise UserError("This encoder learns from genomics. Give the task a `genomics` folder.")
-    return data.profiles
-
-
-def tumours_of(data: PretrainingData, shuffle: bool) -> list[Tumour]:
-    """Shuffling swaps only the gene, so that a control still knows alteration and cancer type."""
-    profiles = profiles_of(data)
-    genes = {biomarker.gene for profile in profiles for biomarker in profile.biomarkers}
-    dealt = _deal(genes) if shuffle else {}
-    return [
-        Tumour(
-            tuple(
-                Biomarker(gene, kind)
-                for gene, kind in sorted(
-                    {(dealt.get(b.gene, b.gene), b.kind) for b in profile.biomarkers}
-                )
-            ),
-            " ".join((profile.cancer_type or "").split()),
-        )
-        for profile in profiles
-    ]
-
-
-def subjects_of(tumour: Tumour) -> list[Subject]:
-    return [Subject(b.gene, b.kind, tumour.cancer_type) for b in tumour.biomarkers]
-
-
-def altered_genes(tumours: Iterable[Tumour]) -> list[str]:
-    return sorted({biomarker.gene for tumour in tumours for biomarker in tumour.biomarkers})
-
-
-def changed_genes(data: PretrainingData) -> list[str]:
-    return sorted({gene for profile in profiles_of(data) for gene, _ in profile.changes})
-
-
-def _deal(genes: Iterable[str]) -> dict[str, str]:
-    """One cycle in hash order: no gene keeps its text, and like names are not neighbours."""
-    order = sorted(genes, key=lambda gene: digest_of(gene.encode()))
-    return dict(zip(order, order[1:] + order[:1], strict=True))
-
-
-# @@ Finding out what is missing before any heavy work, and fetching it ahead of time.
-
-
-def check(
-    data: PretrainingData,
-    settings: Settings,
-    *,
-    text: bool,
-    proteins: bool,
-    summaries: bool = False,
-) -> None:
-    """Raises every problem at once. `summaries` says that the texts are patient summaries.
-    What the cache already holds costs no request."""
-    text = text or summaries
-    tumours = tumours_of(data, settings.shuffle_descriptions)
-    genes = [*(altered_genes(tumours) if text else ()), *(changed_genes(data) if proteins else ())]
-    subjects = sorted({subject for tumour in tumours for subject in subjects_of(tumour)})
-    entries: dict[str, Entry] = {}
-
-    def check_uniprot() -> None:
-        if not needs_network(genes, settings, data.study):
-            entries.update(annotate(genes, settings, data.study, proteins=proteins).entries)
-        elif proteins or summaries or not are_all_written(subjects, settings):
-            uniprot.probe()
-
-    def check_summaries() -> None:
-        llm.require_consent(settings)
-        if settings.llm and not (
-            entries and are_answered({wording.summary_prompt(t, entries) for t in tumours})
-        ):
-            llm.check_llm(settings)
-
-    def check_descriptions() -> None:
-        path = settings.descriptions
-        if path and not path.parent.is_dir():
-            raise UserError(f"The folder of the descriptions file {path} does not exist.")
-        lacking = set(subjects) - set(saved_descriptions(subjects, settings))
-        if not settings.llm or not lacking:
-            return
-        prompts = {wording.description_prompt(s, entries.get(s.gene, Entry())) for s in lacking}
-        if not are_answered(prompts):
-            llm.check_llm(settings)
-
-    def are_answered(prompts: set[str]) -> bool:
-        return not llm.unanswered(prompts, settings, Cache())
-
-    steps: list[Callable[[], None]] = [check_uniprot] if text or proteins else []
-    if text:
-        steps.append(check_summaries if summaries else check_descriptions)
-        steps.append(lambda: check_model(settings.text_model, "text_model"))
-    if proteins:
-        steps.append(lambda: check_model(settings.protein_model, "protein_model"))
-    attempt_all(lambda step: step(), steps)
-
-
-def download(**options: Any) -> dict[str, Path]:
-    """The built-in genes' UniProt entries, unless files replace them, and each model that
-    `options` names."""
-    settings = Settings(**options)
-    paths = {}
-
-    def fetch(option: str) -> None:
-        if option == "uniprot":
-            uniprot.fetch_entries(sorted(accessions()), accessions())
-            paths["UniProt entries"] = uniprot.saved_path()
-        else:
-            paths[options[option]] = model_folder(options[option], option)
-
-    wanted = [option for option in ("text_model", "protein_model") if options.get(option)]
-    if settings.llm and not settings.llm_url:
-        wanted.append("llm")
-    if not settings.functions and not settings.sequences:
-        wanted.append("uniprot")
-    attempt_all(fetch, wanted)
-    return paths
-
-
-# @@ From patients' alterations to the vectors that MARBLE aligns their slides with.
-
-
-__all__ = [
-    "Knowledge",
-    "biomarker_texts",
-    "check",
-    "download",
-    "mutant_proteins",
-    "patient_summaries",
-]
 
 
 @dataclass(frozen=True)
@@ -170,11 +32,11 @@ class Knowledge:
 
 
 def biomarker_texts(data: PretrainingData, settings: Settings) -> Knowledge:
-    """One item for each (gene, alteration, cancer type) that occurs."""
-    tumours = tumours_of(data, settings.shuffle_descriptions)
-    groups = [subjects_of(tumour) for tumour in tumours]
+    """Embeds one item for each (gene, alteration, cancer type) that occurs."""
+    tumours = _tumours_of(data, settings.shuffle_descriptions)
+    groups = [_subjects_of(tumour) for tumour in tumours]
     subjects = sorted({subject for group in groups for subject in group})
-    genes, known = altered_genes(tumours), None
+    genes, known = _altered_genes(tumours), None
     if not (needs_network(genes, settings, data.study) and are_all_written(subjects, settings)):
         known = annotate(genes, settings, data.study)
     texts, authors = describe(subjects, known.entries if known else {}, settings, data.device)
@@ -187,10 +49,10 @@ def biomarker_texts(data: PretrainingData, settings: Settings) -> Knowledge:
 
 
 def patient_summaries(data: PretrainingData, settings: Settings) -> Knowledge:
-    """One item for each patient. Patients with the same findings share it."""
+    """Embeds one item for each patient. Patients with the same findings share it."""
     llm.require_consent(settings)
-    tumours = tumours_of(data, settings.shuffle_descriptions)
-    known = annotate(altered_genes(tumours), settings, data.study)
+    tumours = _tumours_of(data, settings.shuffle_descriptions)
+    known = annotate(_altered_genes(tumours), settings, data.study)
     rows = {tumour: row for row, tumour in enumerate(dict.fromkeys(tumours))}
     if settings.llm:
         prompts = [wording.summary_prompt(tumour, known.entries) for tumour in rows]
@@ -210,9 +72,9 @@ def patient_summaries(data: PretrainingData, settings: Settings) -> Knowledge:
 
 
 def mutant_proteins(data: PretrainingData, settings: Settings) -> Knowledge:
-    """One item for each distinct altered sequence, or window of one."""
-    known = annotate(changed_genes(data), settings, data.study, proteins=True)
-    groups = [sorted(set(profile.changes)) for profile in profiles_of(data)]
+    """Embeds one item for each distinct altered sequence, or window of one."""
+    known = annotate(_changed_genes(data), settings, data.study, proteins=True)
+    groups = [sorted(set(profile.changes)) for profile in _profiles_of(data)]
     occurrences = Counter(change for group in groups for change in group)
     rows: dict[str, int] = {}
     row_of: dict[tuple[str, str], int] = {}
@@ -255,3 +117,123 @@ def _text_notes(known: Annotations | None, settings: Settings) -> list[str]:
     if settings.shuffle_descriptions:
         notes.append("Control: every gene was given another gene's text, by a fixed permutation.")
     return notes
+
+
+def check(
+    data: PretrainingData,
+    settings: Settings,
+    *,
+    text: bool,
+    proteins: bool,
+    summaries: bool = False,
+) -> None:
+    """Raises every problem at once. `summaries` says that the texts are patient summaries.
+    What the cache already holds costs no request."""
+    text = text or summaries
+    tumours = _tumours_of(data, settings.shuffle_descriptions)
+    genes = [
+        *(_altered_genes(tumours) if text else ()),
+        *(_changed_genes(data) if proteins else ()),
+    ]
+    subjects = sorted({subject for tumour in tumours for subject in _subjects_of(tumour)})
+    entries: dict[str, Entry] = {}
+
+    def check_uniprot() -> None:
+        if not needs_network(genes, settings, data.study):
+            entries.update(annotate(genes, settings, data.study, proteins=proteins).entries)
+        elif proteins or summaries or not are_all_written(subjects, settings):
+            uniprot.probe()
+
+    def check_summaries() -> None:
+        llm.require_consent(settings)
+        if settings.llm and not (
+            entries and are_answered({wording.summary_prompt(t, entries) for t in tumours})
+        ):
+            llm.check_llm(settings)
+
+    def check_descriptions() -> None:
+        path = settings.descriptions
+        if path and not path.parent.is_dir():
+            raise UserError(f"The folder of the descriptions file {path} does not exist.")
+        lacking = set(subjects) - set(saved_descriptions(subjects, settings))
+        if not settings.llm or not lacking:
+            return
+        prompts = {wording.description_prompt(s, entries.get(s.gene, Entry())) for s in lacking}
+        if not are_answered(prompts):
+            llm.check_llm(settings)
+
+    def are_answered(prompts: set[str]) -> bool:
+        return not llm.unanswered(prompts, settings, Cache())
+
+    steps: list[Callable[[], None]] = [check_uniprot] if text or proteins else []
+    if text:
+        steps.append(check_summaries if summaries else check_descriptions)
+        steps.append(lambda: check_model(settings.text_model, "text_model"))
+    if proteins:
+        steps.append(lambda: check_model(settings.protein_model, "protein_model"))
+    attempt_all(lambda step: step(), steps)
+
+
+def download(**options: Any) -> dict[str, Path]:
+    """Fetches the built-in genes' UniProt entries, unless files replace them, and each model that
+    `options` names."""
+    settings = Settings(**options)
+    paths = {}
+
+    def fetch(option: str) -> None:
+        if option == "uniprot":
+            uniprot.fetch_entries(sorted(accessions()), accessions())
+            paths["UniProt entries"] = uniprot.saved_path()
+        else:
+            paths[options[option]] = model_folder(options[option], option)
+
+    wanted = [option for option in ("text_model", "protein_model") if options.get(option)]
+    if settings.llm and not settings.llm_url:
+        wanted.append("llm")
+    if not settings.functions and not settings.sequences:
+        wanted.append("uniprot")
+    attempt_all(fetch, wanted)
+    return paths
+
+
+def _profiles_of(data: PretrainingData) -> Sequence[Profile]:
+    if data.profiles is None:
+        raise UserError("This encoder learns from genomics. Give the task a `genomics` folder.")
+    return data.profiles
+
+
+def _tumours_of(data: PretrainingData, shuffle: bool) -> list[Tumour]:
+    """Shuffling swaps only the gene, so that a control still knows alteration and cancer type."""
+    profiles = _profiles_of(data)
+    genes = {biomarker.gene for profile in profiles for biomarker in profile.biomarkers}
+    dealt = _deal(genes) if shuffle else {}
+    return [
+        Tumour(
+            tuple(
+                Biomarker(gene, kind)
+                for gene, kind in sorted(
+                    {(dealt.get(b.gene, b.gene), b.kind) for b in profile.biomarkers}
+                )
+            ),
+            " ".join((profile.cancer_type or "").split()),
+        )
+        for profile in profiles
+    ]
+
+
+def _subjects_of(tumour: Tumour) -> list[Subject]:
+    return [Subject(b.gene, b.kind, tumour.cancer_type) for b in tumour.biomarkers]
+
+
+def _altered_genes(tumours: Iterable[Tumour]) -> list[str]:
+    return sorted({biomarker.gene for tumour in tumours for biomarker in tumour.biomarkers})
+
+
+def _changed_genes(data: PretrainingData) -> list[str]:
+    return sorted({gene for profile in _profiles_of(data) for gene, _ in profile.changes})
+
+
+def _deal(genes: Iterable[str]) -> dict[str, str]:
+    """One cycle in hash order: no gene keeps its text, and like names are not neighbours."""
+    order = sorted(genes, key=lambda gene: digest_of(gene.encode()))
+    return dict(zip(order, order[1:] + order[:1], strict=True))

@@ -1,4 +1,4 @@
-"""Asking the LLM. Each answer is cached as it arrives, so an interrupted run resumes."""
+"""The LLM is asked here. Each answer is cached as it arrives, so an interrupted run resumes."""
 
 import json
 import os
@@ -7,24 +7,26 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from slidebench.cache.store import Cache
-from slidebench.errors import UserError
-from slidebench.terminal import progress
+from slidebench import UserError
+from slidebench.toolkit import Cache, progress
 from slidebench_plugins.knowledge import web
 from slidebench_plugins.knowledge.pretrained import check_model
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.knowledge.web import is_loopback
 from slidebench_plugins.knowledge.wording import salvage, without_reasoning
 
-# @@ An LLM behind an OpenAI-compatible endpoint.
-
-
 KEY_VARIABLES = ("SLIDEBENCH_LLM_KEY", "OPENAI_API_KEY")
 _AT_ONCE = 8
 _CUT_OFF = ("length", "model_length", "max_tokens", "content_filter", "abort", "error")
 
 
+_TOPIC = "finished-answers"
+_UNCHECKED_TOPIC = "answers"
+
+
 class Endpoint:
+    """An endpoint is an LLM behind an OpenAI-compatible address."""
+
     def __init__(self, url: str, model: str) -> None:
         self.parts, self.model = urlsplit(url), model
         self.key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
@@ -69,7 +71,7 @@ class Endpoint:
             raise failure
 
     def _ask(self, prompt: str, throttle: web.Throttle) -> str:
-        """The answer, which is empty if the reply was cut off."""
+        """Returns the answer, which is empty if the reply was cut off."""
         body = json.dumps({"model": self.model, "messages": [{"role": "user", "content": prompt}]})
         try:
             reply, _ = web.fetch(
@@ -100,10 +102,6 @@ class Endpoint:
             f"The LLM at {self.parts.netloc} failed: {f'{error} {said[:200]}'.strip()}. {fix} "
             "The answers so far are kept."
         )
-
-
-_TOPIC = "finished-answers"
-_UNCHECKED_TOPIC = "answers"
 
 
 def ask(prompts: Sequence[str], settings: Settings, device: str = "auto") -> list[str]:

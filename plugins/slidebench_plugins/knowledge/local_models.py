@@ -10,14 +10,11 @@ from numpy.typing import NDArray
 from torch.nn.functional import cosine_similarity, normalize
 from torch.nn.utils.rnn import pad_sequence
 
-from slidebench.errors import UserError
-from slidebench.models.device import half_types, is_out_of_memory, pick_device
-from slidebench.terminal import log
+from slidebench import UserError
+from slidebench.toolkit import log
+from slidebench.training import half_types, is_out_of_memory, pick_device
 from slidebench_plugins.knowledge.pretrained import load, model_folder
 from slidebench_plugins.knowledge.wording import TEXT_TOKENS, without_reasoning
-
-# @@ A Hugging Face chat model on this machine.
-
 
 _AT_ONCE = 8
 # A greedy reply that does not end is either reasoning, which needs more room, or stuck in a loop.
@@ -27,10 +24,16 @@ _ATTEMPTS: tuple[tuple[int, dict[str, Any]], ...] = (
 )
 
 
+_MIN_COSINE = 0.999
+_CHECKED_ITEMS = 6
+_TOKENIZED_AT_ONCE = 512
+_BATCH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 32_768}
+
+
 def answers(
     name: str, prompts: Sequence[str], device_name: str
 ) -> Generator[tuple[str, str], None, None]:
-    """Each prompt whose reply came to an end, with its answer."""
+    """Yields each prompt whose reply came to an end, with its answer."""
     device = pick_device(device_name)
     dtype = next(iter(half_types(device, "bfloat16")), torch.float32)
     tokenizer, model = load(model_folder(name, "llm"), "AutoModelForCausalLM", dtype)
@@ -56,7 +59,7 @@ def answers(
 def _generate(
     tokenizer: Any, model: Any, prompts: Sequence[str], tokens: int, decoding: dict[str, Any]
 ) -> list[list[int] | None]:
-    """Each reply's tokens, or None for one that was cut off."""
+    """Returns each reply's tokens, or None for one that was cut off."""
     inputs = tokenizer.apply_chat_template(
         [[{"role": "user", "content": prompt}] for prompt in prompts],
         add_generation_prompt=True,
@@ -92,15 +95,6 @@ def _answer_in(reply: list[int], tokenizer: Any) -> str:
     return answer.strip()
 
 
-# @@ Mean-pooled vectors from a text or protein model.
-
-
-_MIN_COSINE = 0.999
-_CHECKED_ITEMS = 6
-_TOKENIZED_AT_ONCE = 512
-_BATCH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 32_768}
-
-
 class Encoder:
     """Text is pooled over all tokens and normalised, as sentence-transformers does it.
     A protein is pooled over its residues only."""
@@ -112,7 +106,7 @@ class Encoder:
         self.model = model.to(self.device)
 
     def batches(self, items: Sequence[str]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
-        """Places in `items`, and their vectors. Like lengths go together, to spare padding."""
+        """Yields places in `items`, and their vectors. Like lengths go together, to spare padding."""
         tokens = self.tokenize(items)
         order = sorted(range(len(items)), key=lambda place: -len(tokens[place]))
         spread = order[:: -(-len(order) // _CHECKED_ITEMS)]
@@ -141,7 +135,7 @@ class Encoder:
     @torch.inference_mode()
     def pool(self, tokens: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor:
         ids = pad_sequence(tokens, True, self.tokenizer.pad_token_id or 0).to(self.device)
-        lengths = torch.tensor([len(each) for each in tokens], device=self.device)[:, None]
+        lengths = torch.tensor([len(item) for item in tokens], device=self.device)[:, None]
         position = torch.arange(ids.shape[1], device=self.device)
         present = position < lengths
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):

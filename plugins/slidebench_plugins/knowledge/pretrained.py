@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from slidebench.errors import UserError, abbreviate
-from slidebench.models import hub
-from slidebench.plugin.specs import Weights
-from slidebench.terminal import log
+from slidebench import UserError, Weights
+from slidebench.toolkit import MissingHubFile, abbreviate, file_size, log
 
 _CONFIG, _WEIGHTS, _SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model")
@@ -27,10 +25,10 @@ def check_model(model: str, option: str) -> None:
         return
     try:
         try:
-            hub.file_size(Weights(repo=model, file=_WEIGHTS))
-        except hub.MissingHubFile:
-            hub.file_size(Weights(repo=model, file=_SHARD_INDEX))
-    except hub.MissingHubFile as error:
+            file_size(Weights(repo=model, file=_WEIGHTS))
+        except MissingHubFile:
+            file_size(Weights(repo=model, file=_SHARD_INDEX))
+    except MissingHubFile as error:
         raise UserError(f"{option}: the hub has no safetensors weights for {model}.") from error
     except UserError as error:
         raise UserError(f"{option}: {error}") from error
@@ -89,13 +87,18 @@ def load(folder: Path, auto_class: str, dtype: Any) -> tuple[Any, Any]:
 
 
 def _on_this_machine(model: str, option: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
     if (folder := Path(model).expanduser()).is_dir():
         return _complete(folder, option)
     try:
-        config = hub.downloaded(Weights(repo=model, file=_CONFIG))
+        config = try_to_load_from_cache(model, _CONFIG)
     except ValueError as error:
         raise UserError(f"{option}: {model} is neither a folder nor a hub model.") from error
-    return config.parent if config and all(map(Path.is_file, model_files(config.parent))) else None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    return folder if all(file.is_file() for file in model_files(folder)) else None
 
 
 def _complete(folder: Path, option: str) -> Path:

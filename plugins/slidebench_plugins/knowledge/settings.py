@@ -1,17 +1,17 @@
-"""The knowledge options, checked."""
+"""These options say where knowledge comes from, and which models embed it."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from slidebench.errors import Problems, suggest
+from slidebench.plugin.interface import Options
 from slidebench_plugins.knowledge import PROTEIN_OPTIONS, TEXT_OPTIONS
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Settings(Options):
+    model_config = ConfigDict(strict=False)  # So that a text is a path.
 
     functions: Path | None = None
     sequences: Path | None = None
@@ -23,12 +23,6 @@ class Settings(BaseModel):
     shuffle_descriptions: bool = TEXT_OPTIONS["shuffle_descriptions"]
     protein_model: str = Field(default=PROTEIN_OPTIONS["protein_model"], min_length=1)
     protein_window: int = Field(default=PROTEIN_OPTIONS["protein_window"], ge=1)
-
-    def __init__(self, **options: Any) -> None:
-        try:
-            super().__init__(**options)
-        except ValidationError as error:
-            raise Problems([_explain(detail) for detail in error.errors()]) from error
 
     @field_validator("functions", "sequences", "descriptions")
     @classmethod
@@ -52,13 +46,3 @@ class Settings(BaseModel):
         if self.llm_url and not self.llm:
             raise ValueError("llm_url needs the model's name too: add `--set llm=NAME`")
         return self
-
-
-def _explain(detail: Any) -> str:
-    message = detail["msg"].removeprefix("Value error, ")
-    if not detail["loc"]:
-        return f"{message}."
-    name = detail["loc"][0]
-    if detail["type"] == "extra_forbidden":
-        return f"There is no option '{name}'. {suggest(name, Settings.model_fields)}"
-    return f"The option {name}: {message}."

@@ -1,4 +1,8 @@
-"""What is known of each gene: from the user's files if there are any, else from UniProt."""
+"""What is known of each gene comes from the user's files if there are any, else from UniProt.
+
+The files are in UniProt's TSV and FASTA formats. Its REST service is asked for each gene once, and
+the entry is kept in the cache with its release.
+"""
 
 import csv
 import io
@@ -12,17 +16,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from slidebench.cache.store import Cache
-from slidebench.cohort.table import read_table
-from slidebench.errors import UserError, attempt_all
-from slidebench.files import write_json
-from slidebench.genomics.genes import accessions
-from slidebench.terminal import log
+from slidebench import UserError
+from slidebench.toolkit import Cache, accessions, attempt_all, log, read_table, write_bytes
 from slidebench_plugins.knowledge import web
 from slidebench_plugins.knowledge.settings import Settings
-
-# @@ UniProt entries, from its TSV and FASTA formats.
-
 
 FUNCTION, SEQUENCE = "Function [CC]", "Sequence"
 _GENES = ("Gene Names (primary)", "Gene Names")
@@ -31,6 +28,15 @@ _FASTA_HEADER = re.compile(r"(?:sp|tr)\|(?P<accession>[^|]+)\|\S+ *(?P<name>.*?)
 _EVIDENCE = re.compile(
     r"\s*(\{ECO:[^}]*\}\.?|\((PubMed:|Ref\.|By similarity|Probable)[^)]*\))|FUNCTION: "
 )
+
+
+_SERVICE = "https://rest.uniprot.org"
+_FIELDS = "accession,gene_primary,protein_name,cc_function,sequence"
+_GENES_A_QUERY = 80
+_NEXT_PAGE = re.compile(r'<(https?://[^>]+)>\s*;\s*rel="next"')
+
+
+_STUDY_FILES = {"functions": "uniprot_functions.tsv", "sequences": "uniprot_sequences.fasta"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Entry:
 
 
 def read_entries(path: Path, column: str) -> list[Entry]:
-    """From a FASTA file, or a table that has `column`."""
+    """Reads a FASTA file, or a table that has `column`."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         is_fasta = file.read(100).lstrip().startswith(">")
     if is_fasta:
@@ -68,7 +74,7 @@ def entry_of(cells: Mapping[str, str]) -> Entry:
 
 
 def plain_function(cell: str) -> str:
-    """Without citations, and with what holds for all isoforms first."""
+    """Drops the citations, and puts what holds for all isoforms first."""
     blocks = [_EVIDENCE.sub("", block).strip() for block in re.split(r";\s*(?=FUNCTION: )", cell)]
     blocks.sort(key=lambda block: block.startswith(("[", "(Microbial")))
     return " ".join(" ".join(re.sub(r"^\[[^]]*\]:?", "", block) for block in blocks).split())
@@ -77,7 +83,7 @@ def plain_function(cell: str) -> str:
 def match_genes(
     genes: Iterable[str], entries: Iterable[Entry], accessions: Mapping[str, str]
 ) -> dict[str, Entry]:
-    """By accession, because some genes have several entries. Else the longest with that symbol."""
+    """Matches by accession, since a gene may have several entries, or else takes its longest."""
     ranked = sorted(entries, key=lambda e: ("-" not in e.accession, len(e.sequence), e.accession))
     by_accession = {entry.accession: entry for entry in ranked}
     by_symbol = {gene.upper(): entry for entry in ranked for gene in entry.genes.split()}
@@ -113,15 +119,6 @@ def _residues(text: str) -> str:
     return "".join(text.split()).upper().rstrip("*")
 
 
-# @@ UniProt's REST service. Each gene is asked for once, and kept in the cache with its release.
-
-
-_SERVICE = "https://rest.uniprot.org"
-_FIELDS = "accession,gene_primary,protein_name,cc_function,sequence"
-_GENES_A_QUERY = 80
-_NEXT_PAGE = re.compile(r'<(https?://[^>]+)>\s*;\s*rel="next"')
-
-
 def saved_path() -> Path:
     return Cache().folder / "uniprot" / "entries.json"
 
@@ -137,7 +134,7 @@ def probe() -> None:
 def fetch_entries(
     genes: Sequence[str], accessions: Mapping[str, str]
 ) -> tuple[dict[str, Entry], list[str]]:
-    """Each gene's entry, empty if UniProt has none, and the releases that they come from."""
+    """Returns each gene's entry, empty if UniProt has none, and the releases that they are from."""
     if missing := unsaved(genes):
         log.info("Fetching %d genes from UniProt", len(missing))
     for at in range(0, len(missing), _GENES_A_QUERY):
@@ -148,7 +145,7 @@ def fetch_entries(
             entries, release = _search([f"gene_exact:{json.dumps(gene)}" for gene in others])
             found |= match_genes(others, entries, accessions)
         new = {g: {"entry": asdict(found.get(g, Entry())), "release": release} for g in batch}
-        write_json(saved_path(), _saved() | new)
+        write_bytes(saved_path(), f"{json.dumps(_saved() | new)}\n".encode())
     saved = _saved()
     return (
         {gene: Entry(**saved[gene]["entry"]) for gene in genes},
@@ -197,9 +194,6 @@ def _get(url: str, probe: bool = False) -> tuple[list[Entry], str, str | None]:
     return [entry_of(row) for row in rows], release, following[1] if following else None
 
 
-_STUDY_FILES = {"functions": "uniprot_functions.tsv", "sequences": "uniprot_sequences.fasta"}
-
-
 @dataclass(frozen=True)
 class Annotations:
     entries: dict[str, Entry]
@@ -224,7 +218,7 @@ def annotate(
         entries, releases = fetch_entries(genes, accessions())
         return Annotations(entries, f"UniProt release {', '.join(releases)}".strip())
     read = dict(zip(files, attempt_all(_read, files.items()), strict=True))
-    if proteins and not any(entry.sequence for each in read.values() for entry in each):
+    if proteins and not any(entry.sequence for listed in read.values() for entry in listed):
         raise UserError(
             f"There are no protein sequences in {' or '.join(map(str, files.values()))}. Add a "
             f"'{SEQUENCE}' column, or give a FASTA file with `--set sequences=FILE`."

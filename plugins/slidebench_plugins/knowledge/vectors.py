@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench.cache.keys import digest_of, key_of
-from slidebench.cache.store import Cache, Namespace
-from slidebench.terminal import progress
+from slidebench.toolkit import Cache, Namespace, digest_of, key_of, progress
 from slidebench_plugins.knowledge.pretrained import model_files, model_folder, width_of
 
 _POOLING_VERSION = 1

@@ -5,12 +5,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidebench.plugin.interface import Biomarker
+from slidebench import Biomarker
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.knowledge.uniprot import Entry
-
-# @@ The prompts for an LLM, and the texts that stand in when there is none.
-
 
 TEXT_TOKENS = 256
 _ROOM = TEXT_TOKENS - 16  # A margin for the estimate below.
@@ -106,9 +103,6 @@ def _gene_lines(tumour: Tumour, entries: Mapping[str, Entry], room: int) -> list
             lines.append(short)
             room -= tokens_in(short)
     return sorted(lines)
-
-
-# @@ What of an LLM's reply is its answer.
 
 
 _TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"

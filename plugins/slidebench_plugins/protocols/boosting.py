@@ -25,9 +25,9 @@ def fit_boosting(data: TrainingData, **options: Any) -> Predictor:
     rate = settings.learning_rates[0]
     if len(settings.learning_rates) > 1 and data.tuning:
         rows, held_out = data.tuning[0]
-        models = {each: boost(data, rows, settings, each) for each in settings.learning_rates}
+        models = {trial: boost(data, rows, settings, trial) for trial in settings.learning_rates}
         unseen, truth = data.embeddings[held_out], data.labels[held_out]
-        rate = min(models, key=lambda each: _loss(models[each](unseen), truth))
+        rate = min(models, key=lambda trial: _loss(models[trial](unseen), truth))
         if not data.refit:
             return models[rate]
     return boost(data, fitted_rows(data), settings, rate)

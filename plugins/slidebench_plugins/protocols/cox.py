@@ -5,9 +5,8 @@ from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, cg
 
 from slidebench import Predictor, TrainingData
-from slidebench.stats.cox import PartialLikelihood, RiskSets
-from slidebench.stats.metrics import Floats
-from slidebench_plugins.protocols.penalised import Spectrum, fitted_rows, untuned_penalty
+from slidebench.toolkit import PartialLikelihood, RiskSets
+from slidebench_plugins.protocols.penalised import Floats, Spectrum, fitted_rows, untuned_penalty
 
 PATH = np.logspace(3, -3, 13)
 """Multiples of the untuned penalty."""
@@ -49,7 +48,7 @@ class _Solver:
         return np.asarray(scale * cg(curvature, scale * slope, rtol=0.1)[0])
 
     def _advance(self, step: Floats, penalty: float) -> bool:
-        """By as much of the step as improves the objective, if any does."""
+        """Advances by as much of the step as improves the objective, if any does."""
         change = self._scores @ step
         before = self._likelihood.value - penalty * (self._point @ self._point) / 2
         for share in 0.5 ** np.arange(_HALVINGS):
@@ -62,14 +61,14 @@ class _Solver:
 
 
 def fit_cox(data: TrainingData, c: float | None) -> Predictor:
-    """Log hazards, centred on the training units. The penalty is 1 / `c`, or else tuned."""
+    """Predicts log hazards, centred on the training units. The penalty is 1 / `c`, or is tuned."""
     penalty = _tuned_penalty(data) if c is None else 1 / c
     return _Solver(data, fitted_rows(data)).fit(penalty, _TOLERANCE)
 
 
 def _tuned_penalty(data: TrainingData) -> float:
-    """By the partial likelihood of all validation units together, each under the model that did
-    not see it. One fold alone may have too few events to have a likelihood."""
+    """Chooses by the partial likelihood of all validation units together, each under the model that
+    did not see it. One fold alone may have too few events to have a likelihood."""
     held_out = [rows for _, rows in data.tuning]
     if not any(data.labels[rows, 1].any() for rows in held_out):
         return untuned_penalty(data)

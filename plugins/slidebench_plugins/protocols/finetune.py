@@ -1,4 +1,7 @@
-"""Training the encoder and a linear head together."""
+"""The protocol `finetune` trains the encoder and a linear head together.
+
+Each kind of target has its own head and loss. Every loss is a mean over cases.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +14,10 @@ from torch.nn import functional
 
 from slidebench import Predictor, TrainingData
 from slidebench.plugin.interface import UNKNOWN, Case, Cases, Schedule
-from slidebench.stats.cox import PartialLikelihood, RiskSets
-from slidebench.stats.metrics import row_aurocs
+from slidebench.toolkit import PartialLikelihood, RiskSets, row_aurocs
 from slidebench_plugins.protocols.penalised import fitted_rows
 
-# @@ An encoder with a linear head, for each kind of target. Every loss is a mean over cases.
+Indices = NDArray[np.intp]
 
 
 class Headed(nn.Module):
@@ -35,7 +37,7 @@ class Headed(nn.Module):
         return logits
 
     def quality(self, logits: Tensor, labels: NDArray[Any]) -> float:
-        """On validation units. The higher the better."""
+        """Scores the validation units. Higher is better."""
         raise NotImplementedError
 
 
@@ -46,7 +48,7 @@ class Classifier(Headed):
     class_weights: Tensor
 
     def __init__(
-        self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Any
+        self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Indices
     ) -> None:
         is_panel = data.kind == "biomarkers"
         super().__init__(encoder, width, cases, data.labels.shape[1] if is_panel else data.classes)
@@ -73,11 +75,11 @@ class Classifier(Headed):
         return logits.sigmoid() if self.is_panel else logits.softmax(1)
 
     def quality(self, logits: Tensor, labels: NDArray[Any]) -> float:
-        """Mean AUROC for biomarkers. For classes, whose AUROC soon saturates, balanced log loss."""
+        """Biomarkers get their mean AUROC. That of classes soon saturates, so they get log loss."""
         if self.is_panel:
             return float(np.nanmean(row_aurocs(labels.T, logits.numpy().T)))
         logs = logits.log_softmax(1).numpy()[np.arange(len(labels)), labels]
-        return float(np.mean([logs[labels == each].mean() for each in np.unique(labels)]))
+        return float(np.mean([logs[labels == label].mean() for label in np.unique(labels)]))
 
 
 class _OneOutput(Headed):
@@ -93,10 +95,10 @@ class _OneOutput(Headed):
 
 
 class Regressor(_OneOutput):
-    """Squared error, on the target as the fitted units standardise it."""
+    """The loss is the squared error, on the target as the training units standardise it."""
 
     def __init__(
-        self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Any
+        self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Indices
     ) -> None:
         centre, spread = float(data.labels[rows].mean()), float(data.labels[rows].std()) or 1.0
         super().__init__(encoder, width, cases, (data.labels - centre) / spread)
@@ -117,7 +119,7 @@ class HazardModel(_OneOutput):
     Unlike Cox's partial likelihood, this one needs no other case of the batch."""
 
     def __init__(
-        self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Any
+        self, encoder: nn.Module, width: int, cases: Cases, data: TrainingData, rows: Indices
     ) -> None:
         baseline = np.zeros(len(data.labels))
         at_average = PartialLikelihood(RiskSets(data.labels[rows]), np.zeros(len(rows)))
@@ -131,8 +133,6 @@ class HazardModel(_OneOutput):
     def quality(self, logits: Tensor, labels: NDArray[Any]) -> float:
         return PartialLikelihood(RiskSets(labels), logits.double().numpy()[:, 0]).value
 
-
-Indices = NDArray[np.intp]
 
 _MODELS: dict[str, type[Classifier | Regressor | HazardModel]] = {
     "classes": Classifier,

@@ -1,4 +1,8 @@
-"""The protocol `linear`: the linear model that suits each kind of target."""
+"""The protocol `linear` fits the linear model that suits each kind of target.
+
+That is logistic regression for one target or for many biomarkers at once, ridge regression, or a
+Cox model. The strength of the penalty is chosen on validation rows.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +13,7 @@ from numpy.typing import NDArray
 
 from slidebench import Predictor, TrainingData
 from slidebench.plugin.interface import UNKNOWN
-from slidebench.stats.metrics import row_aurocs
+from slidebench.toolkit import row_aurocs
 from slidebench_plugins.protocols.logistic import (
     Labels,
     Solver,
@@ -28,9 +32,6 @@ from slidebench_plugins.protocols.penalised import (
     untuned_penalty,
 )
 
-# @@ Choosing the probe's regularisation strength on validation rows.
-
-
 STRENGTHS = np.logspace(-5, 3, 17).tolist()
 BIOMARKER_PATH = np.logspace(-1, 5, 7)
 """C times the number of rows, since the loss is a sum over them."""
@@ -39,6 +40,121 @@ _TOLERANCE = 0.3
 CLEAR_LOSS_RISE = 1.1
 # For one biomarker; a mean of many is less noisy. Noise must not end a path that starts flat.
 _CLEAR_AUROC_DROP = 0.1
+
+
+Indices = NDArray[np.intp]
+
+_UNTUNED = 1.0
+_TARGET_TOLERANCE, _BIOMARKER_TOLERANCE = 3e-4, 1e-2
+
+
+PATH = np.logspace(4, -5, 37)
+"""Multiples of the untuned penalty. Of equally good ones, the first and strongest wins."""
+
+
+def fit_probe(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
+    if data.kind == "regression":
+        return fit_ridge(data, c)
+    if data.kind == "survival":
+        from slidebench_plugins.protocols import cox  # Its solver is slow to import.
+
+        return cox.fit_cox(data, c)
+    return fit_logistic(data, c, balanced)
+
+
+def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
+    """`c` fixes the inverse regularisation strength; `balanced` weighs every class alike."""
+    rows = fitted_rows(data)
+    scaling = Scaling.of(data.embeddings[rows], np.float32)
+    fit_group = partial(_fit_group, data, scaling, c, balanced)
+    if is_target := data.kind == "classes":
+        coefficients, intercepts = fit_group(data.labels[None], rows)
+    else:
+        labels = np.ascontiguousarray(data.labels.T)
+        positives, negatives = _class_counts(labels.take(rows, axis=1))
+        # A biomarker that lacks a class keeps these: its smoothed prevalence, for every unit.
+        coefficients = np.zeros((len(labels), 1, data.embeddings.shape[1]), np.float32)
+        intercepts = np.log((positives + 0.5) / (negatives + 0.5))[:, None]
+        for group in _similarly_known(np.flatnonzero(positives * negatives), positives + negatives):
+            coefficients[group], intercepts[group] = fit_group(labels[group], rows)
+
+    def predict(inputs: Floats) -> NDArray[np.float64]:
+        logs = log_probabilities(_logits(coefficients, intercepts, scaling(inputs)))
+        return np.exp(logs[0].T if is_target else logs[:, 1].T, dtype=float)
+
+    return predict
+
+
+def _logits(coefficients: Floats, intercepts: Floats, scaled: Floats) -> Floats:
+    return times(coefficients, scaled.T) + intercepts[..., None]
+
+
+def _similarly_known(biomarkers: Indices, known: Indices) -> Iterator[Indices]:
+    """Yields groups within which the number of known rows differs by less than a factor of two."""
+    while len(biomarkers):
+        is_similar = 2 * known[biomarkers] > known[biomarkers].max()
+        yield biomarkers[is_similar]
+        biomarkers = biomarkers[~is_similar]
+
+
+def _fit_group(
+    data: TrainingData,
+    scaling: Scaling,
+    c: float | None,
+    balanced: bool,
+    labels: Labels,
+    rows: Indices,
+) -> tuple[Floats, Floats]:
+    """Returns coefficients and intercepts for `labels` [problems, units], at one shared strength:
+    a biomarker has too few positives to choose its own."""
+    is_target, is_known = data.kind == "classes", (labels != UNKNOWN).any(axis=0)
+    rows = rows[is_known[rows]]
+    axes = PrincipalAxes(scaling(data.embeddings[rows]))
+    solver = Solver(axes, labels.take(rows, axis=1), data.classes if is_target else 2, balanced)
+
+    def logits_of(held_out: Indices) -> Callable[[Floats], Floats]:
+        if data.refit:
+            return partial(times, matrix=axes.scores[np.searchsorted(rows, held_out)].T)
+        scaled = scaling(data.embeddings[held_out])
+        return lambda points: _logits(*axes.unrotate(points), scaled)
+
+    inner, validations = [], []
+    for fitted, held_out in data.tuning if c is None else []:
+        held_out = held_out[is_known[held_out]]
+        seen = np.where(np.isin(rows, fitted), solver.labels, UNKNOWN)
+        truth = labels.take(held_out, axis=1)
+        if not is_target:
+            lacks_class = ~_has_both_classes(seen)
+            seen[lacks_class] = truth[lacks_class] = UNKNOWN
+        if is_target or _has_both_classes(truth).any():
+            inner.append(seen)
+            validations.append(Validation(logits_of(held_out), truth))
+    strength, start = c or _UNTUNED, solver.origin()
+    if inner:
+        tuner = replace(solver, labels=np.concatenate(inner))
+        strength, start = (_best_by_loss if is_target else _best_by_auroc)(tuner, validations)
+    tolerance = _TARGET_TOLERANCE if is_target else _BIOMARKER_TOLERANCE
+    return axes.unrotate(solver.fit(start, strength, tolerance))
+
+
+def fit_ridge(data: TrainingData, c: float | None) -> Predictor:
+    """Fits at the penalty 1 / `c`, or else at the one with the least squared validation error."""
+    penalty = None if c is None else 1 / c
+    if penalty is None and data.tuning:
+        path = untuned_penalty(data) * PATH
+        errors = np.zeros(len(path))
+        for rows, held_out in data.tuning:
+            predicted = _models(data, rows, path)(data.embeddings[held_out])
+            errors += np.square(predicted - data.labels[held_out, None]).sum(axis=0)
+        penalty = path[errors.argmin()]
+    return _models(data, fitted_rows(data), np.array([penalty or untuned_penalty(data)]))
+
+
+def _models(data: TrainingData, rows: NDArray[np.intp], penalties: Floats) -> Predictor:
+    spectrum, values = Spectrum(data.embeddings[rows]), data.labels[rows]
+    shares = spectrum.along_axes(values - values.mean())
+    coefficients = shares[:, None] / (spectrum.squares[:, None] + penalties)
+    return spectrum.predictor(coefficients, values.mean())
 
 
 @dataclass(frozen=True)
@@ -50,8 +166,8 @@ class Validation:
     """[problems, rows]"""
 
 
-def best_by_loss(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
-    """The strength with the lowest validation log loss, and where to start the final fit."""
+def _best_by_loss(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
+    """Returns the strength with the lowest validation log loss, and where to start the final fit."""
 
     def loss(logits: Floats, truth: Labels) -> Floats:
         weights = row_weights(truth[:, None], tuner.classes, tuner.balanced)
@@ -63,7 +179,7 @@ def best_by_loss(tuner: Solver, validations: Sequence[Validation]) -> tuple[floa
     return _best(tuner, validations, STRENGTHS, loss, limit)
 
 
-def best_by_auroc(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
+def _best_by_auroc(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
     """Log loss would not do: a few missed positives dominate it, so it favours too strong a
     penalty."""
 
@@ -71,7 +187,7 @@ def best_by_auroc(tuner: Solver, validations: Sequence[Validation]) -> tuple[flo
         return float(least + _CLEAR_AUROC_DROP / np.sqrt(biomarkers))
 
     def cost(logits: Floats, truth: Labels) -> Floats:
-        scorable = has_both_classes(truth)
+        scorable = _has_both_classes(truth)
         return -row_aurocs(truth[scorable], logits[scorable, 0])
 
     strengths = (BIOMARKER_PATH / tuner.labels.shape[1]).tolist()
@@ -98,130 +214,9 @@ def _best(
     return best
 
 
-def class_counts(labels: Labels) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _class_counts(labels: Labels) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return np.count_nonzero(labels == 1, axis=1), np.count_nonzero(labels == 0, axis=1)
 
 
-def has_both_classes(labels: Labels) -> NDArray[np.bool_]:
-    return np.asarray(np.minimum(*class_counts(labels)) > 0)
-
-
-# @@ The linear probe, for one target or for many biomarkers at once.
-
-
-Indices = NDArray[np.intp]
-
-_UNTUNED = 1.0
-_TARGET_TOLERANCE, _BIOMARKER_TOLERANCE = 3e-4, 1e-2
-
-
-def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
-    """`c` fixes the inverse regularisation strength; `balanced` weighs every class alike."""
-    rows = fitted_rows(data)
-    scaling = Scaling.of(data.embeddings[rows], np.float32)
-    fit_group = partial(_fit_group, data, scaling, c, balanced)
-    if is_target := data.kind == "classes":
-        coefficients, intercepts = fit_group(data.labels[None], rows)
-    else:
-        labels = np.ascontiguousarray(data.labels.T)
-        positives, negatives = class_counts(labels.take(rows, axis=1))
-        # A biomarker that lacks a class keeps these: its smoothed prevalence, for every unit.
-        coefficients = np.zeros((len(labels), 1, data.embeddings.shape[1]), np.float32)
-        intercepts = np.log((positives + 0.5) / (negatives + 0.5))[:, None]
-        for group in _similarly_known(np.flatnonzero(positives * negatives), positives + negatives):
-            coefficients[group], intercepts[group] = fit_group(labels[group], rows)
-
-    def predict(inputs: Floats) -> NDArray[np.float64]:
-        logs = log_probabilities(_logits(coefficients, intercepts, scaling(inputs)))
-        return np.exp(logs[0].T if is_target else logs[:, 1].T, dtype=float)
-
-    return predict
-
-
-def _logits(coefficients: Floats, intercepts: Floats, scaled: Floats) -> Floats:
-    return times(coefficients, scaled.T) + intercepts[..., None]
-
-
-def _similarly_known(biomarkers: Indices, known: Indices) -> Iterator[Indices]:
-    """Groups within which the number of known rows differs by less than a factor of two."""
-    while len(biomarkers):
-        is_similar = 2 * known[biomarkers] > known[biomarkers].max()
-        yield biomarkers[is_similar]
-        biomarkers = biomarkers[~is_similar]
-
-
-def _fit_group(
-    data: TrainingData,
-    scaling: Scaling,
-    c: float | None,
-    balanced: bool,
-    labels: Labels,
-    rows: Indices,
-) -> tuple[Floats, Floats]:
-    """Coefficients and intercepts for `labels` [problems, units], at one shared strength: a
-    biomarker has too few positives to choose its own."""
-    is_target, is_known = data.kind == "classes", (labels != UNKNOWN).any(axis=0)
-    rows = rows[is_known[rows]]
-    axes = PrincipalAxes(scaling(data.embeddings[rows]))
-    solver = Solver(axes, labels.take(rows, axis=1), data.classes if is_target else 2, balanced)
-
-    def logits_of(held_out: Indices) -> Callable[[Floats], Floats]:
-        if data.refit:
-            return partial(times, matrix=axes.scores[np.searchsorted(rows, held_out)].T)
-        scaled = scaling(data.embeddings[held_out])
-        return lambda points: _logits(*axes.unrotate(points), scaled)
-
-    inner, validations = [], []
-    for fitted, held_out in data.tuning if c is None else []:
-        held_out = held_out[is_known[held_out]]
-        seen = np.where(np.isin(rows, fitted), solver.labels, UNKNOWN)
-        truth = labels.take(held_out, axis=1)
-        if not is_target:
-            lacks_class = ~has_both_classes(seen)
-            seen[lacks_class] = truth[lacks_class] = UNKNOWN
-        if is_target or has_both_classes(truth).any():
-            inner.append(seen)
-            validations.append(Validation(logits_of(held_out), truth))
-    strength, start = c or _UNTUNED, solver.origin()
-    if inner:
-        tuner = replace(solver, labels=np.concatenate(inner))
-        strength, start = (best_by_loss if is_target else best_by_auroc)(tuner, validations)
-    tolerance = _TARGET_TOLERANCE if is_target else _BIOMARKER_TOLERANCE
-    return axes.unrotate(solver.fit(start, strength, tolerance))
-
-
-# @@ Ridge regression on standardised embeddings.
-
-
-PATH = np.logspace(4, -5, 37)
-"""Multiples of the untuned penalty. Of equally good ones, the first and strongest wins."""
-
-
-def fit_ridge(data: TrainingData, c: float | None) -> Predictor:
-    """At the penalty 1 / `c`, or else at the one with the least squared validation error."""
-    penalty = None if c is None else 1 / c
-    if penalty is None and data.tuning:
-        path = untuned_penalty(data) * PATH
-        errors = np.zeros(len(path))
-        for rows, held_out in data.tuning:
-            predicted = _models(data, rows, path)(data.embeddings[held_out])
-            errors += np.square(predicted - data.labels[held_out, None]).sum(axis=0)
-        penalty = path[errors.argmin()]
-    return _models(data, fitted_rows(data), np.array([penalty or untuned_penalty(data)]))
-
-
-def _models(data: TrainingData, rows: NDArray[np.intp], penalties: Floats) -> Predictor:
-    spectrum, values = Spectrum(data.embeddings[rows]), data.labels[rows]
-    shares = spectrum.along_axes(values - values.mean())
-    coefficients = shares[:, None] / (spectrum.squares[:, None] + penalties)
-    return spectrum.predictor(coefficients, values.mean())
-
-
-def fit_probe(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
-    if data.kind == "regression":
-        return fit_ridge(data, c)
-    if data.kind == "survival":
-        from slidebench_plugins.protocols import cox  # Its solver is slow to import.
-
-        return cox.fit_cox(data, c)
-    return fit_logistic(data, c, balanced)
+def _has_both_classes(labels: Labels) -> NDArray[np.bool_]:
+    return np.asarray(np.minimum(*_class_counts(labels)) > 0)

@@ -4,6 +4,11 @@ Each problem minimises scikit-learn's objective, C * sum(weight * log loss) + |c
 by Newton's method with conjugate gradients. The problems share every matrix product, but each has
 its own step lengths and leaves the batch once it has converged. A target is one problem, and so
 is a biomarker, and so is each inner fold of either: its held-out labels are simply unknown.
+
+Logits are [problems, logits, rows]. Two classes have one logit, as in scikit-learn, and more have
+one each. A weak penalty on many columns leaves rows a millionth short of certainty, which float32
+cannot tell from it. So a lone logit is turned to face the wrong class, and several are worked on in
+float64.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,13 +21,15 @@ from numpy.typing import NDArray
 from slidebench.plugin.interface import UNKNOWN
 from slidebench_plugins.protocols.penalised import Floats, PrincipalAxes
 
-# @@ The weighted log loss of logits [problems, logits, rows], and its derivatives. Two classes have
-# one logit, as in scikit-learn, and more have one each. A weak penalty on many columns leaves rows
-# a millionth short of certainty, which float32 cannot tell from it. So a lone logit is turned to
-# face the wrong class, and several are worked on in float64.
-
-
 Labels = NDArray[np.integer[Any]]
+
+
+_MAX_NEWTON_STEPS = 100
+_MAX_CG_STEPS = 200
+_MAX_HALVINGS = 30
+_BLOCK_VALUES = 6_000_000
+# Shares of a loss: what float32 blurs in it, and a gain that only a missing class still offers.
+_ROUNDING, _NEGLIGIBLE = 1e-5, 1e-12
 
 
 def row_weights(labels: Labels, classes: int, balanced: bool) -> Floats:
@@ -55,7 +62,7 @@ def log_probabilities(logits: Floats) -> Floats:
 
 
 def log_loss(logits: Floats, truth: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """Each problem's loss, and the chances of the classes or, for two, of the wrong one."""
+    """Returns each problem's loss, and the classes' probabilities or, for two, the wrong one's."""
     if logits.shape[1] > 1:
         logs = log_probabilities(logits)
         return -dot(weights * truth, logs), np.exp(logs)
@@ -68,7 +75,7 @@ def log_loss(logits: Floats, truth: Floats, weights: Floats) -> tuple[Floats, Fl
 
 
 def derivatives(probabilities: Floats, truth: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """The first and second derivatives by each logit."""
+    """Returns the first and second derivatives by each logit."""
     weighted, curvatures = weights * probabilities, 1 - probabilities
     curvatures *= weighted
     if probabilities.shape[1] > 1:
@@ -86,17 +93,9 @@ def curve(moved: Floats, scale: Floats, softmax: Floats | None = None) -> Floats
 
 
 def dot(first: Floats, second: Floats) -> Floats:
-    """One for each problem, shaped to scale its arrays."""
+    """Returns a dot product for each problem, shaped to scale its arrays."""
     flat = len(first), 1, 1, -1
     return np.asarray(np.vecdot(first.reshape(flat), second.reshape(flat)), np.float32)
-
-
-_MAX_NEWTON_STEPS = 100
-_MAX_CG_STEPS = 200
-_MAX_HALVINGS = 30
-_BLOCK_VALUES = 6_000_000
-# Shares of a loss: what float32 blurs in it, and a gain that only a missing class still offers.
-_ROUNDING, _NEGLIGIBLE = 1e-5, 1e-12
 
 
 @dataclass(frozen=True)
@@ -191,8 +190,8 @@ def _newton(
 def _newton_step(
     axes: PrincipalAxes, terms: list[Floats], diagonal: Floats, penalty: Floats, gradient: Floats
 ) -> tuple[Floats, Floats]:
-    """The step and what it adds to the logits, by conjugate gradients. `diagonal` is the Hessian
-    if all rows curved alike. A problem stops once its residual has shrunk tenfold."""
+    """Returns the step and what it adds to the logits, by conjugate gradients. `diagonal` is the
+    Hessian if all rows curved alike. A problem stops once its residual has shrunk tenfold."""
 
     def centred(points: Floats) -> Floats:
         """A shift that all classes share changes no probability."""
@@ -210,9 +209,9 @@ def _newton_step(
     goal = 0.01 * size
     for _ in range(_MAX_CG_STEPS):
         if not (unfinished := size > goal).all():
+            active = np.arange(len(step))[active]
             active, residual, direction, diagonal, size, goal, *terms = _keep(
-                unfinished,
-                *(np.arange(len(step))[active], residual, direction, diagonal, size, goal, *terms),
+                unfinished, active, residual, direction, diagonal, size, goal, *terms
             )
             if not len(active):
                 break

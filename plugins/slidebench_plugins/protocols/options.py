@@ -1,26 +1,13 @@
-"""The options of the frozen protocols, which are checked when a run is planned."""
+"""These options of the frozen protocols are checked when a run is planned."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from slidebench.errors import Problems
-from slidebench.specs.base import Spec
+from slidebench.plugin.interface import Options
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[PositiveInt, Field(lt=2**31)]
-
-
-class Options(Spec):
-    @classmethod
-    def checked(cls, **options: Any) -> Self:
-        try:
-            return cls.model_validate(options, strict=True)
-        except ValidationError as error:
-            faults = [
-                f"--set {e['loc'][0]}: {e['msg']}, not {e['input']!r}." for e in error.errors()
-            ]
-            raise Problems(faults) from None
 
 
 class Penalised(Options):

@@ -1,4 +1,8 @@
-"""What the penalised models share."""
+"""The penalised models work on standardised embeddings in their principal axes.
+
+A rotation leaves an L2 penalty as it is. In these axes a problem has at most as many columns as
+rows, and its Hessian is close to diagonal.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +13,6 @@ from numpy.linalg import multi_dot
 from numpy.typing import DTypeLike, NDArray
 
 from slidebench import Predictor, TrainingData
-
-# @@ Standardised embeddings in their principal axes, and products with them. A rotation leaves an L2
-# penalty as it is. In these axes a problem has at most as many columns as rows, and its Hessian is
-# close to diagonal.
-
 
 Floats = NDArray[np.floating[Any]]
 

@@ -1,12 +1,13 @@
-"""The specs of the built-in slide encoders. Listing them imports none of their code."""
+"""These are the specs of the built-in slide encoders. Listing them imports none of their code.
+
+docs/slide-encoders.md gives the sources of the published ones, and docs/trained-encoders.md
+describes those that start from random weights.
+"""
 
 from typing import Any
 
 from slidebench import Pretraining, SlideEncoderSpec, Tiling, Weights
 from slidebench_plugins.knowledge import PROTEIN_OPTIONS, TEXT_OPTIONS
-
-# @@ The specs of the published slide encoders. docs/slide-encoders.md gives their sources.
-
 
 _PACKAGE = "slidebench_plugins.slide_encoders"
 _NON_COMMERCIAL = "CC-BY-NC-ND-4.0"
@@ -166,9 +167,6 @@ FEATHER = SlideEncoderSpec(
 PUBLISHED = [ELF, ELF_ZSCORED, TITAN, CHIEF, GIGAPATH, PRISM, FEATHER]
 
 
-# @@ The specs of the slide encoders that start from random weights. See docs/trained-encoders.md.
-
-
 def _from_scratch(protocol: str = "finetune", **fields: Any) -> SlideEncoderSpec:
     return SlideEncoderSpec(
         from_scratch=True,
@@ -303,9 +301,6 @@ MARBLES = [
 ]
 
 TRAINED = [ABMIL, AGATA, TITAN_LIKE, ELF_SCRATCH, *MARBLES]
-
-
-# @@ Slide encoders. This module and the spec modules that it imports never load torch.
 
 
 SPECS = [

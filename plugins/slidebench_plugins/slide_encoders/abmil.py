@@ -3,29 +3,32 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.slide_encoders.layers import (
     GatedAttention,
     in_chunks,
     only,
     pack,
-    require_counts,
-    require_fractions,
     runs,
     softmax_by_bag,
     sum_by_bag,
 )
 
-# @@ Gated attention pooling (Ilse et al., 2018), to be trained from random weights.
-
 
 class Abmil(nn.Module):
+    """ABMIL is trained from random weights."""
+
+    class Options(interface.Options):
+        width: PositiveInt
+        gate_width: PositiveInt
+        dropout: interface.Fraction
+
     def __init__(self, widths: Sequence[int], width: int, gate_width: int, dropout: float) -> None:
         super().__init__()
-        require_counts(width=width, gate_width=gate_width)
-        require_fractions(dropout=dropout)
         self.widths = list(widths)
         self.embed = nn.Sequential(
             nn.Linear(sum(widths), width), nn.ReLU(inplace=True), nn.Dropout(dropout)
@@ -51,10 +54,9 @@ class Abmil(nn.Module):
         return softmax_by_bag(self.gate(embedded)[:, None], lengths), embedded
 
 
-# @@ CHIEF (Wang et al., 2024): gated attention that weighs the tile features as they came.
-
-
 class Chief(nn.Module):
+    """CHIEF (Wang et al., 2024) weighs the tile features as they came."""
+
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         # The identity holds the place of a dropout layer, which the checkpoint's keys count.
@@ -70,10 +72,9 @@ class Chief(nn.Module):
         return [in_chunks(self.attention_net, only(bags).features).softmax(0)]
 
 
-# @@ Feather (Shao et al., 2025): gated attention that weighs projected tile features.
-
-
 class Feather(nn.Module):
+    """Feather (Shao et al., 2025) weighs projected tile features."""
+
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         self.patch_embed = nn.Sequential(nn.Linear(widths[0], 512), nn.ReLU())

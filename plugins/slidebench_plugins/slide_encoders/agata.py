@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.slide_encoders.layers import (
     pack,
-    require_counts,
-    require_fractions,
     runs,
     softmax_by_bag,
     sum_by_bag,
@@ -34,6 +34,13 @@ class ProjectionHead(nn.Module):
 
 
 class Agata(nn.Module):
+    class Options(interface.Options):
+        key_width: PositiveInt
+        value_width: PositiveInt
+        queries: PositiveInt
+        width: PositiveInt
+        dropout: interface.Fraction
+
     def __init__(
         self,
         widths: Sequence[int],
@@ -44,8 +51,6 @@ class Agata(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
-        require_counts(key_width=key_width, value_width=value_width, queries=queries, width=width)
-        require_fractions(dropout=dropout)
         self.widths = [CLASS_TOKEN_WIDTH.get(given, given) for given in widths]
         self.width, self.dropout = width, dropout
         self.to_keys = nn.Linear(sum(self.widths), key_width)

@@ -8,5 +8,5 @@ from numpy.typing import NDArray
 
 def pool(features: Sequence[NDArray[np.floating]], reduction: str) -> NDArray[np.floating]:
     if reduction == "max":
-        return np.concatenate([each.max(axis=0) for each in features])
-    return np.concatenate([each.mean(axis=0, dtype=np.float64) for each in features])
+        return np.concatenate([bag.max(axis=0) for bag in features])
+    return np.concatenate([bag.mean(axis=0, dtype=np.float64) for bag in features])

@@ -1,4 +1,8 @@
-"""ELF's pretraining: momentum contrast across tile encoders and views, with weak labels."""
+"""ELF's pretraining is momentum contrast across tile encoders and views, with weak labels.
+
+A case is augmented into two overlapping sets of tiles, seen through two tile encoders. The base and
+momentum encoders pool those views in bounded memory.
+"""
 
 import copy
 import math
@@ -7,27 +11,38 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from slidebench import Bag, PretrainingData
+from slidebench.plugin import interface
 from slidebench.plugin.interface import UNKNOWN, Schedule
 from slidebench_plugins.slide_encoders.elf import WIDTH, Elf
 from slidebench_plugins.slide_encoders.layers import (
     info_nce,
     join,
-    require_counts,
-    require_fractions,
-    require_positive,
     softmax_by_bag,
     sum_by_bag,
 )
 
-# @@ ELF's augmentation: two overlapping sets of tiles, seen through two tile encoders.
-
-
 OVERLAP = (0.4, 0.9)
+
+
+CPU_CHUNK_TILES = 4096
+GPU_CHUNK_TILES = 65536
+KEPT_CHUNKS = 8
+"""A batch of more tiles than fill these recomputes its activations in the backward pass."""
+
+
+PAPER_SLIDES = 53_699
+PAPER_EPOCHS = 300
+PAPER_MOMENTUM_UPDATES = 4 * PAPER_EPOCHS * PAPER_SLIDES / 768
+"""The published code makes four a step."""
+LABEL_COLUMNS = ("cancer", "organ")
+CROSS_VIEW_SHARE = 0.75
+"""Of the contrastive loss: two pairs of weight 1.5, beside two cross-model pairs of 0.5."""
 
 
 class Views(NamedTuple):
@@ -41,7 +56,7 @@ class Views(NamedTuple):
 
 
 def draw_views(bags: Sequence[Bag], view_tiles: int) -> list[Views]:
-    """Views of two distinct inputs, or of the only one."""
+    """Draws views of two distinct inputs, or of the only one."""
     overlap = float(torch.empty(()).uniform_(*OVERLAP))
     first, *second = (bags[index].features for index in torch.randperm(len(bags))[:2].tolist())
     views = _draw(first, view_tiles, overlap)
@@ -72,17 +87,8 @@ def membership(views: Sequence[Views]) -> Tensor:
     return pattern.repeat_interleave(torch.tensor(runs).flatten(), 0)
 
 
-# @@ Pools a batch of views with ELF's base and momentum encoders, in bounded memory.
-
-
-CPU_CHUNK_TILES = 4096
-GPU_CHUNK_TILES = 65536
-KEPT_CHUNKS = 8
-"""A batch of more tiles than fill these recomputes its activations in the backward pass."""
-
-
 def pool_views(base: Elf, momentum: Elf, views: Sequence[Views]) -> tuple[Tensor, Tensor]:
-    """Each encoder's [bags, 2 views, 768]. Only the base encoder's has gradients."""
+    """Returns each encoder's [bags, 2 views, 768]. Only the base encoder's has gradients."""
     limit = CPU_CHUNK_TILES if views[0].features.is_cpu else GPU_CHUNK_TILES
     recompute = sum(view.tiles.shape[0] for view in views) > KEPT_CHUNKS * limit
     order, queries, keys = [], [], []
@@ -101,7 +107,7 @@ def pool_views(base: Elf, momentum: Elf, views: Sequence[Views]) -> tuple[Tensor
 
 
 def _chunks(views: Sequence[Views], limit: int) -> Iterator[list[int]]:
-    """Indices of bags of one width, with at most `limit` tiles unless one bag has more."""
+    """Yields indices of bags of one width, with at most `limit` tiles unless one bag has more."""
     for width in sorted({view.features.shape[1] for view in views}):
         chunk: list[int] = []
         tiles = 0
@@ -138,16 +144,13 @@ def _pool_chunk(base: Elf, momentum: Elf, views: Sequence[Views]) -> tuple[Tenso
         return query, pool(momentum)
 
 
-PAPER_SLIDES = 53_699
-PAPER_EPOCHS = 300
-PAPER_MOMENTUM_UPDATES = 4 * PAPER_EPOCHS * PAPER_SLIDES / 768
-"""The published code makes four a step."""
-LABEL_COLUMNS = ("cancer", "organ")
-CROSS_VIEW_SHARE = 0.75
-"""Of the contrastive loss: two pairs of weight 1.5, beside two cross-model pairs of 0.5."""
-
-
 class ElfPretraining(nn.Module):
+    class Options(interface.Options):
+        view_tiles: PositiveInt
+        temperature: PositiveFloat
+        momentum: interface.Fraction
+        scale_epochs: bool
+
     labels: Tensor
     progress: Tensor
 
@@ -161,7 +164,6 @@ class ElfPretraining(nn.Module):
         scale_epochs: bool,
     ) -> None:
         super().__init__()
-        self.check(data, view_tiles, temperature, momentum)
         self.view_tiles, self.temperature, self.momentum = view_tiles, temperature, momentum
         self.scale_epochs = scale_epochs
         self.encoder = encoder
@@ -193,16 +195,8 @@ class ElfPretraining(nn.Module):
         if len(data.widths) == 1:
             self.notes.append("With one tile encoder, ELF's pretraining contrasted only views.")
 
-    @staticmethod
-    def check(
-        data: PretrainingData, view_tiles: int, temperature: float, momentum: float, **_: object
-    ) -> None:
-        require_counts(view_tiles=view_tiles)
-        require_positive(temperature=temperature)
-        require_fractions(momentum=momentum)
-
     def adapt_schedule(self, schedule: Schedule, units: int) -> Schedule:
-        """Fewer epochs for a smaller cohort, unless the user chose the length."""
+        """A smaller cohort gets fewer epochs, unless the user chose the length."""
         if not self.scale_epochs or schedule.epochs != PAPER_EPOCHS or schedule.max_steps:
             return schedule
         share = min(1, math.cbrt(units / PAPER_SLIDES))

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import Bag, UserError
+from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.slide_encoders.layers import (
     in_chunks,
     join_heads,
@@ -43,12 +44,11 @@ READOUTS = {
 
 
 class GigaPath(nn.Module):
+    class Options(interface.Options):
+        readout: Literal["mean_final", "mean_state11", "mean_state12", "cls_final", "cls_state12"]
+
     def __init__(self, widths: Sequence[int], readout: str) -> None:
         super().__init__()
-        if not isinstance(readout, str) or readout not in READOUTS:
-            raise UserError(
-                f"gigapath has no readout '{readout}'. Choose from: {', '.join(READOUTS)}."
-            )
         self.readout = READOUTS[readout]
         self.cls_token = nn.Parameter(torch.zeros(1, 1, WIDTH))
         self.patch_embed = nn.Sequential()

@@ -1,4 +1,7 @@
-"""Pieces that several slide encoders share. Attribute names follow the published checkpoints."""
+"""Several slide encoders share these pieces. Attribute names follow the published checkpoints.
+
+Unequal bags are packed end to end, so that a layer runs once a batch and never on padding.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,6 +13,12 @@ from slidebench import Bag, UserError
 from slidebench.training.ranks import gather
 
 CHUNK_TILES = 2048
+
+
+DENSE_WEIGHTS = 2**18
+"""Up to this many bags x tiles, one product with a mostly zero matrix beats one for each bag."""
+CPU_RUN_TILES = 2048
+"""A CPU loses more to large allocations than it gains from fewer calls. A GPU takes all at once."""
 
 
 class GatedAttention(nn.Module):
@@ -32,7 +41,7 @@ def in_chunks(function: Callable[[Tensor], Tensor], tiles: Tensor) -> Tensor:
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:
-    """[tokens, width] to [heads, tokens, width / heads]."""
+    """Maps [tokens, width] to [heads, tokens, width / heads]."""
     return tokens.view(len(tokens), heads, -1).transpose(0, 1).contiguous()
 
 
@@ -47,23 +56,14 @@ def only(bags: Sequence[Bag]) -> Bag:
 
 
 def positions(bag: Bag) -> tuple[Tensor, int]:
-    """The coordinates and the tile size. On the CPU, as MPS lacks float64 and `unique` by row."""
+    """Returns the coordinates and the tile size, on the CPU: MPS lacks float64 and row `unique`."""
     if bag.coords is None or not bag.tile_size:
         raise UserError("This slide encoder needs tile coordinates and the level-0 tile size.")
     return bag.coords.cpu(), bag.tile_size
 
 
-# @@ Unequal bags laid end to end, so that a layer runs once a batch and never on padding.
-
-
-DENSE_WEIGHTS = 2**18
-"""Up to this many bags x tiles, one product with a mostly zero matrix beats one for each bag."""
-CPU_RUN_TILES = 2048
-"""A CPU loses more to large allocations than it gains from fewer calls. A GPU takes all at once."""
-
-
 def runs(cases: Sequence[Sequence[Bag]]) -> Iterator[Sequence[Sequence[Bag]]]:
-    """Consecutive cases that are worth packing together."""
+    """Yields runs of cases that are worth packing together."""
     start = tiles = 0
     if cases[0][0].features.is_cpu:
         for index, bags in enumerate(cases):
@@ -76,7 +76,7 @@ def runs(cases: Sequence[Sequence[Bag]]) -> Iterator[Sequence[Sequence[Bag]]]:
 
 
 def pack(cases: Sequence[Sequence[Bag]], widths: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """All tiles, with the first `widths` features of each input side by side, and bag lengths."""
+    """Returns all tiles, with each input's first `widths` features side by side, and bag sizes."""
     lengths = [bags[0].features.shape[0] for bags in cases]
     inputs = [[bags[index].features for bags in cases] for index in range(len(widths))]
     for features in inputs[1:]:
@@ -104,7 +104,7 @@ def join(features: list[Tensor], dim: int = 0) -> Tensor:
 
 
 def softmax_by_bag(logits: Tensor, lengths: Sequence[int]) -> Tensor:
-    """[tiles, columns], each column normalised within each bag, in float32."""
+    """Normalises each column of [tiles, columns] within each bag, in float32."""
     logits = logits.float()
     if min(lengths) == max(lengths):
         return logits.reshape(len(lengths), lengths[0], -1).softmax(1).flatten(0, 1)
@@ -117,7 +117,7 @@ def softmax_by_bag(logits: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 def sum_by_bag(weights: Tensor, values: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Weights [tiles, columns] and values [tiles, width] to sums [bags, columns, width]."""
+    """Maps weights [tiles, columns] and values [tiles, width] to sums [bags, columns, width]."""
     bags = len(lengths)
     if min(lengths) == max(lengths):
         return weights.reshape(bags, lengths[0], -1).mT @ values.reshape(bags, lengths[0], -1)
@@ -128,36 +128,12 @@ def sum_by_bag(weights: Tensor, values: Tensor, lengths: Sequence[int]) -> Tenso
     return torch.stack([bag_weights.T @ bag_values for bag_weights, bag_values in pairs])
 
 
-# @@ The contrastive loss that the pretraining objectives share.
-
-
 def info_nce(queries: Tensor, keys: Tensor, temperature: Tensor | float) -> Tensor:
-    """Both [batch, ..., width], to losses [...]. A query's negatives are the other rows' keys,
-    in every process."""
+    """Returns the contrastive losses [...] of two [batch, ..., width]. A query's negatives are the
+    other rows' keys, in every process."""
     # bfloat16 would round a cosine to two digits before the temperature magnifies it.
     with torch.autocast(queries.device.type, enabled=False):
         queries = functional.normalize(queries.float(), dim=-1) / temperature
         all_keys, offset = gather(functional.normalize(keys.float(), dim=-1))
         logits = queries.movedim(0, -2) @ all_keys.movedim(0, -1)
         return -logits.log_softmax(-1).diagonal(offset, -2, -1).mean(-1)
-
-
-# @@ Checks on the options that a user may change with --set.
-
-
-def require_counts(**options: object) -> None:
-    for name, value in options.items():
-        if type(value) is not int or value < 1:
-            raise UserError(f"The option {name} must be a whole number from 1 up, not {value!r}.")
-
-
-def require_fractions(**options: object) -> None:
-    for name, value in options.items():
-        if not isinstance(value, int | float) or not 0 <= value <= 1:
-            raise UserError(f"The option {name} must be a number from 0 to 1, not {value!r}.")
-
-
-def require_positive(**options: object) -> None:
-    for name, value in options.items():
-        if not isinstance(value, int | float) or not value > 0:
-            raise UserError(f"The option {name} must be a number above 0, not {value!r}.")

@@ -1,4 +1,7 @@
-"""MARBLE's pretraining: slides are aligned with what is known about a patient's biomarkers."""
+"""MARBLE's pretraining aligns slides with what is known about a patient's biomarkers.
+
+A genomic side maps a batch's row numbers to [batch, `width`].
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 import slidebench_plugins.knowledge.embed as embed
 from slidebench import Bag, PretrainingData, Profile, UserError
-from slidebench.cache.keys import digest_of
+from slidebench.plugin import interface
+from slidebench.toolkit import digest_of
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.slide_encoders.agata import Agata, ProjectionHead
 from slidebench_plugins.slide_encoders.layers import (
     info_nce,
-    require_counts,
-    require_fractions,
-    require_positive,
 )
 
-# @@ MARBLE's genomic sides. Each maps a batch's row numbers to [batch, `width`].
+MIN_TEMPERATURE = 0.01
 
 
 class SingleQueryAttention(nn.Module):
@@ -139,8 +141,6 @@ def _one_hot(values: Sequence[str | None]) -> Tensor:
     return torch.eye(len(categories))[[categories.index(name) for name in names]]
 
 
-MIN_TEMPERATURE = 0.01
-
 GenomicSide = BiomarkerSets | MultiHot | Summaries
 
 
@@ -180,6 +180,11 @@ class Alignment(nn.Module):
 class Marble(Alignment):
     """`text_weight` is the paper's lambda. A side whose weight is 0 is never built."""
 
+    class Options(Settings):
+        text_weight: interface.Fraction = Field(strict=True)
+        heads: PositiveInt = Field(strict=True)
+        temperature: PositiveFloat = Field(strict=True)
+
     def __init__(
         self,
         encoder: Agata,
@@ -211,14 +216,14 @@ class Marble(Alignment):
         temperature: float,
         **settings: Any,
     ) -> None:
-        require_fractions(text_weight=text_weight)
-        require_counts(heads=heads)
-        require_positive(temperature=temperature)
         _profiles(data)
         embed.check(data, Settings(**settings), text=text_weight > 0, proteins=text_weight < 1)
 
 
 class MarbleSummary(Alignment):
+    class Options(Settings):
+        temperature: PositiveFloat = Field(strict=True)
+
     def __init__(
         self, encoder: Agata, data: PretrainingData, temperature: float, **settings: Any
     ) -> None:
@@ -230,12 +235,15 @@ class MarbleSummary(Alignment):
 
     @staticmethod
     def check(data: PretrainingData, temperature: float, **settings: Any) -> None:
-        require_positive(temperature=temperature)
         _profiles(data)
         embed.check(data, Settings(**settings), text=True, proteins=False, summaries=True)
 
 
 class MarbleMultiHot(Alignment):
+    class Options(interface.Options):
+        biomarker_width: PositiveInt
+        temperature: PositiveFloat
+
     def __init__(
         self, encoder: Agata, data: PretrainingData, biomarker_width: int, temperature: float
     ) -> None:
@@ -244,8 +252,6 @@ class MarbleMultiHot(Alignment):
 
     @staticmethod
     def check(data: PretrainingData, biomarker_width: int, temperature: float) -> None:
-        require_counts(biomarker_width=biomarker_width)
-        require_positive(temperature=temperature)
         _profiles(data)
 
 

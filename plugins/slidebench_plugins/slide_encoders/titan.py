@@ -26,6 +26,14 @@ SLOPES = tuple(2.0**-exponent for exponent in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5,
 CHUNK_QUERIES = 384
 
 
+GROUP_TOKENS = 4096
+"""Bags run together up to this size. Past it, activations are recomputed instead of kept."""
+MIN_FILL = 0.75
+"""A bag shorter than this share of a group's longest starts a new group."""
+CPU_CHUNK_SCORES = 2**22
+GPU_CHUNK_SCORES = 2**27
+
+
 class Titan(nn.Module):
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
@@ -128,18 +136,9 @@ class AttentionPool(nn.Module):
         return pooled[0]
 
 
-# @@ TITAN's architecture from random weights, with a batched path that trains in bounded memory.
-
-
-GROUP_TOKENS = 4096
-"""Bags run together up to this size. Past it, activations are recomputed instead of kept."""
-MIN_FILL = 0.75
-"""A bag shorter than this share of a group's longest starts a new group."""
-CPU_CHUNK_SCORES = 2**22
-GPU_CHUNK_SCORES = 2**27
-
-
 class TitanLike(Titan):
+    """This is TITAN from random weights, with a batched path that trains in bounded memory."""
+
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__([sum(widths)])
         self.widths = list(widths)

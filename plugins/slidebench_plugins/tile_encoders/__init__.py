@@ -1,18 +1,16 @@
-"""The specs of the built-in tile encoders. docs/tile-encoders.md gives their sources."""
+"""These are the specs of the built-in tile encoders. Listing them never imports torch.
+
+Two builders, for timm and transformers, make most of them plain data. docs/tile-encoders.md gives
+their sources and the choices made.
+"""
 
 from functools import partial
 from typing import Any
 
 from slidebench import TileEncoderFamily, TileEncoderSpec, Tiling, Weights
 
-# @@ References to the two builders that make most tile encoders plain data.
-
-
 TIMM = "slidebench_plugins.tile_encoders.timm_model:TimmEncoder"
 TRANSFORMERS = "slidebench_plugins.tile_encoders.transformers_model:TransformersEncoder"
-
-
-# @@ Open baselines that were trained on photographs.
 
 
 NATURAL_IMAGES = [
@@ -95,9 +93,6 @@ NATURAL_IMAGES += [
     for spec in NATURAL_IMAGES
     if spec.name.startswith("resnet")
 ]
-
-
-# @@ Published pathology models. docs/tile-encoders.md gives the sources and the choices made.
 
 
 _timm = partial(TileEncoderSpec, build=TIMM, version="1", checked="architecture")
@@ -366,7 +361,7 @@ PATHOLOGY = [
     TileEncoderSpec(
         name="ctranspath",
         description="CTransPath, Swin-T, with the weights that CHIEF uses",
-        build="slidebench_plugins.tile_encoders.ctranspath_model:CTransPath",
+        build="slidebench_plugins.tile_encoders.timm_model:CTransPath",
         version="1",
         weights=Weights(
             repo="MahmoodLab/hest-bench",
@@ -387,18 +382,12 @@ PATHOLOGY = [
 ]
 
 
-# @@ A tile encoder from a Hugging Face id alone. Nothing here loads torch.
-
-
 FAMILY = TileEncoderFamily(
     name="OWNER/NAME",
     description="A timm or transformers image model on the Hugging Face hub",
     pattern=r"\w[\w.-]*/\w[\w.-]*",
     resolve="slidebench_plugins.tile_encoders.by_id:resolve",
 )
-
-
-# @@ Tile encoders. This module and the spec modules that it imports never load torch.
 
 
 SPECS: list[TileEncoderSpec | TileEncoderFamily] = [

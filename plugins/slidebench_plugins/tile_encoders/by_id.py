@@ -1,63 +1,15 @@
-"""A tile encoder's spec from its Hugging Face id alone."""
+"""A tile encoder's spec is made from its Hugging Face id, by reading the repository's configs."""
 
 import json
 from math import isclose
 from typing import Any, NamedTuple
 
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
+
 from slidebench import TileEncoderSpec, UserError, Weights
-from slidebench.models.hub import MissingHubFile, hub_file, hub_has, is_cached
+from slidebench.toolkit import MissingHubFile, file_size, hub_file
 from slidebench_plugins import tile_encoders
 from slidebench_plugins.tile_encoders import TIMM, TRANSFORMERS
-
-# @@ Reading a model's repository on the hub.
-
-
-class Undescribed(UserError):
-    """The repository does not say enough to compute the right features."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"{reason}. Describe the model in a YAML or .py spec instead (docs/tile-encoders.md)."
-        )
-
-
-def read_json(repo: str, file: str) -> dict[str, Any]:
-    try:
-        content = json.loads(hub_file(Weights(repo=repo, file=file)).read_bytes())
-    except MissingHubFile as error:
-        raise Undescribed(str(error).rstrip(".")) from error
-    except ValueError as error:
-        raise Undescribed(f"its {file} is not valid JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise Undescribed(f"its {file} is not a JSON object")
-    return content
-
-
-def find_weights(repo: str, ignore: tuple[str, ...]) -> Weights:
-    files = ("model.safetensors", "pytorch_model.bin")
-    choices = [Weights(repo=repo, file=file, ignore=ignore) for file in files]
-    # Either file on this machine settles it, so that a rerun asks the hub nothing.
-    for available in (is_cached, hub_has):
-        for weights in choices:
-            if available(weights):
-                return weights
-    raise UserError(
-        f"found neither {' nor '.join(files)}. Weights in shards must be saved as one file. "
-        "For a node with no network, run `slidebench download` on one that has it."
-    )
-
-
-def square_side(size: Any) -> int:
-    """The side of an input that is given as a number or as height and width."""
-    sides = set(size) if isinstance(size, list) else {size}
-    side = sides.pop()
-    if sides or not isinstance(side, int):
-        raise Undescribed(f"it states no square input size ({size})")
-    return side
-
-
-# @@ A spec's fields from the config.json that timm writes.
-
 
 # Constants that older versions of timm saved and current ones rebuild.
 _REBUILT = (
@@ -74,57 +26,7 @@ _NOT_ARCHITECTURE = frozenset(
 )
 
 
-def describe_timm(repo: str, config: dict[str, Any]) -> dict[str, Any]:
-    data = config.get("pretrained_cfg", config)  # the oldest files are flat
-    if unstated := [
-        key for key in ("mean", "std", "interpolation", "input_size") if not data.get(key)
-    ]:
-        raise Undescribed(f"its config.json states no {', '.join(unstated)}")
-    if data["input_size"][0] != 3:
-        raise Undescribed("it does not take RGB images")
-    if data["interpolation"] not in ("bilinear", "bicubic"):
-        raise Undescribed(f"it resizes by {data['interpolation']}, not bilinear or bicubic")
-
-    architecture = config["architecture"].partition(".")[0]
-    arguments = _arguments(config)
-    input_px = square_side(arguments.get("img_size") or data["input_size"][1:])
-    if input_px == 518 and architecture.startswith("vit_") and "patch14" in architecture:
-        input_px = 224
-        arguments |= {"img_size": input_px, "resample_positions": True}
-    elif data.get("fixed_input_size"):
-        arguments["img_size"] = input_px
-
-    heads = data.get("classifier") or _USUAL_HEADS
-    head_keys = [
-        f"{head}.{tensor}"
-        for head in ([heads] if isinstance(heads, str) else heads)
-        for tensor in ("weight", "bias")
-    ]
-    return {
-        "build": TIMM,
-        "options": {"architecture": architecture, **arguments},
-        "weights": find_weights(repo, ignore=(*head_keys, *_REBUILT)),
-        "input_px": input_px,
-        "interpolation": data["interpolation"],
-        "mean": data["mean"],
-        "std": data["std"],
-        "licence": data.get("license"),
-    }
-
-
-def _arguments(config: dict[str, Any]) -> dict[str, Any]:
-    arguments = dict(config.get("model_args") or {})
-    arguments.pop("num_classes", None)
-    if foreign := sorted(_NOT_ARCHITECTURE & arguments.keys()):
-        raise Undescribed(f"its model_args set {', '.join(foreign)}")
-    if "" in (arguments.get("global_pool"), config.get("global_pool")):
-        raise Undescribed("its config.json does not say how to pool the output to one vector")
-    if "SwiGLU" in str(arguments.get("mlp_layer")) and "act_layer" not in arguments:
-        raise Undescribed("its config.json does not name the activation of its SwiGLU layers")
-    return arguments
-
-
-# @@ A spec's fields from the config.json and preprocessor_config.json that transformers writes.
+_CONCH_ALONE = Weights(repo="MahmoodLab/conchv1_5", file="pytorch_model_vision.bin", gated=True)
 
 
 class _Kind(NamedTuple):
@@ -157,7 +59,146 @@ _PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
 _VIT_PROCESSORS = ("ViTImageProcessor", "ViTImageProcessorFast", "ViTFeatureExtractor")
 
 
-def describe_transformers(repo: str, config: dict[str, Any]) -> dict[str, Any]:
+class Undescribed(UserError):
+    """The repository does not say enough to compute the right features."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"{reason}. Describe the model in a YAML or .py spec instead (docs/tile-encoders.md)."
+        )
+
+
+def resolve(name: str) -> TileEncoderSpec:
+    if built_in := _built_in(name):
+        return built_in
+    config = _read_json(name, "config.json")
+    if "auto_map" in config:
+        raise Undescribed("it needs remote code, which slidebench does not run")
+    if "architecture" in config:
+        describe = _describe_timm
+    elif "model_type" in config:
+        describe = _describe_transformers
+    else:
+        raise Undescribed("its config.json is neither timm's nor transformers'")
+    try:
+        return TileEncoderSpec(name=name, version="1", **describe(name, config))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())
+        raise Undescribed(f"its settings are malformed ({reason})") from error
+
+
+def _built_in(repo: str) -> TileEncoderSpec | None:
+    """Hub configs cannot name a SwiGLU or a pooling, and some state the wrong colours."""
+    conch = tile_encoders.CONCH.model_copy(
+        update={"name": _CONCH_ALONE.repo, "weights": _CONCH_ALONE}
+    )
+    for spec in [*tile_encoders.PATHOLOGY, conch]:
+        weights = spec.weights
+        if weights and weights.repo_type == "model" and str(weights.repo).lower() == repo.lower():
+            return spec
+    return None
+
+
+def _read_json(repo: str, file: str) -> dict[str, Any]:
+    try:
+        content = json.loads(hub_file(Weights(repo=repo, file=file)).read_bytes())
+    except MissingHubFile as error:
+        raise Undescribed(str(error).rstrip(".")) from error
+    except ValueError as error:
+        raise Undescribed(f"its {file} is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise Undescribed(f"its {file} is not a JSON object")
+    return content
+
+
+def _find_weights(repo: str, ignore: tuple[str, ...]) -> Weights:
+    files = ("model.safetensors", "pytorch_model.bin")
+    choices = [Weights(repo=repo, file=file, ignore=ignore) for file in files]
+    # Either file on this machine settles it, so that a rerun asks the hub nothing.
+    for available in (_is_cached, _is_on_hub):
+        for weights in choices:
+            if available(weights):
+                return weights
+    raise UserError(
+        f"found neither {' nor '.join(files)}. Weights in shards must be saved as one file. "
+        "For a node with no network, run `slidebench download` on one that has it."
+    )
+
+
+def _is_cached(weights: Weights) -> bool:
+    return isinstance(try_to_load_from_cache(str(weights.repo), weights.file), str)
+
+
+def _is_on_hub(weights: Weights) -> bool:
+    if is_offline_mode():
+        return False
+    try:
+        file_size(weights)
+    except MissingHubFile:
+        return False
+    return True
+
+
+def _square_side(size: Any) -> int:
+    """Returns the side of an input that is given as a number or as height and width."""
+    sides = set(size) if isinstance(size, list) else {size}
+    side = sides.pop()
+    if sides or not isinstance(side, int):
+        raise Undescribed(f"it states no square input size ({size})")
+    return side
+
+
+def _describe_timm(repo: str, config: dict[str, Any]) -> dict[str, Any]:
+    data = config.get("pretrained_cfg", config)  # the oldest files are flat
+    if unstated := [
+        key for key in ("mean", "std", "interpolation", "input_size") if not data.get(key)
+    ]:
+        raise Undescribed(f"its config.json states no {', '.join(unstated)}")
+    if data["input_size"][0] != 3:
+        raise Undescribed("it does not take RGB images")
+    if data["interpolation"] not in ("bilinear", "bicubic"):
+        raise Undescribed(f"it resizes by {data['interpolation']}, not bilinear or bicubic")
+
+    architecture = config["architecture"].partition(".")[0]
+    arguments = _arguments(config)
+    input_px = _square_side(arguments.get("img_size") or data["input_size"][1:])
+    if input_px == 518 and architecture.startswith("vit_") and "patch14" in architecture:
+        input_px = 224
+        arguments |= {"img_size": input_px, "resample_positions": True}
+    elif data.get("fixed_input_size"):
+        arguments["img_size"] = input_px
+
+    heads = data.get("classifier") or _USUAL_HEADS
+    head_keys = [
+        f"{head}.{tensor}"
+        for head in ([heads] if isinstance(heads, str) else heads)
+        for tensor in ("weight", "bias")
+    ]
+    return {
+        "build": TIMM,
+        "options": {"architecture": architecture, **arguments},
+        "weights": _find_weights(repo, ignore=(*head_keys, *_REBUILT)),
+        "input_px": input_px,
+        "interpolation": data["interpolation"],
+        "mean": data["mean"],
+        "std": data["std"],
+        "licence": data.get("license"),
+    }
+
+
+def _arguments(config: dict[str, Any]) -> dict[str, Any]:
+    arguments = dict(config.get("model_args") or {})
+    arguments.pop("num_classes", None)
+    if foreign := sorted(_NOT_ARCHITECTURE & arguments.keys()):
+        raise Undescribed(f"its model_args set {', '.join(foreign)}")
+    if "" in (arguments.get("global_pool"), config.get("global_pool")):
+        raise Undescribed("its config.json does not say how to pool the output to one vector")
+    if "SwiGLU" in str(arguments.get("mlp_layer")) and "act_layer" not in arguments:
+        raise Undescribed("its config.json does not name the activation of its SwiGLU layers")
+    return arguments
+
+
+def _describe_transformers(repo: str, config: dict[str, Any]) -> dict[str, Any]:
     model_type = config["model_type"]
     if model_type not in _KINDS:
         raise Undescribed(
@@ -168,17 +209,17 @@ def describe_transformers(repo: str, config: dict[str, Any]) -> dict[str, Any]:
     if config.get("num_channels", 3) != 3:
         raise Undescribed("it does not take RGB images")
     kind = _KINDS[model_type]
-    processor = read_json(repo, "preprocessor_config.json")
+    processor = _read_json(repo, "preprocessor_config.json")
     if "auto_map" in processor:
         raise Undescribed("its preprocessing needs remote code, which slidebench does not run")
     settings = {k: v for k, v in config.items() if k not in _UNUSED_SETTINGS and k[:1] != "_"}
     return {
         "build": TRANSFORMERS,
         "options": {"config": settings, "pooling": kind.pooling},
-        "input_px": square_side(config.get("image_size")) if kind.fixed_size else _side(processor),
+        "input_px": _square_side(config.get("image_size")) if kind.fixed_size else _side(processor),
         "interpolation": _interpolation(processor, model_type),
         **_normalisation(processor),
-        "weights": find_weights(repo, ignore=_UNUSED_KEYS),
+        "weights": _find_weights(repo, ignore=_UNUSED_KEYS),
     }
 
 
@@ -187,7 +228,7 @@ def _side(processor: dict[str, Any]) -> int:
     size = cropped or processor.get("size")
     if isinstance(size, dict):
         size = size.get("shortest_edge") or [size.get("height"), size.get("width")]
-    side = square_side(size)
+    side = _square_side(size)
     return 224 if side == 518 else side
 
 
@@ -209,41 +250,4 @@ def _normalisation(processor: dict[str, Any]) -> dict[str, Any]:
     stated = {name: processor.get(f"image_{name}") for name in ("mean", "std")}
     if None in stated.values():
         raise Undescribed("its preprocessor_config.json states no image_mean and image_std")
-    return {name: each if isinstance(each, list) else [each] * 3 for name, each in stated.items()}
-
-
-# @@ Which spec a hub id stands for.
-
-
-_CONCH_ALONE = Weights(repo="MahmoodLab/conchv1_5", file="pytorch_model_vision.bin", gated=True)
-
-
-def resolve(name: str) -> TileEncoderSpec:
-    if built_in := _built_in(name):
-        return built_in
-    config = read_json(name, "config.json")
-    if "auto_map" in config:
-        raise Undescribed("it needs remote code, which slidebench does not run")
-    if "architecture" in config:
-        describe = describe_timm
-    elif "model_type" in config:
-        describe = describe_transformers
-    else:
-        raise Undescribed("its config.json is neither timm's nor transformers'")
-    try:
-        return TileEncoderSpec(name=name, version="1", **describe(name, config))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())
-        raise Undescribed(f"its settings are malformed ({reason})") from error
-
-
-def _built_in(repo: str) -> TileEncoderSpec | None:
-    """Hub configs cannot name a SwiGLU or a pooling, and some state the wrong colours."""
-    conch = tile_encoders.CONCH.model_copy(
-        update={"name": _CONCH_ALONE.repo, "weights": _CONCH_ALONE}
-    )
-    for spec in [*tile_encoders.PATHOLOGY, conch]:
-        weights = spec.weights
-        if weights and weights.repo_type == "model" and str(weights.repo).lower() == repo.lower():
-            return spec
-    return None
+    return {name: rgb if isinstance(rgb, list) else [rgb] * 3 for name, rgb in stated.items()}

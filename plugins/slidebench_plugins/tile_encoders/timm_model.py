@@ -1,20 +1,19 @@
-"""Any timm architecture as a tile encoder."""
+"""Any timm architecture can be a tile encoder, and CTransPath is one with a stem of its own."""
 
+import re
 from math import isqrt
-from typing import Any
+from typing import Any, Self
 
 import timm
+from pydantic import model_validator
 from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from slidebench.errors import UserError, suggest
-from slidebench_plugins.tile_encoders.tokens import (
-    TOKEN_POOLINGS,
-    check_pooling,
-    pool_tokens,
-    skip_patch_tokens,
-)
+from slidebench import UserError
+from slidebench.plugin import interface
+from slidebench.toolkit import suggest
+from slidebench_plugins.tile_encoders.tokens import TokenPooling, pool_tokens, skip_patch_tokens
 
 
 class TimmEncoder(nn.Module):
@@ -23,6 +22,16 @@ class TimmEncoder(nn.Module):
 
     `resample_positions` fits a position table from another image size. Other arguments go to timm.
     """
+
+    class Options(interface.Options, extra="allow"):
+        pooling: TokenPooling | None = None
+        stage: int | None = None
+
+        @model_validator(mode="after")
+        def _pools_once(self) -> Self:
+            if self.pooling is not None and self.stage is not None:
+                raise ValueError("Give `pooling` or `stage`, not both")
+            return self
 
     def __init__(
         self,
@@ -38,10 +47,7 @@ class TimmEncoder(nn.Module):
                 f"timm {timm.__version__} has no architecture '{architecture}'. "
                 + suggest(architecture, timm.list_models())
             )
-        if pooling is not None and stage is not None:
-            raise UserError("Give `pooling` or `stage`, not both.")
-        self.pooling = None if pooling is None else check_pooling(pooling, TOKEN_POOLINGS)
-        self.stage = stage
+        self.pooling, self.stage = pooling, stage
         self.resample_positions = resample_positions
         head: dict[str, Any] = (
             {"num_classes": 0} if stage is None else {"features_only": True, "out_indices": [stage]}
@@ -86,3 +92,38 @@ def _layer_or_value(argument: str, value: Any) -> Any:
     if argument.endswith("_layer") and isinstance(value, str) and value[:1].isupper():
         return getattr(nn, value, None) or getattr(timm.layers, value, value)
     return value
+
+
+class CTransPath(TimmEncoder):
+    """CTransPath is a Swin-T with a convolutional stem in place of the patch embedding."""
+
+    def __init__(self) -> None:
+        super().__init__("swin_tiny_patch4_window7_224", embed_layer=_Stem)
+
+    def convert_checkpoint(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        # The file downsamples at the end of a stage, and timm at the start of the next.
+        def moved(key: str) -> str:
+            return re.sub(r"(?<=^layers\.)\d(?=\.downsample\.)", lambda n: f"{int(n[0]) + 1}", key)
+
+        return super().convert_checkpoint({moved(key): tensor for key, tensor in state.items()})
+
+
+class _Stem(nn.Module):
+    grid_size = (56, 56)
+
+    def __init__(self, **_patch_embedding_arguments: Any) -> None:
+        super().__init__()
+        self.proj = nn.Sequential(*_halve(3, 12), *_halve(12, 24), nn.Conv2d(24, 96, 1))
+        self.norm = nn.LayerNorm(96)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        channels_last: Tensor = self.norm(self.proj(pixels).movedim(1, -1))
+        return channels_last
+
+
+def _halve(channels_in: int, channels_out: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(channels_in, channels_out, 3, stride=2, padding=1, bias=False),
+        nn.BatchNorm2d(channels_out),
+        nn.ReLU(),
+    ]

@@ -1,19 +1,13 @@
 """From a transformer's output tokens to one vector a tile."""
 
-from collections.abc import Collection
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from slidebench.errors import UserError, suggest
+from slidebench import UserError
 
-TOKEN_POOLINGS = ("cls", "mean", "cls+mean")
-
-
-def check_pooling(pooling: str, known: Collection[str]) -> str:
-    if pooling not in known:
-        raise UserError(f"There is no pooling '{pooling}'. {suggest(pooling, known)}")
-    return pooling
+TokenPooling = Literal["cls", "mean", "cls+mean"]
 
 
 def skip_patch_tokens(last_mlp: nn.Module) -> None:

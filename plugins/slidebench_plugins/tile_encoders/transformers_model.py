@@ -2,20 +2,16 @@
 
 from copy import deepcopy
 from inspect import signature
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_MAPPING, AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from slidebench.errors import UserError
-from slidebench_plugins.tile_encoders.tokens import (
-    TOKEN_POOLINGS,
-    check_pooling,
-    pool_tokens,
-    skip_patch_tokens,
-)
+from slidebench import UserError
+from slidebench.plugin import interface
+from slidebench_plugins.tile_encoders.tokens import pool_tokens, skip_patch_tokens
 
 _PLAIN_VITS = ("vit", "dinov2", "dinov2_with_registers")
 # Up to transformers 5.8, a ViT's MLP is two modules, of which `intermediate` is the first.
@@ -26,9 +22,13 @@ class TransformersEncoder(nn.Module):
     """`config` is the content of a config.json. `pooling` is "cls", "mean", "cls+mean", or
     "pooler" for the model's own `pooler_output`."""
 
+    class Options(interface.Options):
+        config: dict[str, Any]
+        pooling: Literal["cls", "mean", "cls+mean", "pooler"] = "cls"
+
     def __init__(self, config: dict[str, Any], pooling: str = "cls") -> None:
         super().__init__()
-        self.pooling = check_pooling(pooling, (*TOKEN_POOLINGS, "pooler"))
+        self.pooling = pooling
         self.model = _base_model(config, with_pooler=pooling == "pooler")
         self.prefix_tokens = _count_prefix_tokens(self.model)
         if "cls" in pooling and not self.prefix_tokens:
@@ -45,9 +45,9 @@ class TransformersEncoder(nn.Module):
     def convert_checkpoint(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """Published files keep older key names, which transformers translates as it loads."""
         transforms = get_model_conversion_mapping(self.model)
-        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
+        converters = [step for step in transforms if isinstance(step, WeightConverter)]
+        by_pattern = {pattern: step for step in converters for pattern in step.source_patterns}
         wanted = self.model.state_dict()
         converted: dict[str, Tensor] = {}
         unused: dict[str, Tensor] = {}
