@@ -106,7 +106,7 @@ class Encoder:
         self.model = model.to(self.device)
 
     def batches(self, items: Sequence[str]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
-        """Yields places in `items`, and their vectors. Like lengths go together, to spare padding."""
+        """Yields places in `items` and their vectors. Like lengths go together, to pad less."""
         tokens = self.tokenize(items)
         order = sorted(range(len(items)), key=lambda place: -len(tokens[place]))
         spread = order[:: -(-len(order) // _CHECKED_ITEMS)]

@@ -167,7 +167,7 @@ class Validation:
 
 
 def _best_by_loss(tuner: Solver, validations: Sequence[Validation]) -> tuple[float, Floats]:
-    """Returns the strength with the lowest validation log loss, and where to start the final fit."""
+    """Returns the strength with the least validation log loss, and a start for the final fit."""
 
     def loss(logits: Floats, truth: Labels) -> Floats:
         weights = row_weights(truth[:, None], tuner.classes, tuner.balanced)
