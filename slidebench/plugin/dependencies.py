@@ -31,7 +31,6 @@ _LOADS_BY_TEXT = re.compile(
 DECLARATION = "SLIDEBENCH_HELPERS"
 _NEVER_RUNS = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
-
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _FRAMEWORKS = {
     "slidebench",
@@ -43,7 +42,6 @@ _FRAMEWORKS = {
 }
 _ALWAYS_LIBRARIES = sys.stdlib_module_names | _FRAMEWORKS
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
-
 
 _GENERATE_CODE = ("torch", "triton", "numba")
 _LOAD_USERS_CODE = ("torch.hub", "torch.serialization")

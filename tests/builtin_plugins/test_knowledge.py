@@ -287,7 +287,7 @@ def test_rest_pages_retries_and_is_cached(server):
 
 
 def test_download_leaves_nothing_to_fetch(server, esm):
-    paths = embed.download(protein_model=str(esm[0]))
+    paths = embed.download(protein_model=str(esm[0]), epochs=50, temperature=0.07)
     assert all(path.exists() for path in paths.values()) and len(paths) == 2
     server.seen.clear()
     annotate(["KRAS"], Settings(), None)

@@ -176,8 +176,8 @@ def check(
 
 def download(**options: Any) -> dict[str, Path]:
     """Fetches the built-in genes' UniProt entries, unless files replace them, and each model that
-    `options` names."""
-    settings = Settings(**options)
+    `options` names. They are all of a pretraining's options, with its schedule."""
+    settings = Settings(**{name: options[name] for name in options.keys() & Settings.model_fields})
     paths = {}
 
     def fetch(option: str) -> None:

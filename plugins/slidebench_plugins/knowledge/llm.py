@@ -19,7 +19,6 @@ KEY_VARIABLES = ("SLIDEBENCH_LLM_KEY", "OPENAI_API_KEY")
 _AT_ONCE = 8
 _CUT_OFF = ("length", "model_length", "max_tokens", "content_filter", "abort", "error")
 
-
 _TOPIC = "finished-answers"
 _UNCHECKED_TOPIC = "answers"
 

@@ -23,7 +23,6 @@ _ATTEMPTS: tuple[tuple[int, dict[str, Any]], ...] = (
     (4096, {"do_sample": True, "temperature": 0.8, "no_repeat_ngram_size": 8}),
 )
 
-
 _MIN_COSINE = 0.999
 _CHECKED_ITEMS = 6
 _TOKENIZED_AT_ONCE = 512

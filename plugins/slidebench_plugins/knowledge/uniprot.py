@@ -29,12 +29,10 @@ _EVIDENCE = re.compile(
     r"\s*(\{ECO:[^}]*\}\.?|\((PubMed:|Ref\.|By similarity|Probable)[^)]*\))|FUNCTION: "
 )
 
-
 _SERVICE = "https://rest.uniprot.org"
 _FIELDS = "accession,gene_primary,protein_name,cc_function,sequence"
 _GENES_A_QUERY = 80
 _NEXT_PAGE = re.compile(r'<(https?://[^>]+)>\s*;\s*rel="next"')
-
 
 _STUDY_FILES = {"functions": "uniprot_functions.tsv", "sequences": "uniprot_sequences.fasta"}
 

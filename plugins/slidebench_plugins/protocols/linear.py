@@ -32,24 +32,18 @@ from slidebench_plugins.protocols.penalised import (
     untuned_penalty,
 )
 
+Indices = NDArray[np.intp]
+
 STRENGTHS = np.logspace(-5, 3, 17).tolist()
 BIOMARKER_PATH = np.logspace(-1, 5, 7)
-"""C times the number of rows, since the loss is a sum over them."""
-
-_TOLERANCE = 0.3
+"""These are C times the number of rows, since the loss is a sum over them."""
+PATH = np.logspace(4, -5, 37)
+"""Ridge tries these multiples of the untuned penalty. Of equally good ones, the strongest wins."""
 CLEAR_LOSS_RISE = 1.1
 # For one biomarker; a mean of many is less noisy. Noise must not end a path that starts flat.
 _CLEAR_AUROC_DROP = 0.1
-
-
-Indices = NDArray[np.intp]
-
 _UNTUNED = 1.0
-_TARGET_TOLERANCE, _BIOMARKER_TOLERANCE = 3e-4, 1e-2
-
-
-PATH = np.logspace(4, -5, 37)
-"""Multiples of the untuned penalty. Of equally good ones, the first and strongest wins."""
+_TUNING_TOLERANCE, _TARGET_TOLERANCE, _BIOMARKER_TOLERANCE = 0.3, 3e-4, 1e-2
 
 
 def fit_probe(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
@@ -203,7 +197,7 @@ def _best(
 ) -> tuple[float, Floats]:
     """Weakens the penalty until the mean cost passes the `limit` for its lowest so far."""
     least = np.inf
-    for strength, points in zip(strengths, tuner.path(strengths, _TOLERANCE), strict=True):
+    for strength, points in zip(strengths, tuner.path(strengths, _TUNING_TOLERANCE), strict=True):
         by_fold = points.reshape(len(validations), -1, *points.shape[1:])
         pairs = zip(validations, by_fold, strict=True)
         found = np.concatenate([costs(fold.logits(own), fold.truth) for fold, own in pairs])

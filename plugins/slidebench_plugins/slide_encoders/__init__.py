@@ -302,7 +302,6 @@ MARBLES = [
 
 TRAINED = [ABMIL, AGATA, TITAN_LIKE, ELF_SCRATCH, *MARBLES]
 
-
 SPECS = [
     SlideEncoderSpec(
         name=name,

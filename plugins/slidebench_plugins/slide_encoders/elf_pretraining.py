@@ -29,12 +29,10 @@ from slidebench_plugins.slide_encoders.layers import (
 
 OVERLAP = (0.4, 0.9)
 
-
 CPU_CHUNK_TILES = 4096
 GPU_CHUNK_TILES = 65536
 KEPT_CHUNKS = 8
 """A batch of more tiles than fill these recomputes its activations in the backward pass."""
-
 
 PAPER_SLIDES = 53_699
 PAPER_EPOCHS = 300

@@ -14,7 +14,6 @@ from slidebench.training.ranks import gather
 
 CHUNK_TILES = 2048
 
-
 DENSE_WEIGHTS = 2**18
 """Up to this many bags x tiles, one product with a mostly zero matrix beats one for each bag."""
 CPU_RUN_TILES = 2048

@@ -25,7 +25,6 @@ SLOPES = tuple(2.0**-exponent for exponent in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5,
 """One for each head."""
 CHUNK_QUERIES = 384
 
-
 GROUP_TOKENS = 4096
 """Bags run together up to this size. Past it, activations are recomputed instead of kept."""
 MIN_FILL = 0.75

@@ -12,7 +12,6 @@ from slidebench import TileEncoderFamily, TileEncoderSpec, Tiling, Weights
 TIMM = "slidebench_plugins.tile_encoders.timm_model:TimmEncoder"
 TRANSFORMERS = "slidebench_plugins.tile_encoders.transformers_model:TransformersEncoder"
 
-
 NATURAL_IMAGES = [
     TileEncoderSpec(
         name="resnet18",

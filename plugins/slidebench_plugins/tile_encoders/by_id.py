@@ -25,7 +25,6 @@ _NOT_ARCHITECTURE = frozenset(
     | {"features_only", "architecture", "pooling", "stage", "resample_positions"}
 )
 
-
 _CONCH_ALONE = Weights(repo="MahmoodLab/conchv1_5", file="pytorch_model_vision.bin", gated=True)
 
 

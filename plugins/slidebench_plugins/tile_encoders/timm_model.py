@@ -47,6 +47,7 @@ class TimmEncoder(nn.Module):
                 f"timm {timm.__version__} has no architecture '{architecture}'. "
                 + suggest(architecture, timm.list_models())
             )
+        TimmEncoder.Options(pooling=pooling, stage=stage)  # Other plugins' code builds it too.
         self.pooling, self.stage = pooling, stage
         self.resample_positions = resample_positions
         head: dict[str, Any] = (

@@ -28,6 +28,7 @@ class TransformersEncoder(nn.Module):
 
     def __init__(self, config: dict[str, Any], pooling: str = "cls") -> None:
         super().__init__()
+        TransformersEncoder.Options(config=config, pooling=pooling)  # Other code builds it too.
         self.pooling = pooling
         self.model = _base_model(config, with_pooler=pooling == "pooler")
         self.prefix_tokens = _count_prefix_tokens(self.model)
