@@ -92,7 +92,8 @@ def _write_embeddings(path: Path, done: Evaluation) -> None:
     rows = np.sort(shuffled([unit.id for unit in units], "sample")[:_SAMPLED_EMBEDDINGS])
     widths = done.plan.inputs(done.encoder, units).widths
     if len(widths) > 1 and sum(widths) != done.embeddings.shape[1]:
-        widths = ModelMembers(done.encoder.model.start(widths, seed=0)).member_widths or widths
+        module = done.encoder.model.start(widths, seed=0)
+        widths = list(ModelMembers(module).member_widths or widths)
     with new_hdf5(path) as file:
         file["ids"], file["embeddings"] = [units[row].id for row in rows], done.embeddings[rows]
         file["sites"] = [units[row].records[0].site or "" for row in rows]
