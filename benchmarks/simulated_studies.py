@@ -82,7 +82,11 @@ class Simulation:
     def predict(self) -> list[list[Predictions]]:
         """For A, B and C."""
         return [
-            [found for target in self.design.targets for found in self._predict(target, own)]
+            [
+                found
+                for target in self.design.targets
+                for found in self._target_predictions(target, own)
+            ]
             for own in self.embeddings
         ]
 
@@ -176,7 +180,7 @@ class Simulation:
         found[..., : signal.shape[2]] += strengths[..., None] * signal
         return found.astype(np.float32)
 
-    def _predict(self, target: TargetData, embeddings: np.ndarray) -> list[Predictions]:
+    def _target_predictions(self, target: TargetData, embeddings: np.ndarray) -> list[Predictions]:
         seed = int(self.random.integers(2**30))
         fits = [
             as_fit(target, fold, self._predict(target, fold, embeddings, seed))
