@@ -86,11 +86,12 @@ def effects(
             slopes = covariance[0, :count] / covariance[0, 0]
             totals = np.sqrt((standard_errors**2 + added * slopes**2) * (1 + (count - 1) / dof))
             return [_effect(*pair, dof) for pair in zip(logarithms, totals, strict=True)]
-        for length in 0.5 ** np.arange(_HALVINGS):
-            trial = at(point + length * step)
+        # This replaces the `share` that was given, so a median split gets the wider error of 1.
+        for share in 0.5 ** np.arange(_HALVINGS):
+            trial = at(point + share * step)
             if trial[0] >= value - 1e-9:
                 break
-        point, (value, gradient, information) = point + length * step, trial
+        point, (value, gradient, information) = point + share * step, trial
     raise Separated(int(standard_errors.argmax()))
 
 
