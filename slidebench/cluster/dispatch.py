@@ -259,7 +259,7 @@ def _connect(address: str) -> Iterator[Any]:
     except (OSError, RuntimeError, TypeError) as error:
         raise UserError(f"Cannot connect to the scheduler at {address}: {error}") from error
     with closing(client):
-        versions = client.get_versions(packages=["slidebench"])
+        versions: Any = client.get_versions(packages=["slidebench"])
         for host, found in (versions["workers"] | {address: versions["scheduler"]}).items():
             if (theirs := found["packages"]["slidebench"]) != VERSION:
                 has = f"slidebench {theirs}" if theirs else "no slidebench"

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from slidebench.errors import SlideError, UserError
-from slidebench.extraction.precision import load_tile_model
 from slidebench.extraction.readers import MAX_READERS, ReaderPool, reader_pool
 from slidebench.extraction.runners import Features, Timed, runner_for
 from slidebench.extraction.slide_job import SlideJob, sample_tiles
 from slidebench.extraction.summary import ExtractionSummary
 from slidebench.extraction.supply import Chunk, TileSupply
-from slidebench.extraction.tile_model import TileModel
+from slidebench.extraction.tile_model import TileModel, load_tile_model
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.grouping import grouped
@@ -29,68 +28,13 @@ from slidebench.models import device as devices
 from slidebench.parallel import core_count, result_of, thread_pool
 from slidebench.terminal import log, progress
 
-# @@ The tile encoders that one device holds.
-
-
 Load = Callable[[Extracted], TileModel]
-
-# Float32 weights while a model is checked, and room to work in.
-_BYTES_A_PARAMETER = 6
-
-
-class LoadedModels:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._models: dict[tuple[str, str | None], TileModel] = {}
-
-    def __contains__(self, source: Extracted) -> bool:
-        return _key(source) in self._models
-
-    def __getitem__(self, source: Extracted) -> TileModel:
-        return self._models[_key(source)]
-
-    def those_that_fit(
-        self, sources: Sequence[Extracted], load: Load
-    ) -> dict[Extracted, TileModel]:
-        """At least one. Models that `sources` do not need make room for those that they do."""
-        for source in (source for source in sources if source not in self):
-            loaded = self._try(source, load)
-            if not loaded and self.keep_only(sources):
-                loaded = self._try(source, load)
-            if not loaded and not self._models:
-                raise UserError(f"{source.name} does not fit {devices.describe(self.device)}.")
-        return {source: self[source] for source in sources if source in self}
-
-    def keep_only(self, sources: Iterable[Extracted]) -> bool:
-        """Returns whether that freed anything."""
-        others = self._models.keys() - {_key(source) for source in sources}
-        for key in others:
-            del self._models[key]
-        if others and self.device.type != "cpu":
-            gc.collect()  # Traced and compiled modules refer to themselves.
-        return bool(others)
-
-    def _try(self, source: Extracted, load: Load) -> bool:
-        needed = (source.model.spec.parameters or 0) * _BYTES_A_PARAMETER
-        if self._models and needed > devices.free_bytes(self.device):
-            return False
-        try:
-            self._models[_key(source)] = load(source)
-            return True
-        except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
-                raise
-        gc.collect()  # Or what was built of it may keep the room that the other models need.
-        return False
-
-
-def _key(source: Extracted) -> tuple[str, str | None]:
-    return source.namespace.folder.name, source.precision
-
 
 _WRITERS = 4
 _MAX_UNWRITTEN_SLIDES = 16
 _FLUSH_AFTER_S = 0.5
+_BYTES_PER_PARAMETER = 6
+"""It covers the float32 weights while a model is checked, and room to work in."""
 
 
 class Extractor:
@@ -98,7 +42,7 @@ class Extractor:
 
     def __init__(self, device_name: str, keep_models: bool = True) -> None:
         self.runner = runner_for(devices.pick_device(device_name))
-        self.loaded, self._keep_models = LoadedModels(self.runner.device), keep_models
+        self.loaded, self._keep_models = _LoadedModels(self.runner.device), keep_models
         self._kept_readers = ReaderPool()
         weakref.finalize(self, self._kept_readers.stop)
 
@@ -146,7 +90,7 @@ class Extractor:
             # Slides that are done are still written after Ctrl-C.
             ThreadPoolExecutor(_WRITERS) as writers,
         ):
-            models = self.loaded.those_that_fit(
+            models = self.loaded.load_fitting(
                 sources,
                 lambda s: load_tile_model(s.model, runner, s.mode, s.precision, sample, threads),
             )
@@ -164,8 +108,55 @@ class Extractor:
         return list(models)
 
 
+class _LoadedModels:
+    """This holds the tile encoders that are on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._models: dict[tuple[str, str | None], TileModel] = {}
+
+    def __contains__(self, source: Extracted) -> bool:
+        return _key(source) in self._models
+
+    def load_fitting(self, sources: Sequence[Extracted], load: Load) -> dict[Extracted, TileModel]:
+        """Loads as many as fit, and at least one. Models that `sources` do not need make room."""
+        for source in sources:
+            loaded = source in self or self._try_loading(source, load)
+            if not loaded and self.keep_only(sources):
+                loaded = self._try_loading(source, load)
+            if not loaded and not self._models:
+                raise UserError(f"{source.name} does not fit {devices.describe(self.device)}.")
+        return {source: self._models[_key(source)] for source in sources if source in self}
+
+    def keep_only(self, sources: Iterable[Extracted]) -> bool:
+        """Unloads the other models, and returns whether there were any."""
+        others = self._models.keys() - {_key(source) for source in sources}
+        for key in others:
+            del self._models[key]
+        if others and self.device.type != "cpu":
+            gc.collect()  # Traced and compiled modules refer to themselves.
+        return bool(others)
+
+    def _try_loading(self, source: Extracted, load: Load) -> bool:
+        needed = (source.model.spec.parameters or 0) * _BYTES_PER_PARAMETER
+        if self._models and needed > devices.free_bytes(self.device):
+            return False
+        try:
+            self._models[_key(source)] = load(source)
+            return True
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        gc.collect()  # Or what was built of it may keep the room that the other models need.
+        return False
+
+
+def _key(source: Extracted) -> tuple[str, str | None]:
+    return source.namespace.folder.name, source.precision
+
+
 class _Part(NamedTuple):
-    """The tiles that one slide has in a batch."""
+    """A part holds the tiles that one slide has in a batch."""
 
     job: SlideJob
     rows: list[int]
@@ -180,7 +171,7 @@ class _Batch:
 
 
 class _Feeder:
-    """Nothing here is done for each tile, only for each chunk, batch or slide."""
+    """The feeder fills batches and collects their features. It never loops over single tiles."""
 
     def __init__(
         self,
@@ -203,8 +194,8 @@ class _Feeder:
             if chunk is None:
                 self._flush()  # Slides that are nearly done must not wait for a reader that hangs.
                 advance(0)
-            elif chunk.filled:
-                advance(chunk.filled.tried / len(chunk.job.to_read))
+            elif chunk.read:
+                advance(chunk.read.tried / len(chunk.job.to_read))
                 self._add(chunk)
             else:
                 slides -= 1
@@ -213,18 +204,18 @@ class _Feeder:
                 for reuse in chunk.job.reuse.values():
                     self.summary.tiles_reused += int(reuse.is_cached.sum())
                 self._write_if_done(chunk.job)
-            self._collect(leave=2 * self.runner.calls_at_once)
+            self._collect(max_running=2 * self.runner.calls_at_once)
         self._flush()
         while self._writing:
             result_of(self._writing.popleft())
 
     def _add(self, chunk: Chunk) -> None:
-        assert chunk.filled is not None
+        assert chunk.read is not None
         job, start = chunk.job, 0
-        job.kept += chunk.filled.kept
-        self.summary.tiles_read += len(chunk.filled.kept)
+        job.kept += chunk.read.kept
+        self.summary.tiles_read += len(chunk.read.kept)
         for pixels in chunk.pixels:
-            rows = chunk.filled.kept[start : start + len(pixels)]
+            rows = chunk.read.kept[start : start + len(pixels)]
             start += len(rows)
             for source in job.sources:
                 if source in self.models:
@@ -253,11 +244,11 @@ class _Feeder:
         for batch in list(self._filling.values()):
             if batch.size:
                 self._submit(batch)
-        self._collect(leave=0)
+        self._collect(max_running=0)
 
-    def _collect(self, leave: int) -> None:
-        """Takes in the batches that are done, and waits until no more than `leave` are running."""
-        while self._running and (len(self._running) > leave or self._running[0][1].done()):
+    def _collect(self, max_running: int) -> None:
+        """Takes in the batches that are done, and waits while more than `max_running` remain."""
+        while self._running and (len(self._running) > max_running or self._running[0][1].done()):
             batch, future = self._running.popleft()
             self._deliver(batch, *result_of(future))
         while self._writing and (
@@ -267,8 +258,8 @@ class _Feeder:
 
     def _deliver(self, batch: _Batch, features: Features, seconds: float) -> None:
         source, start = batch.source, 0
-        sharers = self.runner.calls_at_once if self.runner.device.type == "cpu" else 1
-        self.summary.add(source.name, batch.size, seconds, seconds / sharers)
+        parallel = self.runner.calls_at_once if self.runner.device.type == "cpu" else 1
+        self.summary.add(source.name, batch.size, seconds, seconds / parallel)
         self.summary.note_precision(source.name, self.models[source].precision)
         for job, rows, _ in batch.parts:
             job.collect(source, rows, features[start : start + len(rows)])
@@ -288,9 +279,11 @@ class _Feeder:
             job.store(metadata)
             self.summary.slides.add(job.name)
         except SlideError as error:
-            for source in (source for source in self.group if source.lacks(job.name)):
+            for source in self.group:
+                if not source.lacks(job.name):
+                    continue
                 if error.is_final:
-                    source.put_empty(job.name, error, job.picture())
+                    source.put_empty(job.name, error, job.overview())
                 else:
                     source.failures[job.name] = error.bare()
         finally:

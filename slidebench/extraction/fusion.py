@@ -13,7 +13,7 @@ def is_convolutional(model: nn.Module) -> bool:
 
 
 def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool) -> nn.Module:
-    """Raises for a model whose forward pass cannot be traced. A traced one is changed in place."""
+    """Returns the fused model, or raises if it cannot be traced. A traced one changes in place."""
     traced = model if isinstance(model, fx.GraphModule) else fx.symbolic_trace(model)
     for node in list(traced.graph.nodes):
         if _is(node, nn.Identity):
@@ -29,7 +29,7 @@ def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool) -> nn.Module:
         traced.add_submodule(node.target, conv)
     for node in traced.graph.nodes:
         if _is(node, OneDnnConv) and len(node.args) == 2:
-            _layer(node).in_place = _is_spent(node.args[1], node)
+            _layer(node).in_place = _is_last_use(node.args[1], node)
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced.eval()
@@ -55,8 +55,8 @@ def _absorb_sum_and_relu(node: fx.Node) -> bool:
     return False
 
 
-def _is_spent(residual: fx.Node, by: fx.Node) -> bool:
-    """Whether nothing reads this tensor, or a view of it, after `by`."""
+def _is_last_use(residual: fx.Node, by: fx.Node) -> bool:
+    """Returns whether nothing reads `residual`, or a view of it, after `by`."""
     readers = [user for user in residual.users if user is not by]
     return (
         _is(residual, OneDnnConv)
@@ -66,7 +66,7 @@ def _is_spent(residual: fx.Node, by: fx.Node) -> bool:
 
 
 class OneDnnConv(nn.Module):
-    """The operators that torch.compile would emit, without its compiler or its minute of work."""
+    """This layer calls the operators that torch.compile would emit, without a minute's wait."""
 
     def __init__(self, conv: nn.Conv2d, dtype: torch.dtype, relu: bool) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ def read_headers(
     metadata_store: MetadataStore,
     override_mpp: bool = False,
 ) -> tuple[dict[str, KnownSlide], dict[str, SlideError]]:
-    def know(name: str) -> KnownSlide:
+    def read_header(name: str) -> KnownSlide:
         file = files[name]
         known = KnownSlide(file, file.is_tile_folder, stated_mpp[name])
         if not file.is_tile_folder:
@@ -36,7 +36,7 @@ def read_headers(
         return known
 
     with reader_pool() as readers:
-        known, failed = each_slide("Opening slides", files, know, MAX_READERS)
+        known, failed = each_slide("Opening slides", files, read_header, MAX_READERS)
     if overruled := [
         name
         for name, slide in known.items()
@@ -84,8 +84,8 @@ def fingerprint_all(
 def fingerprint_while_cached(
     slides: Mapping[str, KnownSlide], sources: Sequence[Extracted], metadata_store: MetadataStore
 ) -> dict[str, SlideError]:
-    """Slides that have only moved need no model, or need it in the precision of their cached tiles.
-    Once a new one is found, the others are left to be fingerprinted while it encodes."""
+    """Fingerprints slides until one is new to the cache, and leaves the rest to extraction.
+    Slides that have only moved need no model, or need it in the precision of their cached tiles."""
     unread = [name for name, slide in slides.items() if slide.digest is None]
     failed: dict[str, SlideError] = {}
     count = core_count()
@@ -100,7 +100,7 @@ def fingerprint_while_cached(
 
 
 def possible_copies(slides: Mapping[str, KnownSlide]) -> dict[str, KnownSlide]:
-    """A slide whose size no other has is no copy, so its fingerprint can wait."""
+    """Returns the slides that share their size with another. No other slide can be a copy."""
     if all(slide.digest for slide in slides.values()):
         return {}
     sizes = dict.fromkeys(slides, 0)

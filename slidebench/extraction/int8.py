@@ -27,44 +27,46 @@ def suits_int8(device: torch.device) -> bool:
 
 @torch.inference_mode()
 def in_int8(model: nn.Module, side: int) -> nn.Module | None:
-    """A copy that shares the float32 weights, or None if no layer would gain. Convolutions
-    are rounded only in a model that comes traced."""
+    """Returns an int8 copy that shares the float32 weights, or None if no layer would gain.
+    Convolutions are quantised only in a model that comes traced."""
     model = deepcopy(model, {id(weight): weight for weight in model.parameters()})
     if isinstance(model, fx.GraphModule):
         model = fuse(model, torch.float32, on_cpu=True)
     # To a network's first block, bare glass is many equal inputs, whose errors add up.
-    first_block, sums = _first_transformer_block(model), 0
-    rounded: dict[nn.Module, Any] = {}
+    first_block, residuals = _first_transformer_block(model), 0
+    quantised: dict[nn.Module, Any] = {}
 
-    def meet(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        nonlocal sums
+    def quantise(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        nonlocal residuals
         x, *residual = inputs
-        if isinstance(layer, OneDnnConv) and sums and _Conv.suits(layer, x):
-            rounded[layer] = _Conv(layer, x)
+        if isinstance(layer, OneDnnConv) and residuals and _Conv.suits(layer, x):
+            quantised[layer] = _Conv(layer, x)
         elif type(layer) is nn.Linear and layer not in first_block and _Linear.suits(x):
-            rounded[layer] = _Linear(layer, x)
-        sums += len(residual)
+            quantised[layer] = _Linear(layer, x)
+        residuals += len(residual)
 
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, OneDnnConv | nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(meet))
-        model(_clouds(side))
-    for layer, forward in rounded.items():
+                hooks.enter_context(layer.register_forward_pre_hook(quantise))
+        model(_calibration_images(side))
+    for layer, forward in quantised.items():
         layer.forward = forward
-    if any(isinstance(layer, OneDnnConv) for layer in rounded):
+    if any(isinstance(layer, OneDnnConv) for layer in quantised):
         return _TileByTile(model)
-    return model if rounded else None
+    return model if quantised else None
 
 
 def _first_transformer_block(model: nn.Module) -> set[nn.Module]:
-    stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential))
+    stacks = (
+        layer for layer in model.modules() if isinstance(layer, nn.ModuleList | nn.Sequential)
+    )
     blocks = (set(stack[0].modules()) for stack in stacks if len(stack))
     return next((block for block in blocks if any(type(m) is nn.Linear for m in block)), set())
 
 
-def _clouds(side: int) -> Tensor:
-    """Noise with detail at every scale. It shows which of a layer's channels are the large ones."""
+def _calibration_images(side: int) -> Tensor:
+    """Returns noise with detail at every scale, which shows a layer's large channels."""
     random = torch.Generator().manual_seed(0)
     image = torch.zeros(2, 3, side, side)
     for cells in (2, 7, 14, 28, 56, 112):
@@ -74,21 +76,21 @@ def _clouds(side: int) -> Tensor:
 
 
 def _round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers, and what one stands for in each row. AVX2 adds the products of two neighbours
-    in 16 bits, which cannot overflow if their sum is within a byte as well."""
+    """Returns whole numbers, and each row's step. AVX2 adds the products of two neighbours in
+    16 bits, which cannot overflow if their sum is within a byte as well."""
     pairs = rows.unflatten(1, (-1, 2)).sum(2)
     steps = (torch.maximum(pairs.abs().amax(1), rows.abs().amax(1)) / 127).clamp_(min=_TINY)
     return (rows / steps[:, None]).round_(), steps
 
 
 def _last_byte(x: Tensor) -> Tensor:
-    """Several times faster than a cast from float32."""
+    """Taking the last byte is several times faster than a cast from float32."""
     return x.view(torch.int32).to(torch.uint8)
 
 
 class _Linear:
-    """Rounds only how each token differs from its tile's mean token. That mean, and the class
-    token, stay in float32: their errors would not average out."""
+    """This layer rounds only how each token differs from its tile's mean token. That mean, and the
+    class token, stay in float32: their errors would not average out."""
 
     @staticmethod
     def suits(x: Tensor) -> bool:
@@ -126,7 +128,7 @@ class _Linear:
 
 
 class _Conv:
-    """For one tile's rectified input."""
+    """This layer takes one tile at a time, and only inputs that are not negative."""
 
     @staticmethod
     def suits(layer: OneDnnConv, x: Tensor) -> bool:

@@ -40,7 +40,7 @@ _tiles: Tiles | None = None
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a slide's tiles are. Pre-tiled images have only an order."""
+    """A layout says where a slide's tiles are. Pre-tiled images have only an order."""
 
     order: NDArray[np.intp]
     """The tiles' indices, in the order that is quickest to read."""
@@ -50,12 +50,12 @@ class Layout:
     overview_jpeg: bytes = b""
     doubts: tuple[str, ...] = ()
     refusal: SlideError | None = None
-    """Why it has no tiles, where its pixels were read and refused."""
+    """Why the slide has no tiles, if its pixels were read and refused."""
 
 
 @dataclass
-class Filled:
-    """What a read has left in the shared memory."""
+class BufferRead:
+    """This says what one read has left in the shared memory."""
 
     tried: int = 0
     """How many of the tiles asked for were read or found damaged. The others did not fit."""
@@ -124,16 +124,16 @@ def open_tiles(
     except SlideError as error:
         if not error.is_final:
             raise
-        # Only its picture lets the user tell whether the refusal is right.
+        # Only its overview lets the user tell whether the refusal is right.
         with open_slide(path, reader) as opened:
-            picture = compact(read_overview(opened, slide.mpp)[0])
-        return Layout(np.arange(0), overview_jpeg=picture, refusal=error.bare())
+            overview = compact(read_overview(opened, slide.mpp)[0])
+        return Layout(np.arange(0), overview_jpeg=overview, refusal=error.bare())
     order, geometry = grid.reading_order(), grid.geometry()
     return Layout(order, grid.can_scale, grid.coords, geometry, grid.overview_jpeg, grid.doubts)
 
 
 def read_tile(index: int, decoding: Decoding) -> Pixels | None:
-    """Tiles keep their stored size, since the device resizes faster, unless that is huge."""
+    """Returns a tile at its stored size, unless that is huge, since the device resizes faster."""
     assert _tiles is not None
     stop_if_unwanted()
     pixels = _tiles.read(index, decoding)
@@ -142,19 +142,19 @@ def read_tile(index: int, decoding: Decoding) -> Pixels | None:
     return pixels
 
 
-def fill_buffer(indices: list[int], decoding: Decoding) -> Filled:
+def fill_buffer(indices: list[int], decoding: Decoding) -> BufferRead:
     """Reads tiles into the shared memory until it is full. Damaged ones are left out."""
-    filled, shapes, used = Filled(), [], 0
+    read, shapes, used = BufferRead(), [], 0
     for index in indices:
         if (pixels := read_tile(index, decoding)) is not None:
             if used + pixels.size > len(_buffer):
                 break
             _buffer[used : used + pixels.size].reshape(pixels.shape)[:] = pixels
             used += pixels.size
-            filled.kept.append(index)
+            read.kept.append(index)
             shapes.append(pixels.shape)
-        filled.tried += 1
+        read.tried += 1
         if pixels is not None and used + pixels.size > len(_buffer):
             break  # The next tile is likely to be as large, and would be decoded in vain.
-    filled.shapes = [(len(list(alike)), *shape) for shape, alike in groupby(shapes)]
-    return filled
+    read.shapes = [(len(list(alike)), *shape) for shape, alike in groupby(shapes)]
+    return read

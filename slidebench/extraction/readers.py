@@ -23,7 +23,7 @@ from slidebench.errors import SlideError, UserError, abbreviate
 from slidebench.parallel import CORES, child_environment, count_in, stop_if_unwanted
 from slidebench.terminal import log
 
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 
 BUFFER_BYTES = 128 * 512 * 512 * 3
 """A reader's shared memory holds a GPU's batch of tiles as a 40x scan stores them. That is also
@@ -39,7 +39,7 @@ _EXIT_WITHIN_S = 1
 
 
 class Reader:
-    """One process and its shared memory. It starts on first use, and again after it has died."""
+    """A reader is a process with shared memory. It starts on first use, and after it has died."""
 
     def __init__(self, hung_slides: set[str]) -> None:
         self.busy_s = self.cpu_s = 0.0
@@ -48,11 +48,11 @@ class Reader:
         self._limit_s = count_in(READ_LIMIT) or _LIMIT_S
         self._process: subprocess.Popen[bytes] | None = None
         with _starting():
-            self._memory = _nameless_file()
+            self._memory = _anonymous_file()
             os.ftruncate(self._memory, BUFFER_BYTES)
             self.buffer = mmap.mmap(self._memory, BUFFER_BYTES)
 
-    def call(self, slide: str, function: Callable[..., Found], *arguments: Any) -> Found:
+    def call(self, slide: str, function: Callable[..., Result], *arguments: Any) -> Result:
         """Runs a module's function in the process. Any failure is a `SlideError`."""
         try:
             if self._process is None:
@@ -68,14 +68,14 @@ class Reader:
                 "unreadable file", f"its reader crashed, with exit code {self.kill()}"
             ) from None
         except BaseException:
-            self.kill()  # Its late answer must not be taken for that of the next call.
+            self.kill()  # Its late reply must not be taken for that of the next call.
             raise
         if isinstance(outcome, SlideError):
             raise outcome
-        return cast(Found, outcome)
+        return cast(Result, outcome)
 
     def kill(self) -> int | None:
-        """Returns the exit code. A process on a dead mount may not end until the mount is back."""
+        """Kills the process and returns its exit code, which on a dead mount may not have come."""
         if (process := self._process) is None:
             return None
         self._process = None
@@ -99,8 +99,8 @@ class Reader:
     def _start(self, slide: str) -> None:
         with _starting():
             self._connection, theirs = Pipe()
-        self._answers = select.poll()  # The connection's own `poll` builds a selector each time.
-        self._answers.register(self._connection, select.POLLIN)
+        self._replies = select.poll()  # The connection's own `poll` builds a selector each time.
+        self._replies.register(self._connection, select.POLLIN)
         with _starting(), theirs:
             files = theirs.fileno(), self._memory
             self._process = subprocess.Popen(
@@ -124,7 +124,7 @@ class Reader:
         silent_ticks, limit = 0, round(self._limit_s / _TICK_S)
         while silent_ticks < limit:
             stop_if_unwanted()
-            if self._answers.poll(1000 * _TICK_S):
+            if self._replies.poll(1000 * _TICK_S):
                 if message := self._connection.recv():
                     outcome, cpu_seconds = message
                     self.cpu_s += cpu_seconds
@@ -140,8 +140,8 @@ class Reader:
         if len(self._hung_slides) >= _MAX_HUNG_SLIDES:
             # Waiting out each slide of a cohort would take weeks.
             raise UserError(
-                f"Reads of {abbreviate(sorted(self._hung_slides))} have never returned, so their storage "
-                "seems to be down. Run again when it is back; finished work is kept."
+                f"Reads of {abbreviate(sorted(self._hung_slides))} have never returned, so their "
+                "storage seems to be down. Run again when it is back; finished work is kept."
             )
         raise SlideError(
             "unreadable file",
@@ -150,7 +150,7 @@ class Reader:
 
 
 class ReaderPool:
-    """As many readers as threads have asked for at once."""
+    """A pool has as many readers as threads have asked for at once."""
 
     def __init__(self) -> None:
         self._idle: list[Reader] = []
@@ -168,7 +168,7 @@ class ReaderPool:
             with self._lock:
                 self._idle.append(reader)
 
-    def call(self, slide: str, function: Callable[..., Found], *arguments: Any) -> Found:
+    def call(self, slide: str, function: Callable[..., Result], *arguments: Any) -> Result:
         with self.borrow() as reader:
             return reader.call(slide, function, *arguments)
 
@@ -208,8 +208,8 @@ def _starting() -> Iterator[None]:
         ) from error
 
 
-def _nameless_file() -> int:
-    """The system frees it with its last user, even after a kill. It takes no room in /dev/shm."""
+def _anonymous_file() -> int:
+    """Opens a file that goes with its last user, even after a kill, and is not in /dev/shm."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("slidebench-tiles")
     with tempfile.TemporaryFile() as file:

@@ -1,4 +1,5 @@
-"""How tiles reach a device, and how batches share it."""
+"""How tiles reach a device and are resized there, and how batches share it. Tiles are uint8 tensors
+of [tiles, height, width, 3]."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,57 +20,9 @@ from slidebench.parallel import core_count, stop_if_unwanted
 from slidebench.plugin.specs import TileEncoderSpec
 from slidebench.slides.tiles import resize_with_pillow
 
-# @@ Resizing batches of tiles as Pillow would. All are uint8 tensors of [tiles, height, width, 3].
-
-
-def resize(tiles: Tensor, side: int | None, mode: str, exact: bool) -> Tensor:
-    """Pillow is the reference. Torch has the same antialiased filters, several times faster."""
-    if side is None or tiles.shape[1:3] == (side, side):
-        return tiles
-    if exact:
-        resized = [resize_with_pillow(tile, side, mode) for tile in tiles.numpy()]
-        return torch.from_numpy(np.stack(resized))
-    if not tiles.is_cpu:
-        return resize_by_matrices(tiles, side, mode)
-    planes = tiles.permute(0, 3, 1, 2)
-    return interpolate(planes, (side, side), mode=mode, antialias=True).permute(0, 2, 3, 1)
-
-
-def to_model_size(batches: Sequence[Tensor], spec: TileEncoderSpec, exact: bool) -> Tensor:
-    """Joins batches, which may differ in size, into one that is resized and cropped for a model."""
-    side = spec.resize_px or spec.input_px
-    start = round((side - spec.input_px) / 2)
-    centre = slice(start, start + spec.input_px)
-    resized = [
-        resize(torch.cat(list(alike)), side, spec.interpolation, exact)[:, centre, centre]
-        for _, alike in groupby(batches, lambda tiles: tiles.shape[1:])
-    ]
-    return torch.cat(resized)
-
-
-def resize_by_matrices(tiles: Tensor, side: int, mode: str) -> Tensor:
-    """Like Pillow, this goes across and then down, and rounds to whole numbers after each."""
-    count, height, width, _ = tiles.shape
-    down, across = (_weights(length, side, mode, tiles.device) for length in (height, width))
-    planes = down.new_zeros(count, 3, down.shape[1], across.shape[1])
-    planes[..., :height, :width] = tiles.permute(0, 3, 1, 2)
-    planes = (planes @ across.T).round_().clamp_(0, 255)
-    planes = (down @ planes).round_().clamp_(0, 255)
-    return planes.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
-
-
-@lru_cache(64)
-def _weights(length: int, side: int, mode: str, device: torch.device) -> Tensor:
-    """Pillow's own filter as a matrix of `side` rows, which is what it makes of the identity.
-    Zeros pad it to a multiple of eight columns, which a GPU multiplies faster."""
-    identity = Image.fromarray(np.eye(length, length + -length % 8, dtype=np.float32))
-    resized = identity.resize((identity.width, side), Image.Resampling[mode.upper()])
-    return torch.tensor(np.asarray(resized), dtype=torch.float16, device=device)
-
-
 Features = NDArray[np.float32]
 Timed = tuple[Features, float]
-"""With the seconds that the device spent on them, which leave out waiting for a turn."""
+"""Features come with the seconds that the device spent on them, without waiting for a turn."""
 _WAITS_FOR_MEMORY = 1200
 _LIGHT_PARAMETERS = 30_000_000
 _LIGHT_BATCH_SIZE = 16
@@ -124,7 +77,7 @@ class CudaRunner(DeviceRunner):
     batch_size = chunk_size = 128
     compiles = True
     _queueing = ThreadPoolExecutor(1)
-    """One lasting thread and not a lock, since cuDNN plans its kernels anew in each thread."""
+    """A lasting thread stands in for a lock, since cuDNN plans its kernels anew in each thread."""
 
     def __init__(self, device: torch.device) -> None:
         with torch.cuda.device(device):
@@ -134,7 +87,7 @@ class CudaRunner(DeviceRunner):
 
     @contextmanager
     def pinned(self, memory: Tensor) -> Iterator[None]:
-        """The GPU then fetches tiles by itself. Where the system refuses, the driver copies."""
+        """Pins `memory`, so that the GPU fetches tiles by itself. If that fails, CUDA copies."""
         runtime = torch.cuda.cudart()
         # Each thread has its own current device, which events and pinned memory belong to.
         with torch.cuda.device(self.device):
@@ -180,7 +133,7 @@ class CudaRunner(DeviceRunner):
 
 
 def _record_event() -> Any:
-    """It is a blocking event, or every thread that waits for one would spin on a core."""
+    """Records a blocking event, since a thread that waits for any other spins on a core."""
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record()
     return event
@@ -188,3 +141,48 @@ def _record_event() -> Any:
 
 def runner_for(device: torch.device) -> DeviceRunner:
     return {"cuda": CudaRunner, "mps": MpsRunner}.get(device.type, DeviceRunner)(device)
+
+
+def resize(tiles: Tensor, side: int | None, mode: str, exact: bool) -> Tensor:
+    """Pillow is the reference. Torch has the same antialiased filters, several times faster."""
+    if side is None or tiles.shape[1:3] == (side, side):
+        return tiles
+    if exact:
+        resized = [resize_with_pillow(tile, side, mode) for tile in tiles.numpy()]
+        return torch.from_numpy(np.stack(resized))
+    if not tiles.is_cpu:
+        return resize_by_matrices(tiles, side, mode)
+    planes = tiles.permute(0, 3, 1, 2)
+    return interpolate(planes, (side, side), mode=mode, antialias=True).permute(0, 2, 3, 1)
+
+
+def to_model_size(batches: Sequence[Tensor], spec: TileEncoderSpec, exact: bool) -> Tensor:
+    """Joins batches, which may differ in size, into one that is resized and cropped for a model."""
+    side = spec.resize_px or spec.input_px
+    start = round((side - spec.input_px) / 2)
+    centre = slice(start, start + spec.input_px)
+    resized = [
+        resize(torch.cat(list(alike)), side, spec.interpolation, exact)[:, centre, centre]
+        for _, alike in groupby(batches, lambda tiles: tiles.shape[1:])
+    ]
+    return torch.cat(resized)
+
+
+def resize_by_matrices(tiles: Tensor, side: int, mode: str) -> Tensor:
+    """Like Pillow, this goes across and then down, and rounds to whole numbers after each."""
+    count, height, width, _ = tiles.shape
+    down, across = (_weights(length, side, mode, tiles.device) for length in (height, width))
+    planes = down.new_zeros(count, 3, down.shape[1], across.shape[1])
+    planes[..., :height, :width] = tiles.permute(0, 3, 1, 2)
+    planes = (planes @ across.T).round_().clamp_(0, 255)
+    planes = (down @ planes).round_().clamp_(0, 255)
+    return planes.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
+
+
+@lru_cache(64)
+def _weights(length: int, side: int, mode: str, device: torch.device) -> Tensor:
+    """Returns Pillow's filter as a matrix of `side` rows, by having it resize the identity.
+    Zeros pad it to a multiple of eight columns, which a GPU multiplies faster."""
+    identity = Image.fromarray(np.eye(length, length + -length % 8, dtype=np.float32))
+    resized = identity.resize((identity.width, side), Image.Resampling[mode.upper()])
+    return torch.tensor(np.asarray(resized), dtype=torch.float16, device=device)

@@ -1,4 +1,4 @@
-"""One slide on its way through extraction."""
+"""One slide on its way through extraction, and the sample of tiles on which models are checked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,13 +21,17 @@ from slidebench.plugin.specs import Tiling
 from slidebench.slides.known import KnownSlide
 from slidebench.slides.tiles import Decoding
 
-# @@ Features that the cache already holds for some of a slide's tiles. The grid does not depend on how
-# tissue is found. So after a change of the tissue rule, or with a new mask, most tiles are in an
-# earlier entry of the same slide.
+_MAX_LOST_SHARE = 0.25
+_SAMPLED_SLIDES = 8
+_SAMPLED_TILES = 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
 class Reuse:
+    """The grid does not depend on how tissue is found. So after a change of the tissue rule or the
+    mask, most tiles can reuse their features from an earlier entry of the same slide."""
+
     source: Extracted
     entry: str
     rows: NDArray[np.intp]
@@ -42,7 +46,7 @@ class Reuse:
         precision: str,
         decoding: Decoding,
     ) -> Self | None:
-        """One bag never holds two precisions, nor scaled tiles beside others."""
+        """Finds an entry of this precision and decoding, since one bag never mixes them."""
         for entry, stored in source.reusable(slide).items():
             same_pixels = (stored["decoding"] == Decoding.SCALED) == (decoding == Decoding.SCALED)
             if stored["precision"] != precision or not same_pixels:
@@ -66,9 +70,6 @@ class Reuse:
         return cached if bag is None else np.where(self.is_cached[:, None], cached, bag)
 
 
-_MAX_LOST_SHARE = 0.25
-
-
 @dataclass(eq=False)
 class SlideJob:
     name: str
@@ -76,7 +77,7 @@ class SlideJob:
     tiling: Tiling
     mode: Mode
     sources: list[Extracted] = field(default_factory=list)
-    """Those that lack this slide, which is known once it has been fingerprinted."""
+    """The sources that lack this slide, which is known once it has been fingerprinted."""
     layout: Layout | None = None
     error: SlideError | None = None
     reuse: dict[Extracted, Reuse] = field(default_factory=dict)
@@ -111,7 +112,7 @@ class SlideJob:
     def lacked_by(
         self, source: Extracted, rows: list[int], pixels: Tensor
     ) -> tuple[list[int], Tensor]:
-        """Some of the tiles may have been read only for another model."""
+        """Leaves out the tiles that were read only for another model."""
         if source not in self.reuse:
             return rows, pixels
         places = np.flatnonzero(self.reuse[source].rows[rows] < 0).tolist()
@@ -155,7 +156,7 @@ class SlideJob:
         lost = count - len(kept)
         if not len(kept) or lost > max(1, _MAX_LOST_SHARE * count):
             raise SlideError("damaged image data", f"{lost} of {count} tiles are lost")
-        arrays = self.picture()
+        arrays = self.overview()
         shared: dict[str, Any] = {"lost_tiles": lost, "decoding": self.decoding}
         if self.layout.coords is not None:
             arrays["coords"], shared["geometry"] = self.layout.coords[kept], self.layout.geometry
@@ -166,8 +167,8 @@ class SlideJob:
             arrays["features"] = features[kept] if lost else features
             source.put(self.name, arrays, {**shared, **metadata[source]})
 
-    def picture(self) -> dict[str, NDArray[Any]]:
-        """It is kept with the features, so that a thumbnail never needs the slide again."""
+    def overview(self) -> dict[str, NDArray[Any]]:
+        """The overview is kept with the features, so that a thumbnail never needs the slide."""
         if self.layout is None or not self.layout.overview_jpeg:
             return {}
         return {"overview": np.frombuffer(self.layout.overview_jpeg, np.uint8)}
@@ -184,38 +185,34 @@ def _rounded(features: NDArray[np.float32], peaks: NDArray[np.float32]) -> NDArr
     return half if fits.all() else np.where(fits[:, None], half, features)
 
 
-# @@ A few tiles from all over a cohort, on which to measure what a faster arithmetic changes.
-
-
-_SLIDES = 8
-_TILES = 16
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
-
-
 @dataclass(frozen=True)
 class SampledTile:
     reference: Tensor
     decoded: Tensor
-    """As the run decodes it. Both are batches of one tile."""
+    """The tile as the run decodes it. Both are batches of one tile."""
     px: int | None
 
 
 def sample_tiles(jobs: Sequence[SlideJob], pool: ReaderPool) -> list[SampledTile]:
-    # Formats and resolutions are decoded in different ways, so each gets its share.
+    """Reads a few tiles from each format and resolution, which are decoded in different ways."""
     kinds = grouped(jobs, _kind_of).values()
-    count = ceil(_SLIDES / len(kinds))
+    count = ceil(_SAMPLED_SLIDES / len(kinds))
     chosen = [kind[place] for kind in kinds for place in spread(count, len(kind))]
 
     def from_slide(job: SlideJob) -> list[SampledTile]:
         try:
-            return _read(job, pool, ceil(_TILES / len(chosen)))
+            return _read_sample(job, pool, ceil(_SAMPLED_TILES / len(chosen)))
         except SlideError as error:
             # A slide that hangs is not waited for twice. A final error needs its fingerprint.
             job.error = None if error.is_final else error.bare()
             return []
 
     with thread_pool(core_count()) as threads:
-        return [tile for tiles in map_ahead(threads, from_slide, chosen, _SLIDES) for tile in tiles]
+        return [
+            tile
+            for tiles in map_ahead(threads, from_slide, chosen, _SAMPLED_SLIDES)
+            for tile in tiles
+        ]
 
 
 def _kind_of(job: SlideJob) -> tuple[str, int] | None:
@@ -224,7 +221,7 @@ def _kind_of(job: SlideJob) -> tuple[str, int] | None:
     return job.slide.file.files[0].suffix.lower(), round(log2(job.slide.mpp))
 
 
-def _read(job: SlideJob, pool: ReaderPool, count: int) -> list[SampledTile]:
+def _read_sample(job: SlideJob, pool: ReaderPool, count: int) -> list[SampledTile]:
     tiles = []
     with pool.borrow() as reader:
         for index in spread(count, len(job.open(reader).order)):
@@ -237,7 +234,7 @@ def _read(job: SlideJob, pool: ReaderPool, count: int) -> list[SampledTile]:
 
 
 def spread(count: int, total: int) -> list[int]:
-    """At equal steps, all could fall in one column of a rectangle of tissue."""
+    """Picks indices at uneven steps, since even ones could all fall in one column of tiles."""
     steps = np.arange(min(count, total))
     places = (steps + (0.5 + steps * _GOLDEN_RATIO) % 1) * total / max(len(steps), 1)
     return sorted(set(places.astype(int).tolist()))

@@ -17,15 +17,15 @@ class ExtractionSummary:
     slides: set[str] = field(default_factory=set)
     tiles_read: int = 0
     tiles_reused: int = 0
-    """Those that were cached under another choice of a slide's tiles, counted for each model."""
+    """The tiles cached under another choice of a slide's tiles, counted for each model."""
     mode: Mode = Mode.DEFAULT
     wall_s: float = 0
     load_s: float = 0
-    """Loading, checking and compiling the models."""
+    """The time spent loading, checking and compiling the models."""
     encode_s: float = 0
-    """From then until the last slide was written."""
+    """The time from then until the last slide was written."""
     read_s: float = 0
-    """Summed over the readers."""
+    """The time spent reading, summed over the readers."""
     read_cpu_s: float = 0
     model_s: dict[str, float] = field(default_factory=dict)
     tiles: dict[str, int] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class ExtractionSummary:
         used = f"{self.precision.get(encoder, precision)} and {precision}".split(" and ")
         self.precision[encoder] = " and ".join(sorted(set(used)))
 
-    def merge(self, other: "ExtractionSummary") -> Self:
+    def merge(self, other: Self) -> Self:
         """Adds `other` to this one. Wall times add too: after parallel runs, set `wall_s`."""
         names = [summary.device.split(" + ") for summary in (self, other) if summary.device]
         self.device = " + ".join(sorted(set().union(*names))) or None
@@ -61,13 +61,13 @@ class ExtractionSummary:
         return self
 
     def rate(self, encoder: str) -> float:
-        """Tiles a second through the model alone, on one accelerator or on all of a CPU's cores."""
+        """Returns the model's own tiles a second, on one accelerator or on all of a CPU's cores."""
         return self.tiles[encoder] / self.device_s[encoder]
 
     def public(self) -> dict[str, Any]:
         return vars(self) | {"slides": len(self.slides)}
 
-    def limit(self) -> str:
+    def _bottleneck(self) -> str:
         """Says what set the pace, and what would raise it."""
         if self.load_s > self.encode_s:
             return f"Starting up took most of the time ({self.load_s:.1f} s)."
@@ -79,10 +79,10 @@ class ExtractionSummary:
             else:
                 advice = f"use more GPUs{shortcut if self.mode == Mode.EXACT else ''}"
             return f"The model was the limit, busy {busy:.0%} of the time. To go faster, {advice}."
-        said = f"The readers were the limit: the model was busy {busy:.0%} of the time."
+        verdict = f"The readers were the limit: the model was busy {busy:.0%} of the time."
         if self.read_cpu_s < _DECODING_SHARE * self.read_s:
-            return f"{said} They mostly waited for storage, so put the slides on a faster disk."
-        return f"{said} To go faster, use more cores{shortcut}."
+            return f"{verdict} They mostly waited for storage, so put the slides on a faster disk."
+        return f"{verdict} To go faster, use more cores{shortcut}."
 
     def __str__(self) -> str:
         reused = ""
@@ -100,5 +100,5 @@ class ExtractionSummary:
         return (
             f"Encoded {self.tiles_read:,} tiles of {len(self.slides):,} slide(s) in "
             f"{self.wall_s:.1f} s on {self.device} with {self.readers} reader(s): {models}."
-            f"{reused} {self.limit()}"
+            f"{reused} {self._bottleneck()}"
         )

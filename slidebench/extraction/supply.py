@@ -17,7 +17,7 @@ from torch import Tensor
 
 from slidebench.errors import SlideError
 from slidebench.extraction.headers import fingerprint
-from slidebench.extraction.reader_process import Filled, fill_buffer
+from slidebench.extraction.reader_process import BufferRead, fill_buffer
 from slidebench.extraction.readers import Reader, ReaderPool
 from slidebench.extraction.runners import DeviceRunner
 from slidebench.extraction.slide_job import SlideJob
@@ -34,16 +34,16 @@ _MIN_TILES_TO_SHARE = 32
 
 @dataclass(frozen=True)
 class Chunk:
-    """The tiles of one read. After a slide's last chunk comes one without `filled`."""
+    """A chunk holds the tiles of one read. After a slide's last comes one without `read`."""
 
     job: SlideJob
-    filled: Filled | None = None
+    read: BufferRead | None = None
     pixels: Sequence[Tensor] = ()
 
 
 @dataclass(eq=False)
 class _Share:
-    """The part of a slide that one reader has still to read."""
+    """A share is the part of a slide that one reader has still to read."""
 
     number: int
     """The slide's place in the run."""
@@ -58,7 +58,7 @@ class TileSupply:
         self, jobs: Sequence[SlideJob], sources: Sequence[Extracted], runner: DeviceRunner
     ) -> None:
         self.read_s = self.read_cpu_s = 0.0
-        """Summed over the readers, once they have stopped."""
+        """The times are summed over the readers, once they have stopped."""
         self._sources, self._runner = sources, runner
         self._unopened = deque(enumerate(jobs))
         self._shares: list[_Share] = []
@@ -79,7 +79,7 @@ class TileSupply:
         with thread_pool(readers) as threads:
             try:
                 for _ in range(readers):
-                    threads.submit(self._drive, pool)
+                    threads.submit(self._run_reader, pool)
                 yield
             finally:
                 with self._lock:
@@ -99,12 +99,12 @@ class TileSupply:
                 raise self._failure
             if not self._chunks:
                 return None
-            if (chunk := self._chunks.popleft()).filled:
+            if (chunk := self._chunks.popleft()).read:
                 self._room += 1
                 self._has_room.notify_all()
             return chunk
 
-    def _drive(self, pool: ReaderPool) -> None:
+    def _run_reader(self, pool: ReaderPool) -> None:
         try:
             if share := self._next_share():
                 with pool.borrow() as reader:
@@ -178,17 +178,17 @@ class TileSupply:
         with self._lock:
             asked = share.indices[:size]
             del share.indices[:size]
-        filled = reader.call(job.name, fill_buffer, asked, job.decoding)
+        read = reader.call(job.name, fill_buffer, asked, job.decoding)
         with self._lock:
-            share.indices[:0] = asked[filled.tried :]
+            share.indices[:0] = asked[read.tried :]
         self._wait_for_room(share.number)
         pixels, start = [], 0
-        for shape in filled.shapes:
+        for shape in read.shapes:
             tiles = memory[start : start + prod(shape)].view(shape)
             for piece in tiles.split(max(1, _MAX_PIECE_BYTES // prod(shape[1:]))):
                 pixels.append(self._runner.receive(piece, job.px, job.mode == Mode.EXACT))
             start += prod(shape)
-        self._put(Chunk(job, filled, pixels))
+        self._put(Chunk(job, read, pixels))
 
     def _wait_for_room(self, number: int) -> None:
         """The earliest slide goes first, so that a run which is killed has few half done."""

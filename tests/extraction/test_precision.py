@@ -23,7 +23,7 @@ from made_up import (
     write_table,
     write_task,
 )
-from slidebench.extraction import precision
+from slidebench.extraction import tile_model
 from slidebench.extraction.slide_job import spread
 from slidebench.features import slide_model
 from slidebench.models.device import agrees
@@ -207,13 +207,13 @@ def test_emulated_half_precision_rounds_as_autocast_does():
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(64, 64).requires_grad_(False), torch.randn(50, 64)
     exact, expected = layer(x), layer.half()(x.half()).float()
-    precision._emulate(layer, torch.float16)
+    tile_model._emulate(layer, torch.float16)
     assert (layer(x) - expected).norm() < 0.1 * (exact - expected).norm()
 
 
 @pytest.fixture
 def half_precision(monkeypatch, caplog):
-    monkeypatch.setattr(precision, "half_types", lambda *_: [torch.float16])
+    monkeypatch.setattr(tile_model, "half_types", lambda *_: [torch.float16])
     caplog.set_level("INFO", "slidebench")
 
 
