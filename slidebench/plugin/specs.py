@@ -1,4 +1,4 @@
-"""What a plugin declares. Specs are data: they name their code, which is imported on use."""
+"""A plugin declares specs. They are data: they name their code, which is imported on use."""
 
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
@@ -15,7 +15,7 @@ MPP_AT_1X = 10.0
 
 
 class Tiling(Spec):
-    """Square tiles of `px` pixels at `mpp` microns a pixel, side by side."""
+    """A tiling has square tiles of `px` pixels at `mpp` microns a pixel, side by side."""
 
     px: int = Field(256, ge=16, le=4096)
     mpp: float = Field(0.5, ge=0.05, le=64)
@@ -29,7 +29,7 @@ class Tiling(Spec):
 
 
 class Weights(Spec):
-    """Where a checkpoint comes from: a Hugging Face `repo`, a `url` to visit, or a local file."""
+    """A checkpoint comes from a Hugging Face `repo`, a `url` to visit, or a local file."""
 
     file: str
     repo: str | None = None
@@ -106,7 +106,7 @@ class TileEncoderSpec(ModelSpec):
 
 
 class TileEncoderFamily(Spec):
-    """Tile encoders that need no registration: `resolve(name)` makes the spec of a match."""
+    """These tile encoders need no registration: `resolve(name)` makes the spec of a match."""
 
     kind: ClassVar[str] = "tile encoder family"
 
@@ -196,14 +196,14 @@ class SlideReaderSpec(CodeSpec):
     descriptive = CodeSpec.descriptive | {"suffixes", "companions"}
 
     suffixes: tuple[Suffix, ...] = Field(min_length=1)
-    """Of the files that it reads, in any letter case. It may take over a built-in reader's."""
+    """It reads files with these suffixes, in any letter case, and may take over built-in ones."""
     companions: tuple[Annotated[str, Field(pattern=r"^[^/]*\{stem\}")], ...] = ()
     """Glob patterns, from the file's folder, of the other files that a slide is made of. `{stem}`
     is the file's name without its suffix."""
 
 
 class BuiltinTask(Spec):
-    """A task file that runs by name. Its paths start at `<data folder>/<cohort>`."""
+    """This task file runs by name. Its paths start at `<data folder>/<cohort>`."""
 
     kind: ClassVar[str] = "task"
 
@@ -219,4 +219,4 @@ class BuiltinTask(Spec):
     stand_in: str | None = None
     """The simulated task that runs in its place when no data folder is set."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """As --set, for models that have these options: schedules that suit a small simulation."""
+    """These act as --set on the models that have them, so that schedules suit a simulation."""

@@ -1,4 +1,4 @@
-"""What differs between the kinds of target: how labels are read, stratified, scored and written."""
+"""Each kind of target says how its labels are read, stratified, scored and written."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

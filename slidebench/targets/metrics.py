@@ -1,4 +1,4 @@
-"""What a metric is, and the built-in ones."""
+"""A metric is one record. The built-in ones are declared here."""
 
 from math import inf
 from typing import Annotated, Any, ClassVar, Literal, Self

@@ -210,11 +210,7 @@ class Marble(Alignment):
 
     @staticmethod
     def check(
-        data: PretrainingData,
-        text_weight: float,
-        heads: int,
-        temperature: float,
-        **settings: Any,
+        data: PretrainingData, text_weight: float, heads: int, temperature: float, **settings: Any
     ) -> None:
         _profiles(data)
         embed.check(data, Settings(**settings), text=text_weight > 0, proteins=text_weight < 1)
