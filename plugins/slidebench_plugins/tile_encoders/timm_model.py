@@ -36,7 +36,7 @@ class TimmEncoder(nn.Module):
     def __init__(
         self,
         architecture: str,
-        pooling: str | None = None,
+        pooling: TokenPooling | None = None,
         stage: int | None = None,
         resample_positions: bool = False,
         **arguments: Any,

@@ -13,6 +13,8 @@ from slidebench import UserError
 from slidebench.plugin import interface
 from slidebench_plugins.tile_encoders.tokens import pool_tokens, skip_patch_tokens
 
+Pooling = Literal["cls", "mean", "cls+mean", "pooler"]
+
 _PLAIN_VITS = ("vit", "dinov2", "dinov2_with_registers")
 # Up to transformers 5.8, a ViT's MLP is two modules, of which `intermediate` is the first.
 _MLP_NAMES = (".mlp", ".intermediate")
@@ -24,9 +26,9 @@ class TransformersEncoder(nn.Module):
 
     class Options(interface.Options):
         config: dict[str, Any]
-        pooling: Literal["cls", "mean", "cls+mean", "pooler"] = "cls"
+        pooling: Pooling = "cls"
 
-    def __init__(self, config: dict[str, Any], pooling: str = "cls") -> None:
+    def __init__(self, config: dict[str, Any], pooling: Pooling = "cls") -> None:
         super().__init__()
         TransformersEncoder.Options(config=config, pooling=pooling)  # Other code builds it too.
         self.pooling = pooling
