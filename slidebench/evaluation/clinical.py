@@ -44,7 +44,7 @@ from slidebench.stats.clinical import (
     with_error_of_sd,
 )
 from slidebench.stats.metrics import Floats
-from slidebench.stats.survival import MEDIAN_SPLIT_SHARE, widened_error
+from slidebench.stats.survival import widened_error
 from slidebench.targets.kinds import SURVIVAL, TargetKind
 from slidebench.terminal import log
 
@@ -102,7 +102,7 @@ def median_split(scores: Floats, follow_up: Floats, overlap: float) -> MedianSpl
     if low.events_at_least and high.events_at_least:
         column = is_high[:, None].astype(float)
         try:
-            (effect,) = effects(SURVIVAL, column, follow_up, overlap, MEDIAN_SPLIT_SHARE, dof)
+            (effect,) = effects(SURVIVAL, column, follow_up, overlap, dof)
             ratio = _ratio(effect)
         except NotEstimable:
             reason = "no hazard ratio, as a group has no event while the other is at risk"

@@ -44,13 +44,12 @@ def effects(
     columns: Floats,
     outcomes: Floats,
     overlap: float = 0,
-    share: float = 1,
     dof: float = np.inf,
 ) -> list[Effect]:
     """Fits an unpenalised logistic regression to [patients] of 0 and 1, or a Cox regression to
     [patients, 2] of times and events, and returns each column's effect with its Wald interval.
 
-    `overlap` and `share` describe the first column, as in `widened_error`. With few patients
+    `overlap` describes the first column, as in `widened_error`. With few patients
     Wald's errors are too small, the more so the more terms there are, which `dof` allows for.
     """
     count, columns = columns.shape[1], columns - columns.mean(axis=0)
@@ -80,18 +79,17 @@ def effects(
             break
         if np.abs(step).max() < _TOLERANCE:
             logarithms = (point + step)[:count]
-            widened = widened_error(logarithms[0], standard_errors[0], overlap, share)
+            widened = widened_error(logarithms[0], standard_errors[0], overlap)
             added = widened**2 - standard_errors[0] ** 2
             # A term that is correlated with the first takes on part of its error.
             slopes = covariance[0, :count] / covariance[0, 0]
             totals = np.sqrt((standard_errors**2 + added * slopes**2) * (1 + (count - 1) / dof))
             return [_effect(*pair, dof) for pair in zip(logarithms, totals, strict=True)]
-        # This replaces the `share` that was given, so a median split gets the wider error of 1.
-        for share in 0.5 ** np.arange(_HALVINGS):
-            trial = at(point + share * step)
+        for length in 0.5 ** np.arange(_HALVINGS):
+            trial = at(point + length * step)
             if trial[0] >= value - 1e-9:
                 break
-        point, (value, gradient, information) = point + share * step, trial
+        point, (value, gradient, information) = point + length * step, trial
     raise Separated(int(standard_errors.argmax()))
 
 

@@ -10,7 +10,7 @@ from scipy.special import stdtr
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats, pearson
 
-MEDIAN_SPLIT_SHARE = 2 / pi
+_MEDIAN_SPLIT_SHARE = 2 / pi
 """A split at the median keeps this share of a normal score's variance."""
 Mask = NDArray[np.bool_]
 
@@ -97,7 +97,7 @@ def log_rank(
     excess = (high_failed - failed * share).sum()
     if not variance:
         return None
-    standard_error = widened_error(excess, np.sqrt(variance), overlap, MEDIAN_SPLIT_SHARE)
+    standard_error = widened_error(excess, np.sqrt(variance), overlap, _MEDIAN_SPLIT_SHARE)
     return float(2 * stdtr(dof, -abs(excess) / standard_error))
 
 

@@ -142,6 +142,16 @@ def test_odds_and_hazard_ratios(random):
         np.testing.assert_allclose(found, np.column_stack([ratios, oracle.pvalues])[:3], rtol=1e-4)
 
 
+def test_cross_validation_doubles_the_variance_of_a_log_hazard_ratio(random):
+    follow_up = tied_follow_up(random)
+    times, events = follow_up.T
+    is_early = (times + random.normal(0, times.std(), N) < np.median(times))[:, None] * 1.0
+    oracle = PHReg(times + 1, is_early, events, ties="efron").fit()
+    (effect,) = effects(SURVIVAL, is_early, follow_up, overlap=1)
+    arm = np.log(effect.ci_high / effect.ratio)
+    assert arm == pytest.approx(1.959964 * np.sqrt(2) * oracle.bse[0], rel=1e-4)
+
+
 def test_separation_and_collinearity_are_told_apart_from_an_estimate(random):
     follow_up, noise = tied_follow_up(random), random.normal(size=N)
     spared = (follow_up[:, 1] == 0) & (np.arange(N) < N / 2)
