@@ -15,8 +15,11 @@ from PIL import Image
 
 import slidebench
 from slidebench.cache.store import Cache
+from slidebench.cluster.executor import Executor
 from slidebench.evaluation.encoders import Resolver
-from slidebench.evaluation.planning import make_plans
+from slidebench.evaluation.plan import make_plans
+from slidebench.evaluation.prepare import fingerprint
+from slidebench.features.mode import Mode
 
 TASK = """table: labels.csv
 columns: {slide: slide, patient: patient}
@@ -41,11 +44,14 @@ def write_cohort(count):
 def fill_cache():
     slidebench.extract("slides/s0.jpg", "resnet18", "exported", mpp=0.5)
     with Cache() as cache:
-        (plan,) = make_plans(Resolver(cache), ["mean:resnet18"], ["task.yaml"], None, False, id)
-        plan.fingerprint()
+        resolver = Resolver(cache)
+        (plan,) = make_plans(
+            resolver, "mean:resnet18", "task.yaml", None, Mode.DEFAULT, lambda p: p
+        )
+        fingerprint(plan, Executor("cpu"))
         (source,) = plan.extracted
         entry = source.namespace.path(source.entry("s0")).read_bytes()
-        for slide in plan.slide_ids:
+        for slide in plan.cohort.slide_ids:
             source.namespace.path(source.entry(slide)).write_bytes(entry)
 
 

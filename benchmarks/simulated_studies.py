@@ -13,7 +13,7 @@ from slidebench.cohort.folds import Fold
 from slidebench.cohort.records import Partition, Record
 from slidebench.cohort.splits import Splitter
 from slidebench.cohort.training_variance import with_training_variance
-from slidebench.evaluation.fit import as_fit
+from slidebench.evaluation.fitter import as_fit
 from slidebench.results.predictions import Predictions, group_predictions
 from slidebench.specs.task import TaskSpec
 from slidebench.targets.kinds import KINDS

@@ -23,7 +23,6 @@ from slidebench.cluster.payload import Payload, Reply, Requirements, do_job, rel
 from slidebench.cluster.pool import LocalPool, WorkerPool, has_several_gpus
 from slidebench.cluster.slurm import SlurmPool, read_settings
 from slidebench.errors import UserError, raise_all
-from slidebench.evaluation.readiness import check_device
 from slidebench.files import ensure_folder
 from slidebench.terminal import log, progress
 from slidebench.version import VERSION
@@ -221,6 +220,14 @@ def open_cluster(text: str | None, device: str, cache: Cache) -> Iterator[Cluste
         raise UserError(f"--cluster needs dask: {_INSTALL}")
     with ExitStack() as stack:
         yield Cluster(workers, device, cache, stack)
+
+
+def check_device(name: str) -> None:
+    """The usual choices always work, and are not worth loading torch for."""
+    if name not in ("auto", "cpu"):
+        from slidebench.models.device import pick_device
+
+        pick_device(name)
 
 
 def _has_dask() -> bool:

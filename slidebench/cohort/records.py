@@ -92,7 +92,7 @@ class Cohort:
         return [record.slide for record in self.records]
 
     def without(self, exclusions: Iterable[Exclusion]) -> "Cohort":
-        """Returns the cohort less these slides. A slide's first exclusion is the one that is kept."""
+        """Returns the cohort less these slides. Only a slide's first exclusion is kept."""
         first = {exclusion.slide: exclusion for exclusion in reversed(list(exclusions))}
         excluded = [first[record.slide] for record in self.records if record.slide in first]
         records = [record for record in self.records if record.slide not in first]

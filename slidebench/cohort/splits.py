@@ -233,7 +233,7 @@ class Splitter:
             if len(too_large) == len(split.k):
                 raise TargetSkipped(f"{why}, and k is {abbreviate(split.k)}")
             self.notes.append(f"'{title}': k = {abbreviate(too_large)} is left out, as {why}.")
-        names = [self.design.units[row].id for row in pool]
+        names = [self.design.units[row].id for row in pool.tolist()]
         orders = [pool[shuffled(names, f"{self.seed}:draw {d}")] for d in range(split.draws)]
         folds = []
         for k in sorted(set(split.k) - set(too_large)):

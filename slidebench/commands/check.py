@@ -7,12 +7,12 @@ from typing import Any
 from slidebench.cache.store import Cache
 from slidebench.errors import SlideError, UserError
 from slidebench.evaluation.encoders import Resolver
-from slidebench.evaluation.readiness import fetch_all
 from slidebench.extraction.readers import ReaderPool
 from slidebench.models.build import construct
 from slidebench.models.contract import Finding, check_slide_encoder, check_tile_encoder
 from slidebench.models.device import pick_device
 from slidebench.models.model import Model
+from slidebench.models.weights import fetch_all
 from slidebench.plugin.local import is_plugin_file
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import ModelSpec, SlideEncoderSpec, SlideReaderSpec, TileEncoderSpec

@@ -1,4 +1,4 @@
-"""Fetching weights ahead of time, for nodes without a network."""
+"""`download` fetches weights ahead of time, for nodes without a network."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 from slidebench.cache.store import Cache
 from slidebench.errors import attempt_all
 from slidebench.evaluation.encoders import Resolver
-from slidebench.evaluation.planning import as_list
-from slidebench.evaluation.readiness import fetch_all
+from slidebench.evaluation.plan import as_list
 from slidebench.models.model import Model
+from slidebench.models.weights import fetch_all
 from slidebench.plugin.code import load_code
 from slidebench.plugin.specs import SlideEncoderSpec
 
@@ -21,20 +21,19 @@ def download(
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
 ) -> dict[str, Path]:
-    """Weights and public annotation files. A slide encoder brings its tile encoders, and a
-    tile encoder's name may stand among `encoders` too."""
+    """Fetch weights and public annotation files. A slide encoder brings its tile encoders, and
+    a tile encoder's name may stand among `encoders` too."""
     with Cache() as cache:
         resolver = Resolver(cache, plugins, options=options)
 
-        def models_of(text: str) -> list[Model[Any] | None]:
+        def models_of(text: str) -> Sequence[Model[Any] | None]:
             if ":" not in text and not resolver.registry.find(SlideEncoderSpec, text):
                 return [resolver.tile(text).model]
-            (encoder,) = resolver.encoders([text])
-            return [encoder.model, *(each.model for each in encoder.inputs)]
+            return resolver.encoders([text])[0].models
 
         texts = [] if tile_encoders and not encoders else as_list(encoders, "encoder")
         models = [model for group in attempt_all(models_of, texts) for model in group]
-        models += [each.model for each in attempt_all(resolver.tile, tile_encoders)]
+        models += [tile.model for tile in attempt_all(resolver.tile, tile_encoders)]
         resolver.refuse_unused()
         wanted = {
             f"{model.spec.name} ({model.spec.kind})": model.checkpoint

@@ -1,4 +1,4 @@
-"""What a run would do. Nothing is downloaded, encoded or written to the results."""
+"""`dry_run` says what a run would do. It downloads and encodes nothing, and writes no result."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
-from slidebench.commands.run import plan_scoring
+from slidebench.cluster.dispatch import check_device
+from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError
+from slidebench.evaluation.checks import plan_scoring
 from slidebench.evaluation.encoders import Resolver
 from slidebench.evaluation.plan import Plan
-from slidebench.evaluation.readiness import check_device, unseen_checkpoints
+from slidebench.evaluation.prepare import CohortData, settle_tissue_rule
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
+from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import Checkpoint
 from slidebench.terminal import SIMULATED, duration_text, printable, size_text, table
 
@@ -94,7 +97,7 @@ def dry_run(
     fast: bool = False,
     device: str = "auto",
 ) -> Forecast:
-    """Takes the arguments of `run`, less `out`."""
+    """Say what `run` would do with these arguments."""
     mode = Mode.of(exact, fast)
     with Cache() as cache, reader_pool():
         resolver = Resolver(cache, plugins, weights, options)
@@ -106,7 +109,7 @@ def dry_run(
             busy = {work.tile_encoder for work in task.extraction if work.missing_slides}
             models = (source.model for source in plan.extracted if source.name in busy)
             needed += [model.checkpoint for model in models if model.checkpoint]
-        for checkpoint in {each.weights: each for each in needed}.values():
+        for checkpoint in {found.weights: found for found in needed}.values():
             _note_download(forecast, checkpoint)
     return forecast
 
@@ -120,20 +123,20 @@ def _note_download(forecast: Forecast, checkpoint: Checkpoint) -> None:
 
 
 def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
-    plan.settle_tissue_rule()
-    design = plan.design(seed)
-    inputs = {each.name: each for encoder in plan.encoders for each in encoder.inputs}
+    cohort = settle_tissue_rule(CohortData(plan, plan.cohort)).cohort
+    design = make_design(plan.task.spec, cohort, plan.genomics, seed, to_fit=False)
+    inputs = {tile.name: tile for encoder in plan.encoders for tile in encoder.inputs}
     counts: dict[object, tuple[int, int]] = {}
     return TaskForecast(
         task=plan.task.spec.name,
         synthetic=plan.task.spec.synthetic,
-        slides=len(plan.slide_ids),
+        slides=len(cohort.slide_ids),
         units=len(design.units),
-        excluded=dict(Counter(each.reason for each in plan.cohort.excluded)),
+        excluded=dict(Counter(exclusion.reason for exclusion in cohort.excluded)),
         skipped_targets={name: str(why) for name, why in design.skipped.items()},
-        notes=[*plan.cohort.notes, *design.notes],
-        imported=[name for name, each in inputs.items() if each.model is None],
-        extraction=[_work(source, plan.slide_ids, device, counts) for source in plan.extracted],
+        notes=[*cohort.notes, *design.notes],
+        imported=[name for name, tile in inputs.items() if tile.model is None],
+        extraction=[_work(source, cohort.slide_ids, device, counts) for source in plan.extracted],
     )
 
 
@@ -141,7 +144,7 @@ def _work(
     source: Extracted, slides: list[str], device: str, counts: dict[object, tuple[int, int]]
 ) -> Work:
     # A slide with no digest yet is new here, and finding out more would mean reading all of it.
-    source.precision = source.commonest_precision(slides)
+    source.settle_precision(slides)
     stored = {s: metadata for s in slides if not source.lacks(s) and (metadata := source.stored(s))}
     missing = tuple(slide for slide in slides if slide not in stored)
     tiles = sum(metadata.get("shape", [0])[0] for metadata in stored.values())
@@ -158,6 +161,6 @@ def _work(
         written, work.missing_tiles = counts[key]
         exact = source.mode == Mode.EXACT
         work.disk_bytes = spec.width and written * spec.width * (4 if exact else 2)
-        each = seconds_a_tile(spec, pick_device(device), exact)
-        work.seconds = each and each * work.missing_tiles
+        seconds = seconds_a_tile(spec, pick_device(device), exact)
+        work.seconds = seconds and seconds * work.missing_tiles
     return work

@@ -1,4 +1,4 @@
-"""Tile features for slides that belong to no task."""
+"""`extract` writes the tile features of slides that belong to no task."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,19 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
-from slidebench.cluster.dispatch import open_cluster
+from slidebench.cluster.executor import open_executor
 from slidebench.errors import SlideError, UserError, abbreviate, attempt_all, raise_all
 from slidebench.evaluation.encoders import Resolver, by_name
-from slidebench.evaluation.extraction_jobs import extract_on, fingerprint_on
-from slidebench.evaluation.planning import as_list
-from slidebench.evaluation.readiness import (
-    extract_for,
-    fetch_all,
-    in_one_precision,
+from slidebench.evaluation.plan import as_list
+from slidebench.evaluation.tile_features import (
+    extract_features,
+    fingerprint_before_extraction,
+    fingerprint_on_workers,
     report_arithmetic,
-    unseen_checkpoints,
 )
-from slidebench.extraction.headers import fingerprint_all, fingerprint_while_cached, read_headers
+from slidebench.extraction.headers import read_headers
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.export import (
     export_slide,
@@ -32,6 +30,8 @@ from slidebench.features.export import (
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, folder_name
+from slidebench.models.model import unseen_checkpoints
+from slidebench.models.weights import fetch_all
 from slidebench.parallel import core_count, thread_pool
 from slidebench.report.contact_sheet import leave_contact_sheet
 from slidebench.slides.discover import SlideFile, discover, slide_at
@@ -83,7 +83,7 @@ def extract(
         raise UserError("--mask-class needs a name.")
     mask_folder = None if masks is None else Path(masks).expanduser()
     mode = Mode.of(exact, fast)
-    with Cache() as cache, reader_pool(), open_cluster(cluster, device, cache) as workers:
+    with Cache() as cache, reader_pool(), open_executor(cluster, device, cache) as executor:
         resolver = Resolver(cache, plugins, weights, options)
         inputs = attempt_all(resolver.tile, as_list(tile_encoders, "tile encoder"))
         resolver.refuse_unused()
@@ -96,29 +96,23 @@ def extract(
         if mask_folder:
             spec = Masks(path=str(mask_folder), classes=classes, tissue_only=tissue_only)
             unreadable |= attach_masks(known, mask_folder, spec, cache.metadata)
-        named = by_name(inputs, lambda each: each.model and each.model.spec)
-        models = {name: each.model for name, each in named.items() if each.model}
-        sources = [Extracted(name, model, known, cache, mode) for name, model in models.items()]
+        named = by_name(inputs, lambda tile: tile.model and tile.model.spec)
+        models = {name: tile.model for name, tile in named.items() if tile.model}
+        export = partial(_export_features, out=folder)
+        sources = [Extracted(name, models[name], known, cache, mode, export) for name in models]
         for source in sources:
-            source.failures = (
-                unreadable | each_slide("Checking", known, partial(_check, source, folder))[1]
-            )
+            source.fail(unreadable)
+            source.fail(each_slide("Checking", known, partial(_check, source, folder))[1])
         for name, error in list(sources[0].failures.items())[:10]:
             log.warning("'%s': %s.", name, error)
         if usable := [name for name in known if any(name not in s.failures for s in sources)]:
             fetch_all(unseen_checkpoints(models.values()))
             wanted = {name: known[name] for name in usable}
-            if workers:
-                fingerprint_on(workers, wanted)
-                unread = fingerprint_all(wanted, cache.metadata)
-            else:
-                unread = fingerprint_while_cached(wanted, sources, cache.metadata)
-                for source in sources:
-                    source.on_stored = partial(_export_features, source, out=folder)
+            fingerprint_on_workers(wanted, cache, executor)
+            unread = fingerprint_before_extraction(wanted, sources, cache, executor)
             for source in sources:
-                source.failures |= unread
-            work = partial(extract_on, workers) if workers else partial(extract_for, device=device)
-            in_one_precision(sources, usable, partial(work, sources, usable))
+                source.fail(unread)
+            extract_features(sources, usable, executor)
             report_arithmetic(sources, usable)
         # Spare threads, since each waits for the disk twice a slide.
         with thread_pool(2 * core_count()) as pool:
@@ -153,7 +147,8 @@ def _find(
     paths: Sequence[Path | str], out: Path, masks: Path | None, readers: SlideReaders
 ) -> dict[str, SlideFile]:
     slides = []
-    for path in (Path(each).expanduser() for each in paths):
+    for given in paths:
+        path = Path(given).expanduser()
         if not path.exists():
             raise UserError(f"{path} does not exist.")
         found = discover(path, None, readers) if path.is_dir() else [slide_at(path, readers)]

@@ -1,4 +1,4 @@
-"""A result's attention, drawn over one slide."""
+"""`heatmap` draws a result's attention over one slide."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from slidebench.cache.store import Cache
+from slidebench.cluster.dispatch import check_device
 from slidebench.errors import UserError
 from slidebench.evaluation.plan import Plan
-from slidebench.evaluation.readiness import check_device
 from slidebench.evaluation.stored import StoredResult
 from slidebench.files import ensure_folder, folder_name
 from slidebench.heatmaps.attention import attention_on, find_slide
@@ -81,7 +81,7 @@ def heatmap(
 
 def _can_tile(plan: Plan, slide: str) -> bool:
     known = plan.slides.get(slide)
-    is_extracted = all(each.model for each in plan.encoders[0].inputs)
+    is_extracted = all(tile.model for tile in plan.encoders[0].inputs)
     return bool(is_extracted and known and known.file and not known.is_pretiled)
 
 
@@ -95,13 +95,13 @@ def _picture(
 ) -> Picture:
     """Adds to `notes` what the picture cannot show."""
     background, scene, record = SlideBackground.of(plan, slide), None, stored.record
-    inputs = [replace(each, scores=scaled(each.scores)) for each in inputs]
+    inputs = [replace(own, scores=scaled(own.scores)) for own in inputs]
     if inputs[0].coords is not None:
         scene, inputs = background.scene(inputs, tile_microns(plan, slide))
     tiles, members, correlation = inputs[0], {}, None
     # An encoder that joins its inputs tile by tile gives all of them one attention.
-    if not all(np.array_equal(each.scores, tiles.scores) for each in inputs):
-        members = dict(zip((each.name for each in plan.encoders[0].inputs), inputs, strict=True))
+    if not all(np.array_equal(own.scores, tiles.scores) for own in inputs):
+        members = dict(zip((tile.name for tile in plan.encoders[0].inputs), inputs, strict=True))
         tiles, correlation = combine(list(members.values()))
     chosen = top_tiles(tiles, top)
     captions = [f"{rank}: {tiles.scores[row]:.2f}" for rank, row in enumerate(chosen, 1)]

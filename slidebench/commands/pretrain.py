@@ -1,9 +1,10 @@
-"""Pretraining on its own, to weights that --weights takes."""
+"""`pretrain` pretrains an encoder on its own, and writes a file that --weights takes."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ import numpy as np
 from safetensors.numpy import load_file, save
 
 from slidebench.cache.store import Cache
+from slidebench.cluster.dispatch import check_device
+from slidebench.cluster.executor import Executor
 from slidebench.cohort.design import Design, units_of
 from slidebench.cohort.folds import Indices
 from slidebench.cohort.panel_shift import on_panels
 from slidebench.cohort.records import Partition
 from slidebench.errors import UserError
+from slidebench.evaluation.checks import content_marks
 from slidebench.evaluation.encoders import Resolver
-from slidebench.evaluation.leakage import content_marks
-from slidebench.evaluation.plan import Plan
-from slidebench.evaluation.planning import make_plans
+from slidebench.evaluation.plan import Plan, make_plans, only_scorable
+from slidebench.evaluation.prepare import CohortData, fingerprint_rest, prepare
 from slidebench.evaluation.pretraining import Trainable, check_offer
-from slidebench.evaluation.readiness import check_device, extract_for, fetch_all, unseen_checkpoints
+from slidebench.evaluation.tile_features import extract_missing
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.bags import OUTLINE
 from slidebench.features.mode import Mode
@@ -57,39 +60,43 @@ def pretrain(
     mode = Mode.of(exact, fast=False)
     with Cache() as cache, reader_pool(), ranks.joined(device) as own_device:
         resolver = Resolver(cache, plugins, weights, options)
-        (plan,) = make_plans(resolver, [encoder], [task], data, mode, _keep_offered)
+        (plan,) = make_plans(resolver, [encoder], [task], data, mode, _only_offered)
+        # Files of the first format were trained on copies too.
+        plan = replace(plan, keeps_copies=rewrite)
         ensure_folder(file.parent)
-        fetch_all(unseen_checkpoints(plan.models))
-        plan.fingerprint(all_slides=ranks.count() > 1)
-        if ranks.count() > 1 and plan.extracted:
-            for source in plan.extracted:
-                source.precision = source.commonest_precision(plan.slide_ids)
-            extract_for(
-                plan.extracted,
-                plan.slide_ids[ranks.rank() :: ranks.count()],
-                own_device,
-            )
-            ranks.wait_for_all()
-        plan.extract(own_device)
-        plan.report_exclusions()
-        design = Design(units_of(plan.cohort))
+        executor = Executor(own_device)
+        (prepared,) = prepare([plan], executor, None, partial(_extract_own_share, executor))
+        design = Design(units_of(prepared.cohort))
         if earlier:
             _refuse_other_slides(file, earlier, design)
             state, about = load_file(file), provenance.history_of(file)
             del about["format"]
         else:
-            state, about = _trained(plan, design, seed, own_device)
+            state, about = _trained(prepared, design, seed, own_device)
         if ranks.rank() > 0:
             return None
-        _write(file, state, about, plan, design)
+        _write(file, state, about, prepared, design)
     return about
 
 
+def _extract_own_share(executor: Executor, data: CohortData) -> CohortData:
+    """Under torchrun each process extracts some of the slides, and then finds all in the cache."""
+    if ranks.count() > 1 and data.plan.extracted:
+        data = fingerprint_rest(data)
+        sources, slides = data.plan.extracted, data.cohort.slide_ids
+        for source in sources:
+            source.settle_precision(slides)
+        extract_missing(sources, slides[ranks.rank() :: ranks.count()], executor)
+        ranks.wait_for_all()
+    return data
+
+
 def _trained(
-    plan: Plan, design: Design, seed: int, device: str
+    data: CohortData, design: Design, seed: int, device: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights, and what the file is to say of them."""
-    trainable = Trainable(plan, plan.encoders[0], design, seed, device)
+    """Returns the weights, and what the file is to say of them."""
+    plan = data.plan
+    trainable = Trainable(data, plan.encoders[0], design, seed, device)
     trained = trainable.pretrained(np.arange(len(design.units)))
     if ranks.rank() == 0:
         for note in trained.notes:
@@ -109,21 +116,22 @@ def _trained(
 
 
 def _write(
-    file: Path, state: dict[str, Any], about: dict[str, Any], plan: Plan, design: Design
+    file: Path, state: dict[str, Any], about: dict[str, Any], data: CohortData, design: Design
 ) -> None:
-    by_slide, people = content_marks(plan, plan.slide_ids), design.slides_of()
+    cache = data.plan.cache
+    by_slide, people = content_marks(data, data.cohort.slide_ids), design.slides_of()
     patients = Counter(
         mark for slides in people.values() for mark in {m for s in slides for m in by_slide[s]}
     )
     # An outline that two patients share is that of a template, and not of tissue.
     marks = [mark for mark in patients if patients[mark] == 1 or not mark.startswith(OUTLINE)]
     salt = hashlib.sha256(save(state)).hexdigest()[:32]
-    provenance.remember_ids(people, salt, plan.cache)
+    provenance.remember_ids(people, salt, cache)
     write_bytes(file, save(state, provenance.metadata(about, marks, salt)))
     log.info(
         "The file names no patient. Their IDs are checked wherever the cache has %s, which is "
         "private.",
-        provenance.ids_file(salt, plan.cache),
+        provenance.ids_file(salt, cache),
     )
 
 
@@ -146,21 +154,20 @@ def _refuse_other_slides(file: Path, earlier: Mapping[str, Any], design: Design)
         )
 
 
-def _keep_offered(plan: Plan) -> None:
+def _only_offered(plan: Plan) -> Plan:
     (encoder,) = plan.encoders
     if encoder.model.spec.pretrain and not encoder.pretrains:
         raise UserError(f"{encoder.name}: pretraining cannot continue from --weights.")
     if not encoder.pretrains:
         raise UserError(f"{encoder.name} has no pretraining to run. See `slidebench list`.")
-    plan.keep_scorable(needs_labels=False)
+    plan = only_scorable(plan, needs_labels=False)
     design = Design(units_of(plan.cohort))
     rows = _offered(plan, design)
     if not len(rows):
         raise UserError(f"The split of '{plan.task.spec.name}' offers no patient for pretraining.")
     check_offer(plan, encoder, design, rows)
-    plan.cohort = replace(
-        plan.cohort, records=[record for row in rows for record in design.units[row].records]
-    )
+    offered = {slide for row in rows for slide in design.units[row].slides}
+    return replace(plan, unneeded=frozenset(plan.cohort.slide_ids) - offered)
 
 
 def _offered(plan: Plan, design: Design) -> Indices:

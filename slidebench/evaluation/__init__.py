@@ -1,1 +1,2 @@
-"""The stages of a run: plan, prepare, design, fit, score and record."""
+"""This package is the pipeline that all commands share. Each stage has a file and returns a frozen
+value: `plan`, `prepare`, `design`, `fit`, `score`, `record` and `output`, in that order."""

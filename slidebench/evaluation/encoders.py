@@ -1,4 +1,4 @@
-"""From `SLIDE[:TILE[+TILE...]]`, --set and --weights to the models that will run."""
+"""This module turns `SLIDE[:TILE[+TILE...]]`, --set and --weights into the models that will run."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from slidebench.cache.store import Cache
+from slidebench.cohort.design import Design, TargetData
 from slidebench.errors import UserError, abbreviate, attempt_all, raise_all, suggest
 from slidebench.models.model import Model
 from slidebench.models.weights import Checkpoint
@@ -69,6 +70,13 @@ class Encoder:
     def extracts(self) -> bool:
         return any(tile_input.model for tile_input in self.inputs)
 
+    @property
+    def models(self) -> list[Model[Any]]:
+        return [self.model, *(tile_input.model for tile_input in self.inputs if tile_input.model)]
+
+    def fitted_targets(self, design: Design) -> list[TargetData]:
+        return [t for t in design.targets if t.kind.label_kind in self.protocol.fits]
+
     def named_fast(self) -> "Encoder":
         """Features that a task brings are the same under --fast."""
         return replace(self, name=_marked(self.name, ["fast"])) if self.extracts else self
@@ -78,7 +86,7 @@ Named = TypeVar("Named", Input, Encoder)
 
 
 class Resolver:
-    """Anything that differs from the published model shows in the name that it gives."""
+    """A resolver finds models, and marks in their names what differs from the published ones."""
 
     def __init__(
         self,
@@ -130,7 +138,7 @@ class Resolver:
         spec = self._slide_spec(slide_text, imported)
         if task and task.is_stand_in and spec.stand_in and not tiles_text:
             return self._encoder(spec.stand_in, task, protocol)
-        texts = [each.strip() for each in tiles_text.split("+")] if tiles_text else spec.inputs
+        texts = [part.strip() for part in tiles_text.split("+")] if tiles_text else spec.inputs
         if not texts:
             example = next(iter(imported), "TILE")
             raise UserError(f"'{slide_text}' needs a tile encoder, as in {slide_text}:{example}.")
@@ -138,10 +146,10 @@ class Resolver:
             raise UserError(f"{spec.name} takes {spec.max_inputs} tile encoder, not {len(texts)}.")
         name, model = self.model(spec)
         inputs = tuple(
-            Input(each, None) if each in imported else self.tile(each, spec.tiling, imported)
-            for each in texts
+            Input(tile, None) if tile in imported else self.tile(tile, spec.tiling, imported)
+            for tile in texts
         )
-        if (names := tuple(each.name for each in inputs)) != spec.inputs:
+        if (names := tuple(tile.name for tile in inputs)) != spec.inputs:
             name += ":" + "+".join(names)
         fitting, marks = self._with_options(
             self.registry.get(ProtocolSpec, protocol or spec.protocol)
@@ -224,9 +232,10 @@ class Resolver:
         if isinstance(spec, TileEncoderSpec):
             names = [f"tile:{spec.name}", *({spec.name} - self._slide_names)]
         self._models_seen.update(names)
-        for name in (name for name in names if name in self._weights):
-            self._taken["weights"][name] = str(self._weights[name])
-            return self._weights[name]
+        for name in names:
+            if name in self._weights:
+                self._taken["weights"][name] = str(self._weights[name])
+                return self._weights[name]
         return None
 
     def _with_options(self, spec: CodeT, *owners: str) -> tuple[CodeT, list[str]]:
@@ -245,9 +254,9 @@ class Resolver:
 
 def by_name(found: Iterable[Named], identity: Callable[[Named], object]) -> dict[str, Named]:
     named: dict[str, Named] = {}
-    for each in found:
-        if identity(named.setdefault(each.name, each)) != identity(each):
-            raise UserError(f"Two different encoders would be called '{each.name}'. Rename one.")
+    for item in found:
+        if identity(named.setdefault(item.name, item)) != identity(item):
+            raise UserError(f"Two different encoders would be called '{item.name}'. Rename one.")
     return named
 
 

@@ -1,53 +1,85 @@
-"""One encoder on a design: for each split, pretrain, fit and predict."""
+"""The fourth stage fits each encoder on the designs, and gives its predictions.
 
+`fitter.py` does the fitting. A cluster's workers first fill the cache with all encoders' jobs, and
+the same path then finds everything there.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import groupby, starmap
-from threading import Lock
-from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from itertools import product, starmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
-from slidebench.cache.keys import digest_of, key_of, spec_key
+from slidebench.cache.keys import key_of
+from slidebench.cluster.executor import Executor, FindJobs, Job
+from slidebench.cluster.payload import Requirements
 from slidebench.cohort.design import Design, TargetData
-from slidebench.cohort.folds import Fold
-from slidebench.errors import SlideError, UserError
+from slidebench.cohort.folds import Fold, Indices
+from slidebench.errors import UserError
+from slidebench.evaluation.design import Designs
 from slidebench.evaluation.encoders import Encoder
-from slidebench.evaluation.plan import Plan
-from slidebench.evaluation.pretraining import Trainable
-from slidebench.features.embeddings import embed_units
+from slidebench.evaluation.fitter import Fitted, Fitter, SiteFit, collect, folds_of
+from slidebench.evaluation.prepare import CohortData
+from slidebench.evaluation.pretraining import PretrainedEntry, last_snapshot_time
+from slidebench.features.embeddings import (
+    Embedded,
+    embed_rows,
+    embed_units,
+    unembedded,
+    warn_if_alike,
+)
+from slidebench.features.imported import Imported
+from slidebench.grouping import grouped
 from slidebench.models.model import Model
-from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
-from slidebench.plugin.code import load_code
-from slidebench.plugin.interface import TrainingData
 from slidebench.plugin.specs import SlideEncoderSpec
-from slidebench.plugin.tracking import refuse_untracked
-from slidebench.results.predictions import FoldPredictions, Outputs, Predictions, group_predictions
-from slidebench.stats.biomarkers import youden_thresholds
+from slidebench.results.predictions import Outputs, Predictions
 from slidebench.stats.metrics import Floats, Labels
 from slidebench.targets.kinds import TargetKind
-from slidebench.terminal import log, progress
+from slidebench.terminal import log
 
-if TYPE_CHECKING:
-    from torch import nn
+Pairs = Sequence[tuple[Encoder, Design]]
 
-# @@ What the stratum alone, such as the cancer type, predicts.
-
-
+_UNITS_A_JOB = 256
 _PRIOR_UNITS = 5
 """A stratum's rates lean towards everyone's, as if it had this many more units."""
+
+
+def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitted]:
+    """Yields each encoder's predictions as soon as they are made, and last any baseline's."""
+    plan, design, seed = data.plan, designs.main, designs.seed
+    pairs = [(encoder, design) for encoder in plan.encoders]
+    for encoder, by_site in product(plan.encoders, designs.by_site):
+        pairs += [(encoder, other) for other in by_site.to_fit(encoder).values()]
+    timings = _Jobs(data, pairs, seed, executor).run_ahead()
+    for encoder in plan.encoders:
+        fitted = Fitter(data, encoder, design, seed, executor.own_device).fit()
+        by_sites = list(_fit_sites(data, encoder, designs, executor.own_device))
+        yield replace(fitted, by_site=by_sites, timings={**fitted.timings, **timings[encoder.name]})
+    if plan.task.spec.columns.stratum:
+        predictions = _from_strata(design, design.strata())
+        yield Fitted("stratum-only", "prevalence", design, seed, predictions)
+
+
+def embed_cohort(
+    data: CohortData, encoder: Encoder, design: Design, executor: Executor
+) -> Embedded:
+    """Embeds the design's units with a frozen encoder, and fits nothing."""
+    _Jobs(data, [(encoder, design)], 0, executor).run_ahead()
+    plan, inputs = data.plan, data.inputs(encoder, design.units)
+    embedded = embed_units(encoder.model, inputs, plan.cache, executor.own_device, plan.exact)
+    warn_if_alike(encoder.model, embedded)
+    return embedded
 
 
 def predict_from_stratum(
     kind: TargetKind, labels: NDArray[Any], classes: int, strata: Labels, wanted: Labels
 ) -> Floats:
-    """Outputs, as a protocol gives them, for units in the `wanted` strata."""
+    """Returns what the stratum alone, such as the cancer type, predicts for `wanted`."""
     if not classes:
         return _mean_or_hazard(kind, labels, strata, wanted)[:, None]
     table = labels if kind.is_panel else kind.members(labels, classes).astype(np.int8)
@@ -64,7 +96,7 @@ def predict_from_stratum(
 
 
 def _mean_or_hazard(kind: TargetKind, labels: Floats, strata: Labels, wanted: Labels) -> Floats:
-    """For survival, the logarithm of events over time at risk."""
+    """For survival, this is the logarithm of events over time at risk."""
     count = max(strata.max(), wanted.max()) + 1
 
     def totals(values: Floats) -> Floats:
@@ -75,268 +107,160 @@ def _mean_or_hazard(kind: TargetKind, labels: Floats, strata: Labels, wanted: La
     return np.log(totals(labels[:, 1]) / totals(labels[:, 0]))
 
 
-# @@ From each fold's outputs to the answers that are scored.
-
-
-def answers_from_strata(design: Design, strata: NDArray[np.intp]) -> list[Predictions]:
+def _from_strata(design: Design, strata: NDArray[np.intp]) -> list[Predictions]:
     def predict(target: TargetData, fold: Fold) -> Outputs:
         known, wanted = strata[fold.train], strata[target.predicted(fold)]
         labels = target.labels[fold.train]
         return predict_from_stratum(target.kind, labels, target.classes, known, wanted)
 
-    return answers_from(design.targets, "a baseline", starmap(predict, fits_asked(design.targets)))
+    return collect(design.targets, "a baseline", starmap(predict, folds_of(design.targets)))
 
 
-def fits_asked(targets: Iterable[TargetData]) -> list[tuple[TargetData, Fold]]:
-    return [(target, fold) for target in targets for fold in target.all_folds]
+def _fit_sites(
+    data: CohortData, encoder: Encoder, designs: Designs, device: str
+) -> Iterator[SiteFit]:
+    for by_site in designs.by_site:
+        column, count, mixed = by_site.column, by_site.sites, by_site.mixed
+        sites = np.unique([str(unit.records[0].site) for unit in mixed.units], return_inverse=True)
+        yield SiteFit(column, count, "label from site", mixed, _from_strata(mixed, sites[1]))
+        for question, design in by_site.to_fit(encoder).items():
+            if not encoder.is_frozen:
+                folds = sum(len(target.folds) for target in design.targets)
+                cost = f"takes up to {folds} more trainings. `site_effects: false` saves them"
+                log.info("%s: '%s' by %s %s.", encoder.name, question, column, cost)
+            try:
+                fitted = Fitter(data, encoder, design, designs.seed, device).fit()
+            except UserError as error:  # The task's own scores must not be lost to it.
+                log.warning("%s has no '%s' by %s. %s", encoder.name, question, column, error)
+            else:
+                yield SiteFit(column, count, question, design, fitted.predictions)
 
 
-def answers_from(
-    targets: Sequence[TargetData], label: str, outputs: Iterator[Outputs]
-) -> list[Predictions]:
-    answers: list[Predictions] = []
-    with progress(f"Fitting {label}", sum(len(q.all_folds) for q in targets)) as advance:
-        for target in targets:
-            fits = []
-            for fold in target.all_folds:
-                fits.append(as_fit(target, fold, next(outputs)))
-                advance(1)
-            answers += group_predictions(target, fits)
-    return answers
+@dataclass
+class _Worker:
+    """This runs the jobs. It keeps only the last fitter, since a fitter may hold many bags."""
 
+    data: CohortData
+    pairs: Pairs
+    seed: int
+    device: str
+    _last: tuple[int, Fitter] | None = None
 
-def as_fit(target: TargetData, fold: Fold, outputs: Outputs) -> FoldPredictions:
-    tested, counted, thresholds = target.tested(fold), target.counted, None
-    checked = len(tested) + len(fold.cross_check)
-    if target.groups:
-        calls = target.labels[fold.validation][:, counted]
-        thresholds = youden_thresholds(calls, outputs[checked:, counted])
-    own, cross_check = outputs[: len(tested), counted], outputs[len(tested) : checked, counted]
-    return FoldPredictions(tested, own, len(fold.train), thresholds, cross_check)
+    def pretrain(self, pair: int, rows: Indices) -> None:
+        self._fitter(pair).pretrained(rows)
 
+    def embed(self, pair: int, offered: Indices | None, rows: Sequence[int]) -> None:
+        fitter, plan = self._fitter(pair), self.data.plan
+        model = fitter.encoder.model if offered is None else fitter.pretrained(offered)
+        embed_rows(model, fitter.inputs, rows, plan.cache, self.device, plan.exact)
 
-# More threads would only queue for the interpreter. A fit holds several copies of its embeddings.
-_MAX_THREADS = 8
-_EMBEDDING_BYTES_AT_ONCE = 500_000_000
+    def predict(self, pair: int, target: int, fold: Fold) -> None:
+        fitter = self._fitter(pair)
+        fitter.predict(fitter.targets[target], fold)
+
+    def _fitter(self, pair: int) -> Fitter:
+        if self._last is None or self._last[0] != pair:
+            self._last = pair, Fitter(self.data, *self.pairs[pair], self.seed, self.device)
+        return self._last[1]
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    plan: Plan
-    design: Design
-    seed: int
-    name: str
-    protocol_name: str
-    answers: list[Predictions]
-    encoder: Encoder | None = None
-    embeddings: NDArray[np.float32] | None = None
-    """A frozen encoder's. One that pretrains in each split gives its last split's."""
-    embedding_precision: str | None = None
-    notes: list[str] = field(default_factory=list)
-    digests: dict[str, str] = field(default_factory=dict)
-    timings: dict[str, float] = field(default_factory=dict)
+class _Start:
+    """These folds start from one state of an encoder: as it came, or pretrained on `offered`."""
 
-
-def stratum_baseline(plan: Plan, design: Design, seed: int) -> Evaluation:
-    answers = answers_from_strata(design, design.strata())
-    return Evaluation(plan, design, seed, "stratum-only", "prevalence", answers)
-
-
-class Fitter(Trainable):
-    def __init__(
-        self, plan: Plan, encoder: Encoder, design: Design, seed: int, device: str
-    ) -> None:
-        super().__init__(plan, encoder, design, seed, device)
-        protocol = encoder.protocol
-        self.targets = [q for q in design.targets if q.kind.label_kind in protocol.fits]
-        self._namespace = plan.cache.namespace("predictions", spec_key(protocol), protocol.name)
-        self._timings: dict[str, float] = defaultdict(float)
-        self._clock, self._running, self._since = Lock(), 0, 0.0
-        self._notes: list[str] = []
-        self.states: list[str] = []
-        """A key for each state of the encoder that has been prepared."""
-        self._offered: bytes | None = None
-        self._embeddings = np.empty((len(design.units), 0), np.float32)
-        self._precision: str | None = None
-
-    def evaluate(self) -> Evaluation:
-        encoder = self.encoder
-        answers = []
-        for is_shared, alike in groupby(self.targets, self._runs_side_by_side):
-            targets = list(alike)
-            if is_shared:
-                answers += self._answer_in_threads(targets)
-            else:
-                outputs = starmap(self.predict, fits_asked(targets))
-                answers += answers_from(targets, encoder.name, outputs)
-        return Evaluation(
-            *(self.plan, self.design, self.seed, encoder.name, encoder.protocol_name, answers),
-            encoder=encoder,
-            embeddings=self._embeddings if self._embeddings.size else None,
-            embedding_precision=self._precision,
-            notes=self._notes,
-            digests={"features": key_of(self.inputs.keys), "encoder": key_of(self.states)},
-            timings=self._timings,
-        )
-
-    def predict(self, target: TargetData, fold: Fold) -> Outputs:
-        """For `question.predicted(fold)`, from the cache if it has them."""
-        self.prepare(fold)
-        with self._one_blas_thread() if self._runs_side_by_side(target) else nullcontext():
-            return self._predict(target, fold)
-
-    def _runs_side_by_side(self, target: TargetData) -> bool:
-        """Biomarkers are one large fit already, which is better off with all the BLAS threads."""
-        is_safe = self.encoder.protocol.thread_safe and self.encoder.is_frozen
-        return is_safe and not target.kind.is_panel
-
-    def _answer_in_threads(self, targets: Sequence[TargetData]) -> list[Predictions]:
-        pairs = fits_asked(targets)
-        self.prepare(pairs[0][1])
-        fitting = _EMBEDDING_BYTES_AT_ONCE // (sharers() * self._embeddings.nbytes)
-        threads = max(1, min(core_count(), _MAX_THREADS, fitting))
-        with self._one_blas_thread(), thread_pool(threads) as pool:
-            outputs = map_ahead(pool, lambda pair: self._predict(*pair), pairs, 4 * threads)
-            return answers_from(targets, self.encoder.name, outputs)
-
-    def _one_blas_thread(self) -> AbstractContextManager[Any]:
-        """However many fits are under way, so that their number changes no digit."""
-        limit: AbstractContextManager[Any] = self._thread_pools.limit(limits=1, user_api="blas")
-        return limit
+    pair: int
+    fitter: Fitter
+    offered: Indices | None
+    folds: Sequence[tuple[int, Fold]]
+    """Each fold comes with its target's position."""
 
     @cached_property
-    def _thread_pools(self) -> Any:
-        _ = self._build  # Its imports may bring a BLAS of their own.
-        return ThreadpoolController()
+    def entry(self) -> PretrainedEntry | None:
+        return None if self.offered is None else self.fitter.pretrained_entry(self.offered)
 
-    @cached_property
-    def _build(self) -> Callable[..., Any]:
-        return load_code(self.encoder.protocol.build)
+    def model(self) -> Model[SlideEncoderSpec]:
+        if self.offered is None:
+            return self.fitter.encoder.model
+        return (self.entry and self.entry.read()) or self.fitter.pretrained(self.offered)
 
-    def _predict(self, target: TargetData, fold: Fold) -> Outputs:
-        key = self._key(target, fold)
-        if (probabilities := self._kept(key)) is None:
-            probabilities = self._fit_fold(
-                target, fold, key, partial(self.new_encoder, fold.half_sample)
-            )
-            refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
-            self._namespace.put(key, {"probabilities": probabilities}, {})
-            self.snapshot(key).unlink(missing_ok=True)
-        return probabilities
 
-    def refit(
-        self, target: TargetData, fold: Fold, new_encoder: Callable[[], "nn.Module"]
-    ) -> tuple[Outputs, Outputs | None]:
-        """Fine-tunes what `new_encoder` gives, and keeps nothing. Returns its predictions, and
-        those that the cache has."""
-        self.prepare(fold)
-        key = self._key(target, fold)
-        found = self._fit_fold(target, fold, key, new_encoder)
-        self.snapshot(key).unlink(missing_ok=True)
-        return found, self._kept(key)
+class _Jobs:
+    """This lists the jobs of encoders on designs. Each step's keys follow from the step before."""
 
-    def _key(self, target: TargetData, fold: Fold) -> str:
-        labels, wanted = target.labels[fold.train_val], target.predicted(fold)
-        arrays = [
-            labels,
-            fold.train_val,
-            wanted,
-            *(rows for pair in fold.inner_folds for rows in pair),
+    def __init__(self, data: CohortData, pairs: Pairs, seed: int, executor: Executor) -> None:
+        self._plan, self._executor = data.plan, executor
+        self._worker = _Worker(data, pairs, seed, executor.device)
+
+    def run_ahead(self) -> dict[str, dict[str, float]]:
+        """Returns the workers' seconds, by encoder and step."""
+        timings: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        saved = partial(last_snapshot_time, self._plan.cache)
+        steps: list[tuple[str, str, FindJobs, FindJobs | None]] = [
+            ("Pretraining", "pretrain_s", self._pretraining, None),
+            ("Embedding", "embed_s", self._embedding, None),
+            # The workers' precision may not be that of the embeddings which were cached. Workers
+            # of several kinds never give one precision, and this process then completes it.
+            ("Embedding again", "embed_s", partial(self._embedding, True), self._embedding),
+            ("Fitting", "fit_s", self._fitting, None),
         ]
-        precision = self.plan.exact and self.encoder.protocol.trains_encoder
-        content = [digest_of(each.tobytes()) for each in arrays]
-        seed = self.seed + fold.half_sample
-        return key_of(
-            self._namespace.folder.name, self.states[-1], seed, fold.refit, precision, content
-        )
+        for label, timing, find, wait_for in steps:
+            for name, seconds in self._executor.run_ahead(label, find, saved, wait_for).items():
+                timings[name][timing] += seconds
+        return timings
 
-    def _kept(self, key: str) -> Outputs | None:
-        kept = self._namespace.arrays(key, "probabilities")
-        return np.asarray(kept["probabilities"]) if kept else None
+    @cached_property
+    def _starts(self) -> list[_Start]:
+        starts, worker = [], self._worker
+        for pair, (encoder, design) in enumerate(worker.pairs):
+            fitter = Fitter(worker.data, encoder, design, worker.seed, "cpu")
+            folds = [(i, fold) for i, t in enumerate(fitter.targets) for fold in t.all_folds]
+            if encoder.pretrains:
+                for alike in grouped(folds, lambda entry: entry[1].pretrain.tobytes()).values():
+                    starts.append(_Start(pair, fitter, alike[0][1].pretrain, alike))
+            elif folds or not design.targets:  # A design without targets is only embedded.
+                starts.append(_Start(pair, fitter, None, folds))
+        # Training takes longest, so it goes first.
+        return sorted(starts, key=lambda start: not start.fitter.finetunes)
 
-    def _fit_fold(
-        self, target: TargetData, fold: Fold, key: str, start: Callable[[], "nn.Module"]
-    ) -> Outputs:
-        labels, wanted = target.labels[fold.train_val], target.predicted(fold)
-        embeddings = self._embeddings[fold.train_val]
-        # Half-samples differ in their seed too, so that they show the luck of training itself.
-        seed = self.seed + fold.half_sample
-        data = TrainingData(
-            embeddings,
-            labels,
-            target.classes,
-            fold.inner_folds,
-            seed,
-            fold.refit,
-            kind=target.kind.label_kind,
-        )
-        inputs: Any = self._embeddings[wanted]
-        if self.encoder.protocol.trains_encoder:
-            from slidebench.training.loop import Finetuner
+    def _pretraining(self) -> Iterator[Job]:
+        for start in self._starts:
+            if start.entry and start.offered is not None:
+                encoder, entry = start.fitter.encoder, start.entry
+                run = partial(self._worker.pretrain, start.pair, start.offered)
+                yield Job(entry.key, bool(entry.read()), run, self._needs(encoder), encoder.name)
 
-            setting = replace(self.setting, seed=seed, snapshot=self.snapshot(key))
-            data = replace(
-                data, finetuning=Finetuner(self.cases.take(fold.train_val), start, setting)
-            )
-            inputs = self.cases.take(wanted)
-        shape = len(wanted), len(target.outputs)
-        try:
-            with self._timed("fit_s"):
-                return self._fit(data, inputs, shape)
-        except (UserError, ValueError) as error:
-            may_pass = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
-            if may_pass or not fold.half_sample:
-                raise
-            # A protocol may need more patients than a half has, which must not cost the score.
-            return np.full(shape, np.nan)
+    def _embedding(self, in_one_precision: bool = False) -> Iterator[Job]:
+        """Only the units that the cache lacks are dealt into jobs, and each only once."""
+        plan = self._plan
+        taken: dict[str, set[str]] = defaultdict(set)
+        for start in self._starts:
+            if start.fitter.finetunes:
+                continue
+            model, inputs, encoder = start.model(), start.fitter.inputs, start.fitter.encoder
+            state, needs = model.key(inputs.widths), self._needs(encoder)
+            missing = unembedded(model, inputs, plan.cache, plan.exact, in_one_precision)
+            rows = [row for row in missing if inputs.keys[row] not in taken[state]]
+            taken[state].update(inputs.keys)
+            count = math.ceil(len(rows) / _UNITS_A_JOB)
+            for part in (rows[first::count] for first in range(count)):
+                run = partial(self._worker.embed, start.pair, start.offered, part)
+                key = key_of(state, [inputs.keys[row] for row in part])
+                yield Job(key, False, run, needs, encoder.name)
 
-    def new_encoder(self, half_sample: int = 0) -> "nn.Module":
-        """As the split that was last prepared starts from."""
-        return self._model.start(self.inputs.widths, seed=self.seed + half_sample)
+    def _fitting(self) -> Iterator[Job]:
+        for start in self._starts:
+            if not start.folds:
+                continue
+            fitter, encoder = start.fitter, start.fitter.encoder
+            state, _ = fitter.state_of(start.model())
+            needs = self._needs(encoder)
+            if not fitter.finetunes:  # A probe reads only the embeddings.
+                needs = Requirements(code=needs.code)
+            for target, fold in start.folds:
+                key = fitter.key(state, fitter.targets[target], fold)
+                run = partial(self._worker.predict, start.pair, target, fold)
+                yield Job(key, fitter.cached(key) is not None, run, needs, encoder.name)
 
-    def prepare(self, fold: Fold) -> None:
-        """Pretrain and embed, unless the split before offered pretraining the same units."""
-        offered = fold.pretrain.tobytes() if self.encoder.pretrains else b""
-        if offered == self._offered:
-            return
-        self._offered = offered
-        self._model: Model[SlideEncoderSpec] = self.encoder.model
-        if self.encoder.pretrains:
-            with self._timed("pretrain_s"):
-                self._model = pretrained = self.pretrained(fold.pretrain)
-            for note in (note for note in pretrained.notes if note not in self._notes):
-                self._notes.append(note)
-                log.info("%s: %s", self.encoder.model.spec.name, note)
-        if self.encoder.protocol.trains_encoder:
-            state = key_of(self._model.key(self.inputs.widths), self.inputs.keys)
-        else:
-            with self._timed("embed_s"):
-                cache, exact = self.plan.cache, self.plan.exact
-                found = embed_units(self._model, self.inputs, cache, self.device, exact)
-            self._embeddings, state, self._precision = found.vectors, found.key, found.precision
-        self.states.append(state)
-
-    def _fit(self, data: TrainingData, inputs: Any, shape: tuple[int, int]) -> Outputs:
-        protocol = self.encoder.protocol
-        predictor = self._build(data, **protocol.options)
-        dtype = np.float32 if data.kind == "biomarkers" else np.float64
-        found: Outputs = np.asarray(predictor(inputs), dtype)
-        if found.shape != shape or not np.isfinite(found).all():
-            raise UserError(
-                f"The protocol {protocol.name} must give finite outputs of shape "
-                f"{list(shape)}; it gave {list(found.shape)}."
-            )
-        return found
-
-    @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        """Fits that overlap count once."""
-        with self._clock:
-            self._since = self._since if self._running else perf_counter()
-            self._running += 1
-        try:
-            yield
-        finally:
-            with self._clock:
-                self._running -= 1
-                self._timings[name] += 0 if self._running else perf_counter() - self._since
+    def _needs(self, encoder: Encoder) -> Requirements:
+        files = [s.path for s in self._plan.sources_of(encoder) if isinstance(s, Imported)]
+        return Requirements(files, [encoder.model], [encoder.protocol, encoder.model.spec])

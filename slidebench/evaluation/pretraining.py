@@ -1,4 +1,4 @@
-"""An encoder that is trained here: what a split offers it, and its pretrained states."""
+"""This module pretrains an encoder on what a split offers it, and caches the result."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from slidebench.cache.keys import key_of, spec_key
+from slidebench.cache.store import Cache, Namespace
 from slidebench.cohort.design import Design
 from slidebench.cohort.folds import Indices
 from slidebench.cohort.rows import TRAITS
 from slidebench.errors import UserError
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.plan import Plan
+from slidebench.evaluation.prepare import CohortData
 from slidebench.models.model import Model
 from slidebench.parallel import sharers
 from slidebench.plugin.interface import PretrainingData
@@ -26,12 +28,14 @@ if TYPE_CHECKING:
 
     from slidebench.training.cases import StoredCases
     from slidebench.training.context import TrainContext
+    from slidebench.training.pretraining import Pretrainer
 
 _MEMORY_SHARE = 0.3
+_SNAPSHOTS = "training"
 
 
-def offer(plan: Plan, encoder: Encoder, design: Design, rows: Indices) -> PretrainingData:
-    """All that pretraining learns of these units. Genes from later panels are hidden."""
+def _offer(plan: Plan, encoder: Encoder, design: Design, rows: Indices) -> PretrainingData:
+    """Returns all that pretraining learns of these units. Genes from later panels are hidden."""
     spec, split = encoder.model.spec, plan.task.spec.split
     assert spec.pretrain is not None
     units = [design.units[row] for row in rows]
@@ -50,7 +54,7 @@ def offer(plan: Plan, encoder: Encoder, design: Design, rows: Indices) -> Pretra
 
 
 def check_offer(plan: Plan, encoder: Encoder, design: Design, rows: Indices) -> None:
-    data = offer(plan, encoder, design, rows)
+    data = _offer(plan, encoder, design, rows)
     from slidebench.training.pretraining import check_pretraining
 
     check_pretraining(encoder.model.spec, data)
@@ -79,15 +83,36 @@ class Pretrained(Model[SlideEncoderSpec]):
         return module
 
 
+@dataclass(frozen=True)
+class PretrainedEntry:
+    """This is the place in the cache of one pretraining's result."""
+
+    spec: SlideEncoderSpec
+    namespace: Namespace
+    key: str
+    units: int
+    notes: list[str]
+
+    def read(self) -> Pretrained | None:
+        state, metadata = self.namespace.arrays(self.key), self.namespace.metadata(self.key)
+        return None if state is None or metadata is None else self.model(state, metadata["epochs"])
+
+    def model(self, state: dict[str, Any], epochs: int) -> Pretrained:
+        notes = [*self.notes, f"Pretrained on {self.units} units for {epochs} epochs."]
+        return Pretrained(self.spec, state_key=self.key, state=state, epochs=epochs, notes=notes)
+
+
 class Trainable:
+    """This is an encoder with all that training it on a design's units needs."""
+
     def __init__(
-        self, plan: Plan, encoder: Encoder, design: Design, seed: int, device: str
+        self, data: CohortData, encoder: Encoder, design: Design, seed: int, device: str
     ) -> None:
-        self.plan, self.encoder, self.design, self.seed = plan, encoder, design, seed
-        self.inputs, self.device = plan.inputs(encoder, design.units), device
+        self.plan, self.encoder, self.design, self.seed = data.plan, encoder, design, seed
+        self.inputs, self.device = data.inputs(encoder, design.units), device
 
     @cached_property
-    def setting(self) -> "TrainContext":
+    def context(self) -> "TrainContext":
         import torch
 
         from slidebench.models.device import half_types, pick_device
@@ -108,41 +133,56 @@ class Trainable:
 
         budget = int(_MEMORY_SHARE * free_bytes(torch.device("cpu")) / (ranks.count() * sharers()))
         by_slide = self.encoder.model.spec.needs_coords
-        store = BagStore(self.inputs.sources, by_slide, self.setting.dtype, budget)
+        store = BagStore(self.inputs.sources, by_slide, self.context.dtype, budget)
         slides = [unit.slides for unit in self.design.units]
         return StoredCases(store, slides, np.array(self.inputs.tiles))
 
     def snapshot(self, key: str) -> Path:
-        return self.plan.cache.folder / "training" / f"{key}.pt"
+        return self.plan.cache.folder / _SNAPSHOTS / f"{key}.pt"
+
+    def pretrained_entry(self, rows: Indices) -> PretrainedEntry:
+        """Says where the cache has, or will have, the encoder as pretrained on these units."""
+        return self._set_up(rows)[1]
 
     def pretrained(self, rows: Indices) -> Pretrained:
+        """Returns the encoder as pretrained on these units, from the cache if it has it."""
+        from slidebench.training import ranks
+
+        trainer, entry = self._set_up(rows)
+        cached = entry.read()
+        ranks.wait_for_all()  # All must have looked before any writes.
+        if cached:
+            return cached
+        log.info("Pretraining %s on %d units.", self.encoder.name, len(rows))
+        patients = [self.design.units[row].patient for row in rows]
+        module, epochs = trainer.run(self.cases.take(rows), patients, self.snapshot(entry.key))
+        state = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+        assert entry.spec.pretrain is not None
+        refuse_untracked(entry.spec, entry.spec.pretrain)
+        if ranks.rank() == 0:
+            entry.namespace.put(entry.key, state, {"epochs": epochs})
+            self.snapshot(entry.key).unlink(missing_ok=True)
+        return entry.model(state, epochs)
+
+    def _set_up(self, rows: Indices) -> tuple["Pretrainer", PretrainedEntry]:
         from slidebench.training import ranks
         from slidebench.training.pretraining import Pretrainer
 
         spec, inputs = self.encoder.model.spec, self.inputs
         assert spec.pretrain is not None
-        data = offer(self.plan, self.encoder, self.design, rows)
+        data = _offer(self.plan, self.encoder, self.design, rows)
         data = replace(data, widths=inputs.widths, tiles=[inputs.tiles[row] for row in rows])
         patients = [self.design.units[row].patient for row in rows]
         with ranks.first_goes_first():
-            trainer = Pretrainer(spec, data, self.setting)
+            trainer = Pretrainer(spec, data, self.context)
         recipe = key_of(spec_key(spec), spec_key(spec.pretrain), self.plan.exact)
         namespace = self.plan.cache.namespace("pretrained", recipe, spec.name)
         seen = [[inputs.keys[row] for row in rows], patients, data.columns, repr(data.profiles)]
         key = key_of(recipe, self.seed, ranks.count(), trainer.fingerprint, seen)
-        state, metadata = namespace.arrays(key), namespace.metadata(key)
-        ranks.wait_for_all()  # All must have looked before any writes.
-        if state is None or metadata is None:
-            log.info("Pretraining %s on %d units.", self.encoder.name, len(rows))
-            module, epochs = trainer.run(self.cases.take(rows), patients, self.snapshot(key))
-            state = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
-            metadata = {"epochs": epochs}
-            refuse_untracked(spec, spec.pretrain)
-            if ranks.rank() == 0:
-                namespace.put(key, state, metadata)
-                self.snapshot(key).unlink(missing_ok=True)
-        notes = [
-            *trainer.notes,
-            f"Pretrained on {len(rows)} units for {metadata['epochs']} epochs.",
-        ]
-        return Pretrained(spec, state_key=key, state=state, epochs=metadata["epochs"], notes=notes)
+        return trainer, PretrainedEntry(spec, namespace, key, len(rows), trainer.notes)
+
+
+def last_snapshot_time(cache: Cache) -> int:
+    """Says when any training was last saved. One that resumes may take many workers' time."""
+    folder = cache.folder / _SNAPSHOTS
+    return folder.stat().st_mtime_ns if folder.exists() else 0

@@ -19,17 +19,21 @@ from slidebench.cache.keys import files_digest, helper_digests, key_of
 from slidebench.cohort.design import Design, TargetData, title_of
 from slidebench.cohort.training_variance import overlap
 from slidebench.errors import UserError
+from slidebench.evaluation.clinical import analyse
+from slidebench.evaluation.fitter import Fitted, SiteFit
 from slidebench.plugin.code import load_code, source_of
 from slidebench.results.evidence import interval_of, least_margin
 from slidebench.results.predictions import FoldPredictions, Outputs, Predictions
 from slidebench.results.record import (
     FEWEST_DESCRIBED,
+    Analysis,
     BiomarkerEvidence,
     BiomarkerScores,
     EvidencedScore,
+    SiteEffect,
 )
-from slidebench.results.resamples import Resamples
-from slidebench.specs.task import TaskSpec
+from slidebench.results.resamples import Resamples, design_digest
+from slidebench.specs.task import Split, TaskSpec
 from slidebench.stats.biomarkers import PerBiomarker, score_biomarkers
 from slidebench.stats.intervals import FOLD_REPLICATES, REPLICATES, error_dof, tail_margin
 from slidebench.stats.metrics import Floats, mean_of_defined
@@ -41,6 +45,7 @@ from slidebench.targets.metrics import (
     Metric,
     MetricDefinition,
 )
+from slidebench.tasks.loading import Task
 
 _ROUNDING = 1e-6
 _MOST_COINCIDENT = 0.2
@@ -57,6 +62,55 @@ class Scores:
     scores: list[EvidencedScore] = field(default_factory=list)
     by_biomarker: list[BiomarkerScores] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """This is all that the scoring stage finds for one result."""
+
+    scores: list[EvidencedScore]
+    by_biomarker: list[BiomarkerScores]
+    analyses: list[Analysis]
+    site_effects: list[SiteEffect]
+    plugin_metrics: list[MetricDefinition]
+    notes: list[str]
+    target_digests: list[str]
+    """Each target of the design has one, which may be published."""
+    design_digests: list[str]
+    """Each set of predictions has one, which is private."""
+
+
+def score(task: Task, fitted: Fitted) -> Evaluation:
+    """Scores one result's predictions. It reads no features, and runs no model."""
+    spec, design, metric = task.spec, fitted.design, task.metric
+    about = {
+        "task": spec.name,
+        "encoder": fitted.name,
+        "protocol": fitted.protocol_name,
+        "synthetic": spec.synthetic,
+    }
+    scorer = Scorer(spec, design, metric, about)
+    scored = scorer.score(fitted.predictions)
+    plugin_metrics = [definition_of(metric)] if metric and metric.name not in BUILT_IN else []
+    if plugin_metrics and not any(found.ranked for found in scored.scores):
+        raise UserError(
+            f"The metric {spec.metric} is NaN or infinite for {fitted.name} on '{spec.name}', "
+            "which leaves nothing to rank by. Its function must give a number on every fold, also "
+            "for constant predictions and for probabilities of 0 and 1."
+        )
+    return Evaluation(
+        scores=scored.scores,
+        by_biomarker=scored.by_biomarker,
+        analyses=analyse(spec.clinical, design, fitted.predictions) if fitted.encoder else [],
+        site_effects=[effect for fit in fitted.by_site for effect in _site_effects(task, fit)],
+        plugin_metrics=plugin_metrics,
+        notes=scored.notes,
+        target_digests=[
+            key_of([scorer.digests(target, cohort)[1] for cohort in (None, *target.cohorts)])
+            for target in design.targets
+        ],
+        design_digests=[scorer.digests(p.target, p.external)[0] for p in fitted.predictions],
+    )
 
 
 @dataclass(frozen=True)
@@ -88,10 +142,15 @@ class Scorer:
         self._about = about or {"task": "", "encoder": "", "protocol": "", "synthetic": False}
         self._strata = design.strata() if task.columns.stratum else None
         self._resamples = cache(partial(Resamples.of, design, is_published=is_published))
+        self._digests: dict[tuple[str, str | None], tuple[str, str]] = {}
 
-    def digest(self, target: TargetData, cohort: str | None) -> str:
-        """Returns a digest of the units, labels and splits that may be published."""
-        return self._resamples(cohort).published_digest(target, self._design, cohort)
+    def digests(self, target: TargetData, cohort: str | None) -> tuple[str, str]:
+        """Returns the digest of the units, labels and splits, and its form for publication."""
+        if (key := (target.title, cohort)) not in self._digests:
+            digest = design_digest(target, self._design, cohort)
+            public = self._resamples(cohort).published_digest(digest, target, self._design, cohort)
+            self._digests[key] = digest, public
+        return self._digests[key]
 
     def score(self, all_predictions: Iterable[Predictions]) -> Scores:
         """Scores each set of predictions by every metric that fits its target."""
@@ -106,7 +165,7 @@ class Scorer:
                 measurements = list(self._measure_target(predictions, resamples, metrics))
             about = self._about | self._interval_fields(predictions)
             about |= {"resamples": resamples.key, "patients": resamples.patients}
-            about["design"] = self.digest(target, predictions.external)
+            about["design"] = self.digests(target, predictions.external)[1]
             has_refits = predictions.half_samples or predictions.draw_overlap is not None
             if predictions.is_one_test and not has_refits:
                 result.notes.append(
@@ -325,6 +384,26 @@ def training_share(predictions: Predictions) -> float:
         correlations = (first * second).sum(axis=0) / np.maximum(lengths, np.finfo(float).tiny)
         shares.append((1 - correlations.mean()) / unshared)
     return float(np.clip(np.mean(shares), 0, 1)) if shares else 1.0
+
+
+def _site_effects(task: Task, fit: SiteFit) -> Iterator[SiteEffect]:
+    is_of_site = fit.question == "site from embedding"
+    split = Split(group="site" if fit.question == "sites held out" else "patient")
+    spec, metric = (
+        task.spec.model_copy(update={"split": split}),
+        None if is_of_site else task.metric,
+    )
+    # Where sites are mixed as in the task itself, its own resamples give its own interval.
+    scorer = Scorer(spec, fit.design, metric, is_published=not is_of_site)
+    for found in scorer.score(fit.predictions).scores:
+        if found.ranked:
+            yield SiteEffect(
+                column=fit.column,
+                sites=len(fit.design.targets[0].outputs) if is_of_site else fit.sites,
+                question=fit.question,
+                target=None if is_of_site else found.target,
+                **found.model_dump(include={"group", "metric", "value", "ci_low", "ci_high"}),
+            )
 
 
 def _with_interval(

@@ -1,8 +1,8 @@
-"""A result's task and encoder, resolved again and checked against its record."""
+"""This module takes a stored result back through the first stages, and checks that they agree."""
 
 import csv
 from contextlib import AbstractContextManager, chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,23 +10,51 @@ from pydantic import ValidationError
 
 from slidebench.cache.keys import key_of
 from slidebench.cache.store import Cache
+from slidebench.cluster.executor import Executor
 from slidebench.cohort.design import Design
 from slidebench.cohort.records import Exclusion
-from slidebench.commands.run import plan_scoring
+from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError, abbreviate
+from slidebench.evaluation.checks import plan_scoring
 from slidebench.evaluation.encoders import Resolver
 from slidebench.evaluation.plan import Plan
-from slidebench.evaluation.readiness import fetch_all, unseen_checkpoints
+from slidebench.evaluation.prepare import (
+    CohortData,
+    fingerprint,
+    fingerprint_rest,
+    read_extracted,
+    use_tissue_rule,
+)
+from slidebench.evaluation.tile_features import extract_missing
 from slidebench.features.bags import BagMetadata
 from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import as_written
+from slidebench.models.model import unseen_checkpoints
+from slidebench.models.weights import fetch_all
 from slidebench.results.reading import read_record
 from slidebench.results.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, TISSUE, ResultRecord
 from slidebench.results.request import Request
 from slidebench.results.resamples import design_digest
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE
+
+
+@dataclass(frozen=True)
+class Reopened:
+    data: CohortData
+    """It is fingerprinted, and its tiles are not yet extracted."""
+    design: Design
+    feature_keys: list[str]
+
+    def with_features(self, executor: Executor) -> CohortData:
+        """Extracts what the cache has lost since the run, in the run's precision."""
+        slides = self.data.cohort.slide_ids
+        extract_missing(self.data.plan.extracted, slides, executor)
+        data = read_extracted(self.data)
+        if lost := sorted(set(slides) - set(data.cohort.slide_ids)):
+            raise UserError(f"The model was trained with {abbreviate(lost)}, now unreadable.")
+        return data
 
 
 @dataclass(frozen=True)
@@ -46,7 +74,7 @@ class StoredResult:
                 folder,
                 read_record(folder / RESULT_FILE),
                 Request.model_validate_json((folder / REQUEST_FILE).read_bytes()),
-                [Exclusion(*map(as_written, row)) for row in rows],
+                [Exclusion(as_written(s), as_written(r), as_written(d)) for s, r, d in rows],
             )
         except (OSError, ValidationError, ValueError, TypeError) as error:
             raise UserError(f"The result in {folder} is damaged. Run it again.") from error
@@ -60,30 +88,27 @@ class StoredResult:
         return chdir(self.request.folder)
 
     def plan(self, cache: Cache) -> Plan:
-        """Without the slides that the run left out, even if they could be read now."""
+        """Returns the run's plan, less the slides that it left out, even if now readable."""
         asked = self.request
         resolver = Resolver(cache, asked.plugins, asked.weights, asked.options)
         mode = Mode.of(asked.exact, asked.fast)
         (plan,) = plan_scoring(
             resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.seed
         )
-        known = {(each.slide, each.reason) for each in plan.cohort.excluded}
-        plan.cohort = plan.cohort.without(
-            [e for e in self.excluded if (e.slide, e.reason) not in known]
-        )
+        known = {(exclusion.slide, exclusion.reason) for exclusion in plan.cohort.excluded}
+        cohort = plan.cohort.without(e for e in self.excluded if (e.slide, e.reason) not in known)
         for source in plan.extracted:
             stated = (made.precision for made in self.record.features if made.input == source.name)
-            source.precision, source.replaces_odd_ones = next(stated, None), False
             groups = asked.arithmetic.get(source.name, {}).items()
-            source.earlier_arithmetic = {slide: how for how, slides in groups for slide in slides}
-        return plan
+            source.pin(next(stated, None), {s: how for how, slides in groups for s in slides})
+        return replace(plan, cohort=cohort, keeps_copies=True)
 
-    def checked_design(self, plan: Plan) -> tuple[Design, list[str]]:
-        """With each unit's feature key. Nothing is extracted to find a change."""
+    def reopen(self, plan: Plan, executor: Executor) -> Reopened:
+        """Checks that the cohort and its features are the run's. It extracts nothing."""
         fetch_all(unseen_checkpoints(plan.models))
-        plan.fingerprint(all_slides=True)
-        plan.use_tissue_rule(TISSUE_RULE if TISSUE in self.record.digests else FIRST_TISSUE_RULE)
-        design = plan.design(self.request.seed)
+        data = fingerprint_rest(fingerprint(plan, executor))
+        use_tissue_rule(plan, TISSUE_RULE if TISSUE in self.record.digests else FIRST_TISSUE_RULE)
+        design = make_design(plan.task.spec, data.cohort, plan.genomics, self.request.seed)
         digests = {
             design_digest(target, design, cohort)
             for target in design.targets
@@ -93,15 +118,15 @@ class StoredResult:
             raise self.changed("The task's patients, labels or splits")
         sources = plan.sources_of(plan.encoders[0])
         metadata = [
-            {slide: BagMetadata(source.key(slide), 0, 0, False) for slide in plan.slide_ids}
+            {slide: BagMetadata(source.key(slide), 0, 0, False) for slide in data.cohort.slide_ids}
             if isinstance(source, Extracted)
-            else plan.metadata[source]
+            else data.metadata[source]
             for source in sources
         ]
         keys = Inputs(sources, metadata, design.units).keys
         if key_of(keys) != self.record.digests["features"]:
             raise self.changed("The slides, masks, features or a tile encoder's weights or code")
-        return design, keys
+        return Reopened(data, design, keys)
 
     def check_encoder(self, states: list[str]) -> None:
         if key_of(states) != self.record.digests["encoder"]:

@@ -74,10 +74,14 @@ def embed_units(
         if model.checkpoint:  # A download may have brought other weights.
             state = model.key(inputs.widths)
     embeddings = np.stack([vectors[key] for key in inputs.keys])
+    return Embedded(embeddings, key_of(state_in(precision, state), inputs.keys), precision)
+
+
+def warn_if_alike(model: Model[SlideEncoderSpec], embedded: Embedded) -> None:
+    embeddings = embedded.vectors
     spread = np.ptp(embeddings, axis=0).max()
     if len(embeddings) > 1 and spread <= 1e-4 * np.abs(embeddings[0]).max():
         log.warning("%s embeds all units alike. Check its inputs.", model.spec.name)
-    return Embedded(embeddings, key_of(state_in(precision, state), inputs.keys), precision)
 
 
 def embed_rows(

@@ -1,4 +1,4 @@
-"""One tile encoder's features for a set of slides, as the cache holds them."""
+"""An `Extracted` is one tile encoder's features for a set of slides, as the cache holds them."""
 
 import os
 from collections import Counter
@@ -38,21 +38,36 @@ class Extracted:
         slides: Mapping[str, KnownSlide],
         cache: Cache,
         mode: Mode,
+        on_stored: Callable[["Extracted", str], object] | None = None,
     ) -> None:
+        """`on_stored` hears of each slide whose features this process has just written."""
         self.name, self.model, self.slides = name, model, slides
         self.cache, self.mode, self.tiling = cache, mode, model.spec.tiling
         self.failures: dict[str, SlideError] = {}
-        """This run's. They may pass, so they are never stored."""
+        """This run's failures may pass, so they are never stored."""
         self.precision: str | None = None
-        """The cohort's. With None any serves, and new features get the device's."""
-        self.replaces_odd_ones = True
+        """This is the cohort's. With None any serves, and new features get the device's."""
+        self._replaces_odd_ones = True
         """Whether a slide is encoded again if it has only another precision, or is lossy."""
-        self.earlier_arithmetic: Mapping[str, str] | None = None
-        """Each slide's `arithmetic` in a result that is being reopened, so that its keys hold."""
-        self.on_stored: Callable[[str], object] | None = None
-        """Hears of each slide whose features have just been written."""
+        self._earlier_arithmetic: Mapping[str, str] | None = None
+        self._on_stored = on_stored
         self._found: dict[str, dict[str, Metadata]] = {}
-        """By the stem of their names."""
+        """The entries seen so far, by the stem of their names."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_stored": None}  # A worker need see only the cache.
+
+    def pin(self, precision: str | None, arithmetic: Mapping[str, str]) -> None:
+        """Takes the features as an earlier result had them, so that its keys hold."""
+        self.precision, self._earlier_arithmetic = precision, arithmetic
+        self._replaces_odd_ones = False
+
+    def settle_precision(self, *groups: Sequence[str]) -> None:
+        """Takes the commonest precision of the first group of slides that has one, or else any."""
+        self.precision = next(filter(None, map(self._commonest_precision, groups)), None)
+
+    def fail(self, failures: Mapping[str, SlideError]) -> None:
+        self.failures |= failures
 
     @cached_property
     def namespace(self) -> Namespace:
@@ -67,7 +82,7 @@ class Extracted:
             self._found.clear()
 
     def key(self, slide: str) -> str:
-        """Stands for the slide's features, so that nothing computed from others is reused."""
+        """The key stands for the slide's features: nothing computed from others is reused."""
         parts = [
             self.namespace.folder.name,
             self._stem(self.slides[slide]),
@@ -77,24 +92,24 @@ class Extracted:
         return key_of(*parts, arithmetic) if arithmetic else key_of(*parts)
 
     def arithmetic(self, slide: str) -> str | None:
-        """The precision and decoding, or None for an entry of the first format, whose key stays."""
-        if self.earlier_arithmetic is not None:
-            return self.earlier_arithmetic.get(slide)
+        """Returns the precision and decoding. An entry of the first format has none in its key."""
+        if self._earlier_arithmetic is not None:
+            return self._earlier_arithmetic.get(slide)
         stored = self.stored(slide) or {}
         return f"{stored['precision']} {stored['decoding']}" if "format" in stored else None
 
     def of(self, slides: Mapping[str, KnownSlide]) -> "Extracted":
-        """The same features, of other slides."""
+        """Returns the same features of other slides."""
         other = Extracted(self.name, self.model, slides, self.cache, self.mode)
-        other.precision, other.replaces_odd_ones = self.precision, self.replaces_odd_ones
+        other.precision, other._replaces_odd_ones = self.precision, self._replaces_odd_ones
         return other
 
     def entry(self, slide: str) -> str:
-        """The name of the entry that serves this cohort best."""
+        """Returns the name of the entry that serves this cohort best."""
         return self._best(slide)[0] or self._stem(self.slides[slide])
 
     def stored(self, slide: str) -> Metadata | None:
-        """That entry's metadata. A slide that has not been fingerprinted has none."""
+        """Returns that entry's metadata. A slide that has not been fingerprinted has none."""
         return self._best(slide)[1]
 
     def lacks(self, slide: str) -> bool:
@@ -102,13 +117,13 @@ class Extracted:
             return False
         if (stored := self.stored(slide)) is None:
             return True
-        return self.replaces_odd_ones and self.slides[slide].can_be_tiled and self._is_odd(stored)
+        return self._replaces_odd_ones and self.slides[slide].can_be_tiled and self._is_odd(stored)
 
     def has_under_rule(self, slide: str, rule: int) -> bool:
         return bool(self._entries(replace(self.slides[slide], tissue_rule=rule)))
 
     def reusable(self, slide: str) -> dict[str, Metadata]:
-        """Entries that hold another choice of tiles from the same grid, by name."""
+        """Returns the entries that hold another choice of tiles from the same grid, by name."""
         known = self.slides[slide]
         found: dict[str, Metadata] = {}
         for rule in () if known.is_pretiled else (TISSUE_RULE, FIRST_TISSUE_RULE):
@@ -116,10 +131,12 @@ class Extracted:
                 found |= self._entries(other)
         return {name: e for name, e in found.items() if "shape" in e and not self.is_lossy(e)}
 
-    def commonest_precision(self, slides: Sequence[str]) -> str | None:
-        """Among these slides' entries. None if more slides have no usable entry than have it."""
+    def _commonest_precision(self, slides: Sequence[str]) -> str | None:
+        """There is none if more slides have no usable entry than have the commonest one."""
         missing, counts = 0, Counter[str]()
-        for slide in (slide for slide in slides if slide not in self.failures):
+        for slide in slides:
+            if slide in self.failures:
+                continue
             entries = self._entries(self.slides[slide]) or self.reusable(slide)
             usable = [found for found in entries.values() if not self.is_lossy(found)]
             missing += not usable
@@ -144,8 +161,8 @@ class Extracted:
         for name in set(lossy) - {entry}:
             self.namespace.path(name).unlink(missing_ok=True)
         self._found.pop(stem, None)
-        if self.on_stored:
-            self.on_stored(slide)
+        if self._on_stored:
+            self._on_stored(self, slide)
 
     def put_empty(self, slide: str, why: SlideError, arrays: Mapping[str, NDArray[Any]]) -> None:
         about = {"reason": why.reason, "detail": why.detail}
@@ -213,7 +230,7 @@ class Extracted:
         return min(entries, key=lambda entry: self._is_odd(entry[1]), default=(None, None))
 
     def _entries(self, known: KnownSlide) -> dict[str, Metadata]:
-        """By name. The cache is asked again until it has one that serves."""
+        """The cache is asked for a slide's entries again until it has one that serves."""
         if not known.digest:
             return {}
         found = self._found.get(stem := self._stem(known), {})

@@ -1,4 +1,5 @@
-"""The attention that a result's model pays to one slide's tiles."""
+"""This module computes the attention that a result's model pays to one slide's tiles. For an
+encoder that the run trained, the model is that of a fold which tested the patient."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,14 +10,15 @@ import torch
 from torch import nn
 
 from slidebench.cache.keys import key_of, spec_key
+from slidebench.cluster.executor import Executor
 from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Fold
 from slidebench.cohort.matching import Names
 from slidebench.errors import SlideError, UserError, abbreviate, suggest
-from slidebench.evaluation.fit import Fitter
+from slidebench.evaluation.fitter import Fitter
 from slidebench.evaluation.plan import Plan
-from slidebench.evaluation.readiness import extract_for
 from slidebench.evaluation.stored import StoredResult
+from slidebench.evaluation.tile_features import extract_missing
 from slidebench.features.bags import BagMetadata, BagSource, StoredBag
 from slidebench.features.embeddings import state_in
 from slidebench.features.extracted import Extracted
@@ -32,26 +34,74 @@ from slidebench.plugin.code import load_code
 from slidebench.slides.known import TISSUE_RULE
 from slidebench.terminal import log
 
-# @@ For an encoder that a run trained: the model of a fold in which a patient was tested.
-
-
 _SAME_PREDICTION = 1e-3
 
 
-def fold_testing(
-    plan: Plan, design: Design, slide: str, target: str | None
+def find_slide(plan: Plan, text: str) -> str:
+    found = {text} if text in plan.cohort.slide_ids else Names(plan.cohort.slide_ids).find(text)
+    if len(found) == 1:
+        return found.pop()
+    if reasons := [e.reason for e in plan.cohort.excluded if e.slide == text]:
+        raise UserError(f"'{text}' was left out of this result: {reasons[0]}.")
+    found = found or {record.slide for record in plan.cohort.records if record.patient == text}
+    advice = (
+        f"Name one of: {abbreviate(sorted(found))}."
+        if found
+        else suggest(text, plan.cohort.slide_ids)
+    )
+    raise UserError(f"The result has no slide '{text}'. {advice}")
+
+
+def attention_on(
+    result: StoredResult, plan: Plan, slide: str, steps: int, target: str | None, device: str
+) -> tuple[list[TileScores], list[str]]:
+    """Returns each input's scores, and notes. All checks come before the overlapping tiles."""
+    (encoder,) = plan.encoders
+    spec, sources = encoder.model.spec, plan.sources_of(encoder)
+    if isinstance(build := load_code(spec.build), type):
+        refuse_without_attention(build, spec)
+    executor = Executor(device)
+    reopened = result.reopen(plan, executor)
+    design, keys = reopened.design, reopened.feature_keys
+    is_trained = not encoder.is_frozen
+    tested = _fold_testing(plan, design, slide, target) if is_trained else None
+    extract_missing(plan.extracted, [slide], executor)
+    metadata = [source.metadata(slide) for source in sources]
+    _refuse_unplaced(plan, slide, sources, metadata)
+    widths, notes = [bag.width for bag in metadata], []
+    module = encoder.model.start(widths, seed=0)
+    refuse_without_attention(module, spec)
+    if not tested:
+        precision = result.record.embedding_precision or "float32"
+        result.check_encoder([key_of(state_in(precision, encoder.model.key(widths)), keys)])
+    if steps > 1:
+        log.info(
+            "%.0f%% overlap takes %d times the tiles, about %s for each tile encoder: %d more "
+            "grids, each extracted and cached as a slide. A lower --overlap is quicker.",
+            *(100 - 100 / steps, steps**2, f"{steps**2 * metadata[0].tiles:,}", steps**2 - 1),
+        )
+    if tested:
+        data = reopened.with_features(executor)
+        fitter = Fitter(data, encoder, design, result.request.seed, device)
+        module, note = _model_of_fold(fitter, result, *tested)
+        notes.append(note)
+    grids = _grids(plan, slide, steps, device)
+    with true_float32():
+        return score_grids(module, spec, grids, pick_device(device)), notes
+
+
+def _fold_testing(
+    plan: Plan, design: Design, slide: str, name: str | None
 ) -> tuple[TargetData, int]:
-    """The first, among those with the most training labels."""
-    targets = [q for q in design.targets if q.kind.label_kind in plan.encoders[0].protocol.fits]
-    if target and target not in (names := [target_data.name for target_data in targets]):
-        raise UserError(f"The result has no target '{target}'. {suggest(target, names)}")
-    targets = [target_data for target_data in targets if target in (None, target_data.name)]
+    """Returns the first fold that tests the slide, among those with the most training labels."""
+    targets = plan.encoders[0].fitted_targets(design)
+    if name and name not in (names := [target.name for target in targets]):
+        raise UserError(f"The result has no target '{name}'. {suggest(name, names)}")
+    targets = [target for target in targets if name in (None, target.name)]
     row = next((i for i, unit in enumerate(design.units) if slide in unit.slides), None)
-    for target_data in targets:
-        if found := [
-            i for i, fold in enumerate(target_data.folds) if row in target_data.tested(fold)
-        ]:
-            return target_data, max(found, key=lambda i: target_data.folds[i].k or 0)
+    for target in targets:
+        if found := [i for i, fold in enumerate(target.folds) if row in target.tested(fold)]:
+            return target, max(found, key=lambda i: target.folds[i].k or 0)
     tested = [design.units[i].slides[0] for i in targets[0].tested(targets[0].folds[0])]
     raise UserError(
         f"No fold tested '{slide}', and this encoder is trained in the run, so its attention "
@@ -59,12 +109,13 @@ def fold_testing(
     )
 
 
-def model_of_fold(
+def _model_of_fold(
     fitter: Fitter, result: StoredResult, target: TargetData, number: int
 ) -> tuple[nn.Module, str]:
-    """By the run's own steps: the model, and a sentence that says which it is."""
-    for each in (each for asked in fitter.targets for each in asked.folds):
-        fitter.prepare(each)
+    """Returns the model, made by the run's own steps, and a sentence that says which it is."""
+    for fitted in fitter.targets:
+        for fold in fitted.folds:
+            fitter.prepare(fold)
     result.check_encoder(fitter.states)
     fitter.prepare(fold := target.folds[number])
     module, protocol, plan = fitter.new_encoder(), fitter.encoder.protocol, fitter.plan
@@ -98,7 +149,7 @@ def _refit(
             f"The protocol {fitter.encoder.protocol.name} does not train the one module that "
             "`new_encoder()` gives it, so there is no model to draw."
         )
-    state = {name: each.numpy(force=True) for name, each in made[0].state_dict().items()}
+    state = {name: tensor.numpy(force=True) for name, tensor in made[0].state_dict().items()}
     return state, {"difference": None if earlier is None else float(np.abs(earlier - found).max())}
 
 
@@ -108,61 +159,6 @@ def _agreement(difference: float | None) -> str:
     if difference <= _SAME_PREDICTION:
         return "It gives the run's predictions."
     return f"Its predictions differ from the run's by up to {difference:.2g}, as on other hardware."
-
-
-def find_slide(plan: Plan, text: str) -> str:
-    found = {text} if text in plan.slide_ids else Names(plan.slide_ids).find(text)
-    if len(found) == 1:
-        return found.pop()
-    if reasons := [each.reason for each in plan.cohort.excluded if each.slide == text]:
-        raise UserError(f"'{text}' was left out of this result: {reasons[0]}.")
-    found = found or {record.slide for record in plan.cohort.records if record.patient == text}
-    advice = (
-        f"Name one of: {abbreviate(sorted(found))}." if found else suggest(text, plan.slide_ids)
-    )
-    raise UserError(f"The result has no slide '{text}'. {advice}")
-
-
-def attention_on(
-    result: StoredResult, plan: Plan, slide: str, steps: int, target: str | None, device: str
-) -> tuple[list[TileScores], list[str]]:
-    """For each input, and notes on the model. All checks come before the overlapping tiles."""
-    (encoder,) = plan.encoders
-    spec, sources = encoder.model.spec, plan.sources_of(encoder)
-    if isinstance(build := load_code(spec.build), type):
-        refuse_without_attention(build, spec)
-    design, keys = result.checked_design(plan)
-    is_trained = not encoder.is_frozen
-    tested = fold_testing(plan, design, slide, target) if is_trained else None
-    extract_for(plan.extracted, [slide], device)
-    metadata = [source.metadata(slide) for source in sources]
-    _refuse_unplaced(plan, slide, sources, metadata)
-    widths, notes = [each.width for each in metadata], []
-    module = encoder.model.start(widths, seed=0)
-    refuse_without_attention(module, spec)
-    if not tested:
-        precision = result.record.embedding_precision or "float32"
-        result.check_encoder([key_of(state_in(precision, encoder.model.key(widths)), keys)])
-    if steps > 1:
-        log.info(
-            "%.0f%% overlap takes %d times the tiles, about %s for each tile encoder: %d more "
-            "grids, each extracted and cached as a slide. A lower --overlap is quicker.",
-            *(100 - 100 / steps, steps**2, f"{steps**2 * metadata[0].tiles:,}", steps**2 - 1),
-        )
-    if tested:
-        wanted = plan.slide_ids
-        plan.extract_here(device)
-        plan.read_extracted()
-        if lost := set(wanted) - set(plan.slide_ids):
-            raise UserError(
-                f"The model was trained with {abbreviate(sorted(lost))}, now unreadable."
-            )
-        fitter = Fitter(plan, encoder, design, result.request.seed, device)
-        module, note = model_of_fold(fitter, result, *tested)
-        notes.append(note)
-    grids = _grids(plan, slide, steps, device)
-    with true_float32():
-        return score_grids(module, spec, grids, pick_device(device)), notes
 
 
 def _refuse_unplaced(
@@ -179,7 +175,7 @@ def _refuse_unplaced(
 
 
 def _grids(plan: Plan, slide: str, steps: int, device: str) -> Iterator[list[StoredBag]]:
-    """The run's own grid first. The pipeline takes each of the others for a slide."""
+    """Yields the run's own grid first. Extraction takes each of the others for a slide."""
     sources = plan.sources_of(plan.encoders[0])
     moved = {
         f"{slide} +{x:.2g},{y:.2g}": replace(
@@ -188,9 +184,9 @@ def _grids(plan: Plan, slide: str, steps: int, device: str) -> Iterator[list[Sto
         for x, y in shifts_for(steps)[1:]
     }
     others = [source.of(moved) for source in sources if isinstance(source, Extracted)]
-    extract_for(others, list(moved), device)
-    for error in (error for source in others for error in source.failures.values()):
-        raise SlideError(f"'{slide}': {error.reason}", error.detail)
+    extract_missing(others, list(moved), Executor(device))
+    if errors := [error for source in others for error in source.failures.values()]:
+        raise SlideError(f"'{slide}': {errors[0].reason}", errors[0].detail)
     yield [source.load(slide) for source in sources]
     for name in moved:
         # On a small slide, a moved grid may have no whole tile.

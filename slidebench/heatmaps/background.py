@@ -32,7 +32,7 @@ class SlideBackground:
         if slide in plan.slides or not plan.task.spec.slides:
             return cls(plan.slides.get(slide))
         root = plan.task.path(plan.task.spec.slides)
-        listed = Names(plan.slide_ids)
+        listed = Names(plan.cohort.slide_ids)
         found = discover(root, lambda name: bool(listed.find(name)), plan.readers)
         files = {f.path.relative_to(root).as_posix(): f for f in found if not f.is_tile_folder}
         if len(names := Names(files).find(slide)) != 1:

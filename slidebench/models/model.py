@@ -1,5 +1,6 @@
 """A model is a spec together with the checkpoint that it will run with."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -47,3 +48,9 @@ class Model(Generic[SpecT]):
         if self._is_random:
             return construct(self.spec, arguments, seed)
         return self.build(*arguments).requires_grad_(True)
+
+
+def unseen_checkpoints(models: Iterable[Model[Any]]) -> list[Checkpoint]:
+    """Weights that this cache has seen need not be here: what they computed may be."""
+    checkpoints = (model.checkpoint for model in models if model.checkpoint)
+    return list({c.weights: c for c in checkpoints if c.digest() is None}.values())

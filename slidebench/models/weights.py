@@ -1,16 +1,18 @@
 """This module says which checkpoint a model uses, and fetches it if it can be had."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from slidebench.cache.store import Cache
-from slidebench.errors import UserError
+from slidebench.errors import UserError, attempt_all
 from slidebench.models import hub
 from slidebench.models.provenance import history_of
 from slidebench.plugin.specs import ModelSpec, Weights
+from slidebench.terminal import log, size_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,3 +82,12 @@ class Checkpoint:
         if self.weights.url:
             return self.cache.root / "weights" / self.weights.file
         return Path(self.weights.file)
+
+
+def fetch_all(checkpoints: Sequence[Checkpoint]) -> None:
+    """Downloads the weights that are not here, but none until all are known to be had."""
+    sizes = attempt_all(Checkpoint.check, checkpoints)
+    for checkpoint, size in zip(checkpoints, sizes, strict=True):
+        if checkpoint.local() is None:
+            log.info("Downloading %s (%s).", checkpoint.model, size_text(size))
+            checkpoint.fetch()

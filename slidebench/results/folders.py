@@ -1,4 +1,4 @@
-"""Where a result goes, and what becomes of the one that was there."""
+"""This module says where a result goes, and what becomes of the one that was there."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def folder_for(record: ResultRecord, task: Task, out: Path) -> Path:
 
 
 def task_folder(task: Task, out: Path) -> Path:
-    """For what belongs to all of a task's results."""
+    """Returns the folder for what belongs to all of a task's results."""
     origins = _origins(task, out)
     return next(top for top in _tops(task, out) if _is_for(task, origins, top, top))
 
@@ -91,26 +91,22 @@ def _set_aside(folder: Path, aside: Path, draft: Path) -> None:
         for name in (name for name in _OWN if (folder / name).exists()):
             shutil.copy2(folder / name, copy / name)
         copy.rename(aside)
-    for picture in _heatmaps(folder):
+    # The heatmaps show the earlier model.
+    for picture in filter(is_heatmap, sorted(folder.glob("heatmaps/*.png"))):
         (aside / picture.parent.name).mkdir(exist_ok=True)
         picture.rename(aside / picture.relative_to(folder))
     (folder / RESULT_FILE).unlink()
 
 
-def is_heatmap(path: Path) -> bool:
-    """Tell whether `heatmap` drew this file, which may also be a user's picture or a slide."""
+def is_heatmap(file: Path) -> bool:
+    """A slide or a user's own picture, too, can be a PNG."""
     from PIL import Image
 
     try:
-        with Image.open(path) as image:
+        with Image.open(file) as image:
             return HEATMAP_METADATA.items() <= image.info.items()
     except (OSError, Image.DecompressionBombError):
         return False
-
-
-def _heatmaps(folder: Path) -> Iterator[Path]:
-    """List the heatmaps of the earlier model."""
-    return filter(is_heatmap, sorted(folder.glob("heatmaps/*.png")))
 
 
 def _outcome(folder: Path) -> str:
@@ -124,8 +120,8 @@ def _digests(folder: Path) -> Any:
 
 
 def _origins(task: Task, out: Path) -> dict[str, str]:
-    """Digests of where the task and its tables lie: one for a project that stays where it is, and
-    one for a project that moves together with its results."""
+    """Returns digests of where the task and its tables lie: one for a project that stays in place,
+    and one for a project that moves together with its results."""
     file = _task_file(task.reference, Path())
     tables = [task.path(name) for table in task.spec.tables.values() for name in files_of(table)]
     if file is None and task.spec.synthetic:
@@ -138,7 +134,7 @@ def _origins(task: Task, out: Path) -> dict[str, str]:
 
 
 def _task_file(reference: str, start: Path) -> Path | None:
-    """None for a built-in task."""
+    """A built-in task has no file."""
     path = Path(reference).expanduser()
     is_file = (start / path).is_file() or path.suffix in (".yaml", ".yml") or len(path.parts) > 1
     return (start / path).resolve() if is_file else None
@@ -153,7 +149,7 @@ def _is_for(task: Task, origins: dict[str, str], top: Path, folder: Path) -> boo
 
 
 def _was_made_by(task: Task, origins: dict[str, str], folder: Path) -> bool | None:
-    """None if the folder does not say. Earlier releases left only the request."""
+    """Returns None if the folder does not say. Earlier releases left only the request."""
     if theirs := _read(folder / _ORIGIN_FILE):
         return any(theirs.get(kind) == origin for kind, origin in origins.items())
     request = _read(folder / REQUEST_FILE)

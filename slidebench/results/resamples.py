@@ -62,9 +62,10 @@ class Resamples:
     def key(self) -> str:
         return _signed(self.secret, "resamples").hex()[:32]
 
-    def published_digest(self, target: TargetData, design: Design, cohort: str | None) -> str:
+    def published_digest(
+        self, digest: str, target: TargetData, design: Design, cohort: str | None
+    ) -> str:
         """Labels that are few enough to try one by one get a digest that needs the secret."""
-        digest = design_digest(target, design, cohort)
         if _label_bits(target, design, cohort) >= _SAFE_BITS_QUICK:
             return digest
         return _signed(self.secret, digest).hex()[:32]

@@ -25,10 +25,10 @@ from processes import wait_for
 from slidebench.cache.store import Cache
 from slidebench.cluster import dispatch, pool
 from slidebench.cluster.dispatch import Stage
+from slidebench.cluster.executor import batches_by_size
 from slidebench.cluster.payload import Payload, Requirements, do_job
 from slidebench.cluster.slurm import SlurmPool, SlurmSettings
 from slidebench.errors import UserError, raise_all
-from slidebench.evaluation.extraction_jobs import batches_by_size
 from slidebench.files import DiskFull
 from slidebench.terminal import progress
 

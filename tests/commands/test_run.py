@@ -291,6 +291,15 @@ def test_a_placeholder_is_no_patient():
     assert run().records[0].excluded == {"no patient ID": 1}
 
 
+def test_embed_gets_the_cohort_that_run_scores():
+    ids = [row["slide"] for row in feature_cohort()]
+    embedding = np.load("feats.npz")["embedding"]
+    embedding[[2, 3]] = embedding[[0, 1]]
+    np.savez("feats.npz", slide_id=ids, embedding=embedding)
+    embedded = slidebench.embed("mean:f", "task.yaml").ids
+    assert embedded == sorted(set(run().predictions.unit)) and len(embedded) == 58
+
+
 def test_equal_ages_are_not_copies():
     rows = feature_cohort()
     np.savez(

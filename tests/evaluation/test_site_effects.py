@@ -6,7 +6,7 @@ import numpy as np
 
 from made_up import outcome_cohort, run, write_table
 from slidebench.cohort.records import read_cohort
-from slidebench.evaluation.site_effects import site_designs
+from slidebench.evaluation.design import site_designs
 from slidebench.specs.task import TaskSpec
 from slidebench.specs.yaml_file import read_yaml
 

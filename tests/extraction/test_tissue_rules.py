@@ -16,6 +16,7 @@ from PIL import Image
 import slidebench
 from made_up import read_h5, tissue, write_svs, write_task
 from slidebench.cache.store import Cache
+from slidebench.cluster.executor import Executor
 from slidebench.evaluation.stored import StoredResult
 from slidebench.extraction.tile_model import TileModel
 from tile_plugins import plugin
@@ -54,7 +55,7 @@ def test_only_the_missing_tiles_are_encoded_and_nothing_is_lost(earlier, reads, 
 
     # The earlier result still finds the features that it was scored on.
     stored = StoredResult.read(Path("result"))
-    stored.checked_design(plan := stored.plan(Cache()))
+    stored.reopen(plan := stored.plan(Cache()), Executor("cpu"))
     assert plan.extracted[0].load("s00").coords[:, 0].tolist() == [256, 512, 1280]
 
     slidebench.extract("slides", "tiny.py", "patched", exact=True)

@@ -136,6 +136,33 @@ def test_what_could_be_guessed_has_no_mark():
     assert marks_of(StoredBag(np.eye(144), grid)) == []
 
 
+def test_pretraining_leaves_out_copies_also_of_a_tested_slide():
+    bags = np.concatenate([fresh_bags(), fresh_bags(2)])
+    bags[15] = bags[0]
+    other_task(bags)
+    splits = ["train"] * 12 + ["test"] * 4
+    write_table(
+        [
+            {"slide": f"x{i}", "patient": f"p{i}", "label": i % 2, "split": split}
+            for i, split in enumerate(splits)
+        ]
+    )
+    write_task(features={"f": "bags"}, split={"kind": "fixed", "column": "split"})
+    assert pretrain("task.yaml")["units"] == 11
+    assert run().excluded == {"same content as another slide": 2}
+
+
+def test_a_first_format_file_that_was_trained_on_copies_is_rewritten():
+    bags = fresh_bags()
+    bags[1] = bags[0]
+    other_task(bags)
+    names = [name for i in range(8) for name in (f"patient:other{i}", f"slide:x{i}")]
+    seen = [hashlib.sha256(f"pepper:{name}".encode()).hexdigest()[:16] for name in names]
+    rewrite_metadata(format=1, salt="pepper", seen=seen, contents=None)
+    pretrain("task.yaml", rewrite=True)
+    assert provenance_of(Path(TRAINED))["format"] == 2
+
+
 def rewrite_metadata(**changes):
     about = provenance_of(Path(TRAINED)) | changes
     about = {key: value for key, value in about.items() if value is not None}

@@ -93,8 +93,7 @@ def test_a_kill_at_any_step_keeps_the_result_and_the_users_files(patients, monke
     monkeypatch.setattr(os, "fsync", lambda _: None)  # It would take most of the test's time.
     calls = []
     monkeypatch.setattr(sys.modules[slidebench.run.__module__], "write_result", spy(calls))
-    (record,) = run(cohort(".", patients)).records
-    monkeypatch.setattr(output, "describe", lambda *_: record)
+    run(cohort(".", patients))
     predictions = {patients: (folder / "predictions.csv").read_bytes(), 20: earlier}
 
     def found():

@@ -1,0 +1,162 @@
+"""This module refuses what cannot be scored, or not fairly, as early as that can be known. Above
+all, it keeps weights from `pretrain` away from the patients that they were trained on."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from slidebench.cohort.design import Design
+from slidebench.cohort.panel_shift import on_panels
+from slidebench.cohort.splits import make_design
+from slidebench.errors import UserError, abbreviate, attempt_all
+from slidebench.evaluation.clinical import check_clinical
+from slidebench.evaluation.encoders import Encoder, Resolver
+from slidebench.evaluation.plan import Plan, make_plans, only_scorable
+from slidebench.evaluation.prepare import CohortData, fingerprint_rest
+from slidebench.evaluation.pretraining import check_offer
+from slidebench.evaluation.score import metrics_of
+from slidebench.features.bags import marks_of
+from slidebench.features.embeddings import MAX_READERS
+from slidebench.features.mode import Mode
+from slidebench.models.provenance import Marks, ids_file, provenance_of, refuse_overlap
+from slidebench.plugin.code import load_code
+from slidebench.plugin.interface import Schedule
+from slidebench.plugin.registry import Registry
+from slidebench.slides.known import each_slide
+from slidebench.targets.kinds import BIOMARKERS, KINDS
+from slidebench.targets.metrics import Metric
+from slidebench.tasks.loading import Task
+from slidebench.terminal import log
+
+
+def plan_scoring(
+    resolver: Resolver,
+    encoders: Sequence[str] | str,
+    tasks: Sequence[Path | str] | Path | str,
+    data: Path | str | None,
+    protocol: str | None,
+    mode: Mode,
+    seed: int,
+) -> list[Plan]:
+    """Returns the plans of tasks that are to be scored, with only the slides that can be."""
+    adapt = partial(_checked, seed=seed, registry=resolver.registry)
+    return make_plans(resolver, encoders, tasks, data, mode, adapt, protocol)
+
+
+def refuse_seen_slides(data: CohortData, seed: int) -> CohortData:
+    """Refuses weights that have seen a tested slide now, and not after its extraction."""
+    plan = data.plan
+    if any(map(provenance_of, _weight_files(plan))):
+        data = fingerprint_rest(data)
+        design = make_design(plan.task.spec, data.cohort, plan.genomics, seed, to_fit=False)
+        refuse_seen_patients(plan, design, data)
+    return data
+
+
+def refuse_seen_patients(plan: Plan, design: Design, data: CohortData | None) -> None:
+    """Compares the tested patients' IDs, and their slides' content as far as `data` has it."""
+    task, new = plan.task.spec, []
+    if task.split.new and plan.genomics:
+        rows = on_panels(design, plan.genomics, task.split.new)
+        new = [design.units[row].patient for row in rows]
+    marks = partial(content_marks, data) if data else None
+    for file in _weight_files(plan):
+        tested = design.slides_of(design.tested_patients())
+        refuse_overlap(file, tested, design.slides_of(new), task.name, plan.cache, marks)
+
+
+def overlap_notes(plan: Plan) -> Iterator[str]:
+    """Yields what `refuse_seen_patients` could not see."""
+    for file in _weight_files(plan):
+        if (found := provenance_of(file)) is None:
+            continue
+        if found["format"] == 1:
+            log.warning(
+                "Whoever has %s can list its patients by guessing IDs. To rewrite it, repeat its "
+                "`pretrain` command with --rewrite.",
+                file,
+            )
+            yield "Pretrained weights were checked by ID alone, which misses renamed slides."
+        elif not ids_file(found["salt"], plan.cache).exists():
+            yield (
+                "Pretrained weights from elsewhere were checked by content alone, which misses "
+                "other slides of their patients."
+            )
+
+
+def content_marks(data: CohortData, slides: Sequence[str]) -> Marks:
+    """Returns the marks that identify each slide. A bag is read for them only once."""
+    store = data.plan.cache.metadata
+
+    def find(slide: str) -> list[str]:
+        known = data.plan.slides.get(slide)
+        marks = [f"file:{known.digest}"] if known and known.digest else []
+        for source, bags in data.metadata.items():
+            if (noted := store.get("marks", bags[slide].key)) is None:
+                noted = marks_of(source.load(slide))
+                store.put("marks", bags[slide].key, noted)
+            marks += noted
+        return marks
+
+    found, failed = each_slide("Recognising slides", slides, find, MAX_READERS)
+    if failed:
+        slide, error = failed.popitem()
+        raise UserError(f"The features of '{slide}' can no longer be read ({error}). Run again.")
+    return found
+
+
+def _weight_files(plan: Plan) -> list[Path]:
+    files = (model.checkpoint.local() for model in plan.models if model.checkpoint)
+    return list(dict.fromkeys(file for file in files if file))
+
+
+def _checked(plan: Plan, seed: int, registry: Registry) -> Plan:
+    task = plan.task.spec
+    if not task.targets and not task.genomics:
+        raise UserError(f"The task '{task.name}' has no `targets` and no `genomics`.")
+    _check_metric(plan.task, registry)
+    plan = only_scorable(plan)
+    design = make_design(task, plan.cohort, plan.genomics, seed, to_fit=False)
+    check_clinical(task.clinical, design)
+    attempt_all(partial(_check_encoder, plan, design), plan.encoders)
+    refuse_seen_patients(plan, design, None)
+    return plan
+
+
+def _check_metric(task: Task, registry: Registry) -> None:
+    spec = task.spec
+    if not spec.metric:
+        return
+    try:
+        metric = registry.get(Metric, spec.metric)
+    except UserError as error:
+        place = task.named_at("metric") if task.named_at else spec.name
+        raise UserError(f"{place}: {error} A metric in a file needs --plugin FILE.") from error
+    kinds = [KINDS[target.kind] for target in spec.targets]
+    if spec.asks_all_biomarkers:
+        kinds.append(BIOMARKERS)
+    if not any(metric in metrics_of(spec, kind, metric) for kind in kinds):
+        raise UserError(f"No target of '{spec.name}' is scored by its `metric`, {spec.metric}.")
+    load_code(metric.function)  # A package that it lacks must not wait for features.
+
+
+def _check_encoder(plan: Plan, design: Design, encoder: Encoder) -> None:
+    protocol = encoder.protocol
+    if not encoder.fitted_targets(design):
+        raise UserError(
+            f"The protocol {protocol.name} fits {abbreviate(protocol.fits)}, and "
+            f"'{plan.task.spec.name}' has no such target. Choose another --protocol."
+        )
+    if encoder.is_untrained and encoder.is_frozen:
+        raise UserError(
+            f"{encoder.name} starts from random weights, which {protocol.name} "
+            f"would leave as they are. Use --protocol {encoder.model.spec.protocol}."
+        )
+    if protocol.check:
+        load_code(protocol.check)(**protocol.options)
+    if protocol.trains_encoder:
+        Schedule.take_from(protocol.options)
+    else:
+        load_code(protocol.build)  # A package that it lacks must not wait for features.
+    if encoder.pretrains:
+        check_offer(plan, encoder, design, design.targets[0].folds[0].pretrain)

@@ -1,0 +1,312 @@
+"""A `Fitter` takes one encoder through one design: for each split it pretrains, embeds, fits and
+predicts, and it finds in the cache whatever was done before."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import groupby, starmap
+from threading import Lock
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from slidebench.cache.keys import digest_of, key_of, spec_key
+from slidebench.cohort.design import Design, TargetData
+from slidebench.cohort.folds import Fold
+from slidebench.errors import SlideError, UserError
+from slidebench.evaluation.encoders import Encoder
+from slidebench.evaluation.prepare import CohortData
+from slidebench.evaluation.pretraining import Trainable
+from slidebench.features.embeddings import Embedded, embed_units, warn_if_alike
+from slidebench.models.model import Model
+from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
+from slidebench.plugin.code import load_code
+from slidebench.plugin.interface import TrainingData
+from slidebench.plugin.specs import SlideEncoderSpec
+from slidebench.plugin.tracking import refuse_untracked
+from slidebench.results.predictions import FoldPredictions, Outputs, Predictions, group_predictions
+from slidebench.stats.biomarkers import youden_thresholds
+from slidebench.terminal import log, progress
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# More threads would only queue for the interpreter. A fit holds several copies of its embeddings.
+_MAX_THREADS = 8
+_EMBEDDING_BYTES_AT_ONCE = 500_000_000
+
+
+@dataclass(frozen=True)
+class SiteFit:
+    """These predictions answer one question about the site or the scanner."""
+
+    column: Any
+    sites: int
+    question: Any
+    design: Design
+    predictions: list[Predictions]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """These are the predictions of one result. A baseline has no `encoder` and nothing after it."""
+
+    name: str
+    protocol_name: str
+    design: Design
+    seed: int
+    predictions: list[Predictions]
+    encoder: Encoder | None = None
+    by_site: Sequence[SiteFit] = ()
+    embeddings: NDArray[np.float32] | None = None
+    """An encoder that pretrains in each split gives its last split's, and a fine-tuned one none."""
+    embedding_precision: str | None = None
+    notes: Sequence[str] = ()
+    digests: Mapping[str, str] = field(default_factory=dict)
+    timings: Mapping[str, float] = field(default_factory=dict)
+
+
+class Fitter(Trainable):
+    def __init__(
+        self, data: CohortData, encoder: Encoder, design: Design, seed: int, device: str
+    ) -> None:
+        super().__init__(data, encoder, design, seed, device)
+        protocol = encoder.protocol
+        self.targets = encoder.fitted_targets(design)
+        self.finetunes = bool(self.targets) and protocol.trains_encoder
+        self._namespace = self.plan.cache.namespace(
+            "predictions", spec_key(protocol), protocol.name
+        )
+        self._timings: dict[str, float] = defaultdict(float)
+        self._clock, self._running, self._since = Lock(), 0, 0.0
+        self._notes: list[str] = []
+        self.states: list[str] = []
+        """A key for each state of the encoder that has been prepared."""
+        self._offered: bytes | None = None
+        self._embeddings = np.empty((len(design.units), 0), np.float32)
+        self._precision: str | None = None
+
+    def fit(self) -> Fitted:
+        encoder, predictions = self.encoder, []
+        for is_side_by_side, alike in groupby(self.targets, self._runs_side_by_side):
+            targets = list(alike)
+            if is_side_by_side:
+                predictions += self._fit_in_threads(targets)
+            else:
+                outputs = starmap(self.predict, folds_of(targets))
+                predictions += collect(targets, encoder.name, outputs)
+        return Fitted(
+            name=encoder.name,
+            protocol_name=encoder.protocol_name,
+            design=self.design,
+            seed=self.seed,
+            predictions=predictions,
+            encoder=encoder,
+            embeddings=self._embeddings if self._embeddings.size else None,
+            embedding_precision=self._precision,
+            notes=self._notes,
+            digests={"features": key_of(self.inputs.keys), "encoder": key_of(self.states)},
+            timings=self._timings,
+        )
+
+    def predict(self, target: TargetData, fold: Fold) -> Outputs:
+        """Returns the outputs for `target.predicted(fold)`, from the cache if it has them."""
+        self.prepare(fold)
+        with self._one_blas_thread() if self._runs_side_by_side(target) else nullcontext():
+            return self._predict(target, fold)
+
+    def _runs_side_by_side(self, target: TargetData) -> bool:
+        """Biomarkers are one large fit already, which is better off with all the BLAS threads."""
+        is_safe = self.encoder.protocol.thread_safe and self.encoder.is_frozen
+        return is_safe and not target.kind.is_panel
+
+    def _fit_in_threads(self, targets: Sequence[TargetData]) -> list[Predictions]:
+        pairs = folds_of(targets)
+        self.prepare(pairs[0][1])
+        fitting = _EMBEDDING_BYTES_AT_ONCE // (sharers() * self._embeddings.nbytes)
+        threads = max(1, min(core_count(), _MAX_THREADS, fitting))
+        with self._one_blas_thread(), thread_pool(threads) as pool:
+            outputs = map_ahead(pool, lambda pair: self._predict(*pair), pairs, 4 * threads)
+            return collect(targets, self.encoder.name, outputs)
+
+    def _one_blas_thread(self) -> AbstractContextManager[Any]:
+        """Each fit gets one thread however many are under way, so that no digit depends on that."""
+        limit: AbstractContextManager[Any] = self._thread_pools.limit(limits=1, user_api="blas")
+        return limit
+
+    @cached_property
+    def _thread_pools(self) -> Any:
+        _ = self._build  # Its imports may bring a BLAS of their own.
+        return ThreadpoolController()
+
+    @cached_property
+    def _build(self) -> Callable[..., Any]:
+        return load_code(self.encoder.protocol.build)
+
+    def _predict(self, target: TargetData, fold: Fold) -> Outputs:
+        key = self.key(self.states[-1], target, fold)
+        if (probabilities := self.cached(key)) is None:
+            probabilities = self._fit_fold(
+                target, fold, key, partial(self.new_encoder, fold.half_sample)
+            )
+            refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
+            self._namespace.put(key, {"probabilities": probabilities}, {})
+            self.snapshot(key).unlink(missing_ok=True)
+        return probabilities
+
+    def refit(
+        self, target: TargetData, fold: Fold, new_encoder: Callable[[], "nn.Module"]
+    ) -> tuple[Outputs, Outputs | None]:
+        """Fine-tunes what `new_encoder` gives, and keeps nothing. Returns its predictions, and
+        those that the cache has."""
+        self.prepare(fold)
+        key = self.key(self.states[-1], target, fold)
+        found = self._fit_fold(target, fold, key, new_encoder)
+        self.snapshot(key).unlink(missing_ok=True)
+        return found, self.cached(key)
+
+    def key(self, state: str, target: TargetData, fold: Fold) -> str:
+        labels, wanted = target.labels[fold.train_val], target.predicted(fold)
+        arrays = [
+            labels,
+            fold.train_val,
+            wanted,
+            *(rows for pair in fold.inner_folds for rows in pair),
+        ]
+        precision = self.plan.exact and self.encoder.protocol.trains_encoder
+        content = [digest_of(array.tobytes()) for array in arrays]
+        seed = self.seed + fold.half_sample
+        return key_of(self._namespace.folder.name, state, seed, fold.refit, precision, content)
+
+    def cached(self, key: str) -> Outputs | None:
+        kept = self._namespace.arrays(key, "probabilities")
+        return np.asarray(kept["probabilities"]) if kept else None
+
+    def _fit_fold(
+        self, target: TargetData, fold: Fold, key: str, start: Callable[[], "nn.Module"]
+    ) -> Outputs:
+        labels, wanted = target.labels[fold.train_val], target.predicted(fold)
+        embeddings = self._embeddings[fold.train_val]
+        # Half-samples differ in their seed too, so that they show the luck of training itself.
+        seed = self.seed + fold.half_sample
+        data = TrainingData(
+            embeddings,
+            labels,
+            target.classes,
+            fold.inner_folds,
+            seed,
+            fold.refit,
+            kind=target.kind.label_kind,
+        )
+        inputs: Any = self._embeddings[wanted]
+        if self.encoder.protocol.trains_encoder:
+            from slidebench.training.loop import Finetuner
+
+            context = replace(self.context, seed=seed, snapshot=self.snapshot(key))
+            data = replace(
+                data, finetuning=Finetuner(self.cases.take(fold.train_val), start, context)
+            )
+            inputs = self.cases.take(wanted)
+        shape = len(wanted), len(target.outputs)
+        try:
+            with self._timed("fit_s"):
+                return self._fit(data, inputs, shape)
+        except (UserError, ValueError) as error:
+            may_pass = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
+            if may_pass or not fold.half_sample:
+                raise
+            # A protocol may need more patients than a half has, which must not cost the score.
+            return np.full(shape, np.nan)
+
+    def new_encoder(self, half_sample: int = 0) -> "nn.Module":
+        """Returns the encoder that the last prepared split starts from."""
+        return self._model.start(self.inputs.widths, seed=self.seed + half_sample)
+
+    def prepare(self, fold: Fold) -> None:
+        """Pretrains and embeds, unless the split before offered pretraining the same units."""
+        offered = fold.pretrain.tobytes() if self.encoder.pretrains else b""
+        if offered == self._offered:
+            return
+        self._offered = offered
+        self._model: Model[SlideEncoderSpec] = self.encoder.model
+        if self.encoder.pretrains:
+            with self._timed("pretrain_s"):
+                self._model = pretrained = self.pretrained(fold.pretrain)
+            for note in pretrained.notes:
+                if note not in self._notes:
+                    self._notes.append(note)
+                    log.info("%s: %s", self.encoder.model.spec.name, note)
+        state, embedded = self.state_of(self._model)
+        self.states.append(state)
+        if embedded:
+            self._embeddings, self._precision = embedded.vectors, embedded.precision
+            warn_if_alike(self._model, embedded)
+
+    def state_of(self, model: Model[SlideEncoderSpec]) -> tuple[str, Embedded | None]:
+        """Returns a key for all that a fit starts from, and the embeddings that a probe takes."""
+        if self.finetunes:
+            return key_of(model.key(self.inputs.widths), self.inputs.keys), None
+        with self._timed("embed_s"):
+            embedded = embed_units(
+                model, self.inputs, self.plan.cache, self.device, self.plan.exact
+            )
+        return embedded.key, embedded
+
+    def _fit(self, data: TrainingData, inputs: Any, shape: tuple[int, int]) -> Outputs:
+        protocol = self.encoder.protocol
+        predictor = self._build(data, **protocol.options)
+        dtype = np.float32 if data.kind == "biomarkers" else np.float64
+        found: Outputs = np.asarray(predictor(inputs), dtype)
+        if found.shape != shape or not np.isfinite(found).all():
+            raise UserError(
+                f"The protocol {protocol.name} must give finite outputs of shape "
+                f"{list(shape)}; it gave {list(found.shape)}."
+            )
+        return found
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        """Fits that overlap count once."""
+        with self._clock:
+            self._since = self._since if self._running else perf_counter()
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._clock:
+                self._running -= 1
+                self._timings[name] += 0 if self._running else perf_counter() - self._since
+
+
+def folds_of(targets: Iterable[TargetData]) -> list[tuple[TargetData, Fold]]:
+    return [(target, fold) for target in targets for fold in target.all_folds]
+
+
+def collect(
+    targets: Sequence[TargetData], label: str, outputs: Iterator[Outputs]
+) -> list[Predictions]:
+    """Gathers the outputs of `folds_of(targets)` into the predictions that are scored."""
+    predictions: list[Predictions] = []
+    with progress(f"Fitting {label}", sum(len(t.all_folds) for t in targets)) as advance:
+        for target in targets:
+            fits = []
+            for fold in target.all_folds:
+                fits.append(as_fit(target, fold, next(outputs)))
+                advance(1)
+            predictions += group_predictions(target, fits)
+    return predictions
+
+
+def as_fit(target: TargetData, fold: Fold, outputs: Outputs) -> FoldPredictions:
+    tested, counted, thresholds = target.tested(fold), target.counted, None
+    checked = len(tested) + len(fold.cross_check)
+    if target.groups:
+        calls = target.labels[fold.validation][:, counted]
+        thresholds = youden_thresholds(calls, outputs[checked:, counted])
+    own, cross_check = outputs[: len(tested), counted], outputs[len(tested) : checked, counted]
+    return FoldPredictions(tested, own, len(fold.train), thresholds, cross_check)
