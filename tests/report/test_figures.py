@@ -69,19 +69,20 @@ def results(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def lots(results):
+def by_target(results):
     folders = {r.encoder: f for r, f in zip(results.records, results.folders, strict=True)}
     task = build_board(results.records).tasks["task"]
     return {
-        lot.name: lot for lot in read_predictions(task, folders, ["label", "grade", "age", "os"])
+        tested.name: tested
+        for tested in read_predictions(task, folders, ["label", "grade", "age", "os"])
     }
 
 
-def test_the_area_under_each_drawn_curve_is_the_recorded_auroc(lots):
-    for lot in (lots["label"], lots["grade"]):
-        drawn = draw_roc(lot, looks_of(lot.frames)).figure.axes[0].lines[1:]
+def test_the_area_under_each_drawn_curve_is_the_recorded_auroc(by_target):
+    for tested in (by_target["label"], by_target["grade"]):
+        drawn = draw_roc(tested, looks_of(tested.frames)).figure.axes[0].lines[1:]
         areas = [np.trapezoid(line.get_ydata(), line.get_xdata()) for line in drawn]
-        recorded = sorted((lot.score(row, "auroc").value for row in lot.frames), reverse=True)
+        recorded = sorted((tested.score(row, "auroc").value for row in tested.frames), reverse=True)
         assert areas == pytest.approx(recorded)
 
 
@@ -102,20 +103,20 @@ def test_two_classes_with_no_positive_one_have_a_curve():
     assert np.trapezoid(true, false) == pytest.approx(0.75)
 
 
-def test_repeats_count_each_patient_once(lots):
-    frame = lots["grade"].frames["mean:f"]
+def test_repeats_count_each_patient_once(by_target):
+    frame = by_target["grade"].frames["mean:f"]
     expected = confusion_matrix(frame["label"], frame["predicted"]) / 2
     assert confusion_of(frame, 3) == pytest.approx(expected) and expected.sum() == 60
 
 
 @pytest.mark.parametrize("target", ["label", "age", "os"])
-def test_kaplan_meier_shows_the_recorded_split(lots, target):
-    lot = replace(lots[target], frames={"mean:f": lots[target].frames["mean:f"]})
-    split, (low, high) = splits_of(lot)["mean:f"], halves_of(lot.frames["mean:f"]).values()
+def test_kaplan_meier_shows_the_recorded_split(by_target, target):
+    tested = replace(by_target[target], frames={"mean:f": by_target[target].frames["mean:f"]})
+    split, (low, high) = splits_of(tested)["mean:f"], halves_of(tested.frames["mean:f"]).values()
     assert (len(low), high["event"].sum() // 5 * 5) == (split.low.n, split.high.events_at_least)
     p = split.log_rank_p
     assert p > logrank_test(low["time"], high["time"], low["event"], high["event"]).p_value - 1e-3
-    (axes,) = draw_survival(lot).figure.axes
+    (axes,) = draw_survival(tested).figure.axes
     assert f"{split.hazard_ratio}" in axes.get_title() and p_clause(p) in axes.get_title()
     fitted = KaplanMeierFitter().fit(low["time"], low["event"])
     assert axes.lines[0].get_ydata() == pytest.approx(fitted.survival_function_.iloc[:, 0].tolist())
@@ -238,18 +239,21 @@ def test_thirty_encoders_look_different_and_long_names_stay_whole():
     assert "".join(lines) == name and max(map(len, lines)) <= 20
 
 
-def test_each_cohort_is_a_lot_at_the_largest_k():
+def test_each_cohort_is_drawn_at_the_largest_k():
     external_cohort(split={"kind": "few_shot", "k": [2, 4], "draws": 2})
     done = slidebench.run("mean:f", "task.yaml")
-    lots = [
+    by_cohort = [
         *read_predictions(
             build_board(done.records).tasks["task"], {"mean:f": done.folders[0]}, ["label"]
         )
     ]
-    assert [lot.subject for lot in lots] == [("label", "test", "k4"), ("label", "far", "k4")]
-    for lot in lots:
-        false, true = curve_of(lot.frames["mean:f"], lot.classes)
-        assert np.trapezoid(true, false) == pytest.approx(lot.score("mean:f", "auroc").value)
+    assert [tested.subject for tested in by_cohort] == [
+        ("label", "test", "k4"),
+        ("label", "far", "k4"),
+    ]
+    for tested in by_cohort:
+        false, true = curve_of(tested.frames["mean:f"], tested.classes)
+        assert np.trapezoid(true, false) == pytest.approx(tested.score("mean:f", "auroc").value)
 
 
 def test_one_biomarker_is_drawn_from_arrays_when_named(monkeypatch):
