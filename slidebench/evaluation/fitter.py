@@ -192,7 +192,7 @@ class Fitter(Trainable):
     ) -> Outputs:
         labels, wanted = target.labels[fold.train_val], target.predicted(fold)
         embeddings = self._embeddings[fold.train_val]
-        # Half-samples differ in their seed too, so that they show the luck of training itself.
+        # Half-samples differ in their seed too, so that they show how much training itself varies.
         seed = self.seed + fold.half_sample
         data = TrainingData(
             embeddings,
