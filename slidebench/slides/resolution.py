@@ -84,6 +84,5 @@ def choose_mpp(in_file: Resolution | None, stated: float | None) -> float:
 def refuse_coarse(mpp: float, tiling: Tiling) -> None:
     if mpp > tiling.mpp * MAX_ENLARGEMENT:
         raise SlideError(
-            "scan too coarse",
-            f"it has {mpp:.4g} um a pixel and the encoder needs {tiling.mpp:.4g}",
+            "scan too coarse", f"it has {mpp:.4g} um a pixel and the encoder needs {tiling.mpp:.4g}"
         )

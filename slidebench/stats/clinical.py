@@ -40,11 +40,7 @@ class Effect:
 
 
 def effects(
-    kind: TargetKind,
-    columns: Floats,
-    outcomes: Floats,
-    overlap: float = 0,
-    dof: float = np.inf,
+    kind: TargetKind, columns: Floats, outcomes: Floats, overlap: float = 0, dof: float = np.inf
 ) -> list[Effect]:
     """Fits an unpenalised logistic regression to [patients] of 0 and 1, or a Cox regression to
     [patients, 2] of times and events, and returns each column's effect with its Wald interval.

@@ -9,12 +9,7 @@ from torch.nn import functional
 
 from slidebench import Bag
 from slidebench.plugin import interface
-from slidebench_plugins.slide_encoders.layers import (
-    pack,
-    runs,
-    softmax_by_bag,
-    sum_by_bag,
-)
+from slidebench_plugins.slide_encoders.layers import pack, runs, softmax_by_bag, sum_by_bag
 
 CLASS_TOKEN_WIDTH = {2560: 1280}
 """Virchow's class token comes first, beside its mean token. The paper uses the former."""

@@ -20,12 +20,7 @@ from slidebench import Bag, PretrainingData
 from slidebench.plugin import interface
 from slidebench.plugin.interface import UNKNOWN, Schedule
 from slidebench_plugins.slide_encoders.elf import WIDTH, Elf
-from slidebench_plugins.slide_encoders.layers import (
-    info_nce,
-    join,
-    softmax_by_bag,
-    sum_by_bag,
-)
+from slidebench_plugins.slide_encoders.layers import info_nce, join, softmax_by_bag, sum_by_bag
 
 OVERLAP = (0.4, 0.9)
 

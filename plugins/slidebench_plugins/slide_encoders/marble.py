@@ -20,9 +20,7 @@ from slidebench.plugin import interface
 from slidebench.toolkit import digest_of
 from slidebench_plugins.knowledge.settings import Settings
 from slidebench_plugins.slide_encoders.agata import Agata, ProjectionHead
-from slidebench_plugins.slide_encoders.layers import (
-    info_nce,
-)
+from slidebench_plugins.slide_encoders.layers import info_nce
 
 MIN_TEMPERATURE = 0.01
 

@@ -389,8 +389,4 @@ FAMILY = TileEncoderFamily(
 )
 
 
-SPECS: list[TileEncoderSpec | TileEncoderFamily] = [
-    *PATHOLOGY,
-    *NATURAL_IMAGES,
-    FAMILY,
-]
+SPECS: list[TileEncoderSpec | TileEncoderFamily] = [*PATHOLOGY, *NATURAL_IMAGES, FAMILY]

@@ -11,22 +11,10 @@ from slidebench.cohort.design import title_of
 from slidebench.errors import UserError
 from slidebench.grouping import grouped
 from slidebench.report.board.comparing import biomarker_comparisons, letters_of, t_family
-from slidebench.report.board.model import (
-    MARKS,
-    Column,
-    Contamination,
-    Entry,
-    Result,
-    Task,
-)
+from slidebench.report.board.model import MARKS, Column, Contamination, Entry, Result, Task
 from slidebench.results.evidence import evidence_of
 from slidebench.results.predictions import DEVELOPMENT
-from slidebench.results.record import (
-    TISSUE,
-    EvidencedScore,
-    Provenance,
-    ResultRecord,
-)
+from slidebench.results.record import TISSUE, EvidencedScore, Provenance, ResultRecord
 from slidebench.stats.paired import Evidence, pair_contrasts
 
 _ALIASES = {

@@ -256,7 +256,7 @@ def _in_colour(subblocks: list[_Subblock]) -> list[_Subblock]:
             return channels[channel]
     raise not_brightfield(
         f"it has {len(channels)} channel(s) of {subblocks[0].pixel_type}, as a fluorescence or "
-        "monochrome image does, and none of 24-bit or 48-bit colour",
+        "monochrome image does, and none of 24-bit or 48-bit colour"
     )
 
 
