@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from slidebench.commands.leaderboard import leaderboard
     from slidebench.commands.pretrain import pretrain
     from slidebench.commands.run import run
+    from slidebench.commands.table import table
     from slidebench.slides.blocks import UnreadableRegion
     from slidebench.slides.slide import Level, Slide
 
@@ -77,6 +78,7 @@ __all__ = [
     "leaderboard",
     "pretrain",
     "run",
+    "table",
 ]
 _FOR_READERS = {
     "Level": "slides.slide",

@@ -46,6 +46,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    return text if text.isprintable() else printable(" ".join(text.split()))
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     from tabulate import tabulate
 

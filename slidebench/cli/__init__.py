@@ -26,6 +26,7 @@ app = typer.Typer(
 app.command(cls=Command)(compute.init)
 app.command(cls=Command)(compute.run)
 app.command(cls=Command)(reports.leaderboard)
+app.command("table", cls=Command)(reports.main_table)
 app.command(cls=Command)(reports.figures)
 app.command(cls=Command)(reports.heatmap)
 app.command(cls=Command)(compute.extract)

@@ -14,6 +14,7 @@ from slidebench.cli.options import (
     Device,
     Exact,
     Fast,
+    Full,
     Json,
     PaperStatistics,
     Plugins,
@@ -48,6 +49,7 @@ def run(
     cluster: Cluster = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the work and its cost.")] = False,
     paper_statistics: PaperStatistics = False,
+    full: Full = False,
     json: Json = False,
 ) -> None:
     """Score encoders on tasks."""
@@ -71,7 +73,7 @@ def run(
         caveats = {record.task: record.caveat for record in results.records if record.caveat}
         print_json({"scores": scores} | ({"caveats": caveats} if caveats else {}))
     else:
-        print(results.table(paper_statistics))
+        print(results.table(paper_statistics, full=full))
 
 
 def extract(

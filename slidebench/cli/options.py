@@ -23,6 +23,7 @@ Exact = Annotated[bool, Option("--exact", help="Use float32 and OpenSlide only. 
 Fast = Annotated[
     bool, Option("--fast", help="Use int8 and decode tiles at reduced size. Changes the features.")
 ]
+Full = Annotated[bool, Option("--full", help="Print every table, not only a screenful.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", metavar="FILE", help="A local .py or YAML plugin.")

@@ -1,4 +1,4 @@
-"""This module has the commands that show results: `leaderboard`, `figures` and `heatmap`."""
+"""This module has the commands that show results, from `leaderboard` to `heatmap`."""
 
 from math import isnan
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import slidebench
-from slidebench.cli.options import Device, Json, PaperStatistics, print_json
+from slidebench.cli.options import Device, Full, Json, PaperStatistics, print_json
 from slidebench.terminal import SIMULATED, printable, table
 
 _CHECK = "Write nothing. Verify the records, and that the tables in --out match them."
@@ -24,6 +24,7 @@ def leaderboard(
     ] = None,
     check: Annotated[bool, Option("--check", help=_CHECK)] = False,
     paper_statistics: PaperStatistics = False,
+    full: Full = False,
     json: Json = False,
 ) -> None:
     """Rank encoders, and test whether they differ."""
@@ -31,7 +32,49 @@ def leaderboard(
     if json:
         print(board.to_json(), end="")
     elif not check:
-        print(board)
+        print(board.table(full=full or paper_statistics))
+
+
+def main_table(
+    results: Annotated[list[Path], Argument(metavar="RESULTS_DIR...")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A .tex, .md or .csv. Default: print Markdown.")
+    ] = None,
+    reference: Annotated[
+        str | None, Option(metavar="E", help="Test this encoder against each of the others.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="Show an encoder, task, target or cohort by this name."),
+    ] = None,
+    task: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only these tasks, in this order.")
+    ] = None,
+    target: Annotated[list[str] | None, Option(metavar="NAME", help="Only these targets.")] = None,
+    encoder: Annotated[
+        list[str] | None, Option(metavar="E", help="Only these encoders, and the reference.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None, Option(metavar="M", help="Default: the one that each task ranks by.")
+    ] = None,
+    k: Annotated[
+        list[int] | None, Option("--k", metavar="N", help="Only these training sizes.")
+    ] = None,
+) -> None:
+    """Write a paper's main table: encoders by tasks, with intervals and tests."""
+    made = slidebench.table(
+        results,
+        out,
+        reference=reference,
+        rename=rename or (),
+        tasks=task or (),
+        targets=target or (),
+        encoders=encoder or (),
+        metrics=metric or (),
+        k=k or (),
+    )
+    if out is None:
+        print(made)
 
 
 def figures(
@@ -46,12 +89,18 @@ def figures(
     formats: Annotated[
         list[str] | None, Option("--format", metavar="pdf|svg|png", help="Default: pdf.")
     ] = None,
+    no_titles: Annotated[
+        bool, Option("--no-titles", help="Leave out the titles, for a paper's own captions.")
+    ] = False,
+    time_unit: Annotated[
+        str | None, Option(metavar="UNIT", help="Name the unit of survival times, such as months.")
+    ] = None,
     paper_statistics: PaperStatistics = False,
 ) -> None:
     """Draw figures for a paper. Options may be repeated, and * in a name stands for anything."""
     only = {"tasks": task, "targets": target, "encoders": encoder, "kinds": kind}
-    chosen = {name: values or () for name, values in only.items()}
-    chosen["formats"] = formats or ["pdf"]
+    chosen: dict[str, Any] = {name: values or () for name, values in only.items()}
+    chosen |= {"formats": formats or ["pdf"], "titles": not no_titles, "time_unit": time_unit}
     for path in slidebench.figures(results, out, paper_statistics=paper_statistics, **chosen):
         print(printable(str(path)))
 

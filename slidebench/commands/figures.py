@@ -1,13 +1,13 @@
 """The `figures` command draws the board's figures, and those that need a result's private files."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from slidebench.errors import UserError, raise_all, suggest
+from slidebench.errors import UserError
 from slidebench.files import ensure_folder
 from slidebench.report.board.build import build_board
 from slidebench.report.board.model import Task
+from slidebench.report.choosing import Names, listed, matching
 from slidebench.report.figures import KINDS, biomarker_drawings, suite_drawings, target_drawings
 from slidebench.report.figures.page import Drawing, check_formats, looks_of
 from slidebench.report.figures.predictions import has_predictions, kinds_of
@@ -17,8 +17,6 @@ from slidebench.results.reading import read_records
 from slidebench.terminal import log, progress
 
 _MOST_DEFAULT_TARGETS = 8
-
-Names = Sequence[str] | str
 
 
 def figures(
@@ -30,6 +28,8 @@ def figures(
     encoders: Names = (),
     kinds: Names = (),
     formats: Names = "pdf",
+    titles: bool = True,
+    time_unit: str | None = None,
     paper_statistics: bool = False,
 ) -> list[Path]:
     """Draws the figures of the results below these folders, and returns the files written.
@@ -37,8 +37,8 @@ def figures(
     The arguments are those of `slidebench figures`. What shows single patients goes in
     `out`/private.
     """
-    check_formats(formats := _listed(formats))
-    kinds = _matching("kind of figure", kinds, [*KINDS, *PRIVATE_KINDS])
+    check_formats(formats := listed(formats))
+    kinds = matching("kind of figure", kinds, [*KINDS, *PRIVATE_KINDS])
     by_file = read_records(folders_of(results))
     folders = {id(record): file.parent for file, record in by_file.items()}
     # Of two copies of a result, the board takes the first: let it be the one with predictions.
@@ -46,12 +46,12 @@ def figures(
     board = build_board(records, paper_statistics)
     looks = looks_of(board.rows)
     if encoders:
-        names = _matching("encoder", encoders, [row.encoder for row in board.rows.values()])
+        names = matching("encoder", encoders, [row.encoder for row in board.rows.values()])
         board = build_board((r for r in records if r.encoder in names), paper_statistics)
-    names = _matching("task", tasks, [task.name for task in board.tasks.values()])
+    names = matching("task", tasks, [task.name for task in board.tasks.values()])
     chosen = {title: task for title, task in board.tasks.items() if task.name in names}
     known = [name for task in chosen.values() for name in _targets_of(task)]
-    asked = set(_matching("target", targets, known)) if targets else None
+    asked = set(matching("target", targets, known)) if targets else None
     folder = ensure_folder(out)
 
     def of_task(task: Task) -> Iterator[Drawing]:
@@ -63,7 +63,7 @@ def figures(
             yield from biomarker_drawings(task)
         if set(kinds) & set(PRIVATE_KINDS):
             own_folders = {result.row: folders[id(result.record)] for result in task.results}
-            yield from private_drawings(task, own_folders, own, looks)
+            yield from private_drawings(task, own_folders, own, looks, time_unit)
 
     suites = [s for s in board.suites if not targets and set(s.tasks) <= set(chosen)]
     written: list[Path] = []
@@ -71,27 +71,15 @@ def figures(
         for drawings in (suite_drawings(suites, looks), *map(of_task, chosen.values())):
             for drawing in drawings:
                 if drawing.kind in kinds:
-                    written += drawing.write(folder, formats)
+                    written += drawing.write(folder, formats, titles)
             advance(1)
     if not written:
         raise UserError("These results give no such figure. Try without --kind and --target.")
     if any(path.is_relative_to(folder / PRIVATE_FOLDER) for path in written):
         log.info("The figures in %s show single patients.", folder / PRIVATE_FOLDER)
+    if not time_unit and any(path.name.startswith("survival-") for path in written):
+        log.info("The survival curves state no unit of time. Name it with --time-unit.")
     return written
-
-
-def _listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _matching(what: str, patterns: Names, known: Iterable[str]) -> list[str]:
-    """Returns the known names that match a pattern, or all of them if there is no pattern."""
-    names, matches = list(dict.fromkeys(known)), {}
-    for pattern in _listed(patterns) or ["*"]:
-        expression = ".*".join(map(re.escape, pattern.split("*")))
-        matches[pattern] = [name for name in names if re.fullmatch(expression, name, re.S)]
-    raise_all([f"There is no {what} '{p}'. {suggest(p, names)}" for p in matches if not matches[p]])
-    return list(dict.fromkeys(name for matched in matches.values() for name in matched))
 
 
 def _targets_of(task: Task) -> list[str]:

@@ -12,6 +12,7 @@ from slidebench.report.board.model import Board
 from slidebench.report.board.publishing import check_published, publish
 from slidebench.report.board.texts import for_terminal
 from slidebench.report.results import Places, folders_of
+from slidebench.report.summary import summary
 from slidebench.results.reading import read_records
 from slidebench.results.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE
 from slidebench.terminal import log
@@ -52,8 +53,14 @@ class Leaderboard:
     def to_json(self) -> str:
         return as_json(self.board)
 
+    def table(self, *, full: bool = False) -> str:
+        """Returns what `slidebench leaderboard` prints."""
+        if full:
+            return for_terminal(self.board)
+        return summary(self.board, "--full prints every score, test and analysis.")
+
     def __repr__(self) -> str:
-        return for_terminal(self.board)
+        return self.table()
 
 
 def leaderboard(

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from slidebench.errors import UserError
 from slidebench.files import as_written
+from slidebench.report.board.build import build_board
 from slidebench.report.score_tables import score_tables
+from slidebench.report.summary import summary
 from slidebench.results.predictions import read_arrays
 from slidebench.results.reading import Folders
 from slidebench.results.record import (
@@ -16,6 +19,7 @@ from slidebench.results.record import (
     ResultRecord,
 )
 from slidebench.targets.kinds import KINDS
+from slidebench.terminal import printable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -61,9 +65,15 @@ class Results:
         ]
         return pd.concat(frames, ignore_index=True)
 
-    def table(self, paper_statistics: bool = False) -> str:
+    def table(self, paper_statistics: bool = False, *, full: bool = False) -> str:
         """Returns what `slidebench run` prints."""
-        return score_tables(self.records, paper_statistics)
+        if full or paper_statistics:
+            return score_tables(self.records, paper_statistics)
+        rest = "--full prints every score and analysis, and `leaderboard --full` every test."
+        try:
+            return summary(build_board(self.records), rest)
+        except UserError as error:  # Results that cannot be compared can still be shown.
+            return f"{score_tables(self.records)}\n\nNot ranked: {printable(str(error))}"
 
     def __repr__(self) -> str:
         return self.table()

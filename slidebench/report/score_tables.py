@@ -59,14 +59,18 @@ def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False
         else:
             parts = _by_target(scores, metrics_in(of_task))
         parts += analysis_tables({record.encoder: record.analyses for record in of_task})
-        parts += _site_tables(of_task)
-        if lost := ", ".join(f"{count} ({why})" for why, count in of_task[0].excluded.items()):
-            parts.append(printable(f"Slides left out for every encoder: {lost}."))
-        if skipped := of_task[0].skipped_targets:
-            parts.append(printable(f"Targets skipped: {abbreviate(skipped)}."))
+        parts += site_tables({record.encoder: record for record in of_task})
+        parts += map(printable, omissions(of_task[0]))
         heading = printable("\n".join(filter(None, [title, of_task[0].caveat])))
         blocks.append(heading + "\n" + "\n\n".join(parts))
     return "\n\n".join(blocks)
+
+
+def omissions(record: ResultRecord) -> Iterator[str]:
+    if lost := ", ".join(f"{count} ({why})" for why, count in record.excluded.items()):
+        yield f"Slides left out for every encoder: {lost}."
+    if record.skipped_targets:
+        yield f"Targets skipped: {abbreviate(record.skipped_targets)}."
 
 
 def analysis_tables(by_encoder: dict[str, list[Analysis]]) -> list[str]:
@@ -180,18 +184,19 @@ def _with_spread(score: EvidencedScore) -> str:
     return f"{100 * score.value:.1f}{spread}"
 
 
-def _site_tables(records: Sequence[ResultRecord]) -> list[str]:
+def site_tables(by_encoder: dict[str, ResultRecord]) -> list[str]:
     questions = ("sites mixed", "sites held out", "label from site", "site from embedding")
     rows: dict[tuple[str, str, str, str], dict[str, str]] = {}
-    for record in records:
+    for encoder, record in by_encoder.items():
         effects = record.site_effects
         of_site = {e.column: f"{e.value:.3f} ({e.sites})" for e in effects if not e.target}
         for e in effects:
             if e.target:
-                key = (e.column, title_of(e.target, e.group), record.encoder, e.metric)
+                key = (e.column, title_of(e.target, e.group), encoder, e.metric)
                 cells = rows.setdefault(key, {questions[-1]: of_site.get(e.column, "")})
                 cells[e.question] = f"{e.value:.3f}"
-    header = ["by", "target", "encoder", "metric", *questions[:-1], "AUROC for the site (sites)"]
+    header = ["\nby", "\ntarget", "\nencoder", "\nmetric", "sites\nmixed", "sites\nheld out"]
+    header += ["label\nfrom site", "AUROC for the\nsite (sites)"]
     lines = [[*key, *map(cells.get, questions)] for key, cells in sorted(rows.items())]
     return [table(header, lines)] if lines else []
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import stdtr
+from scipy.special import ndtri, stdtr
 
 from slidebench.stats.cox import PartialLikelihood, RiskSets
 from slidebench.stats.metrics import Floats, pearson
@@ -62,6 +62,18 @@ def kaplan_meier(times: ArrayLike, events: ArrayLike) -> tuple[Floats, Floats]:
     steps = np.unique(np.asarray(times, float))
     at_risk, failed = _life_table(np.asarray(times, float), np.asarray(events) == 1, steps)
     return steps, np.cumprod(1 - failed / at_risk, dtype=np.float64)
+
+
+def kaplan_meier_band(times: Floats, events: Floats) -> tuple[Floats, Floats]:
+    """Returns the pointwise 95% interval at each step of `kaplan_meier`. Greenwood's variance is
+    taken on the log-log scale, which keeps the interval between 0 and 1."""
+    steps, surviving = kaplan_meier(times, events)
+    at_risk, failed = _life_table(times, events == 1, steps)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        error = np.sqrt(np.cumsum(failed / (at_risk * (at_risk - failed)))) / -np.log(surviving)
+    # Before the first event, and once nobody is left, the interval is the curve itself.
+    factor = np.exp(ndtri(0.975) * np.nan_to_num(error))
+    return surviving**factor, surviving ** (1 / factor)
 
 
 def median_survival(times: Floats, events: Floats) -> float | None:

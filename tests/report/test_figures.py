@@ -126,6 +126,27 @@ def test_kaplan_meier_shows_the_recorded_split(by_target, target):
     assert [text.get_text() for text in axes.texts][2 : 2 + len(at_risk)] == at_risk
 
 
+def test_kaplan_meier_has_bands_and_only_the_unit_that_is_given(lots):
+    unstated, stated = (draw_survival(lots["os"], unit).figure.axes[0] for unit in (None, "days"))
+    assert (unstated.get_xlabel(), stated.get_xlabel()) == ("Time", "Time (days)")
+    low = halves_of(next(iter(lots["os"].frames.values())))["Low"]
+    oracle = KaplanMeierFitter().fit(low["time"], low["event"]).confidence_interval_
+    drawn = stated.collections[0].get_paths()[0].vertices[:, 1]
+    assert set(drawn.round(6)) - {1} == set(oracle.to_numpy().round(6).ravel()) - {1}
+
+
+@pytest.mark.parametrize(
+    ("split", "axis"),
+    [("few_shot", "cases per class"), ("panel_shift", "patients on the new panel")],
+)
+def test_a_curve_says_what_k_counts_and_stays_marked_without_its_title(cli, split, axis):
+    write_records([made_up_record(split=split, metrics=["auroc"])], "results")
+    shown = cli("figures results --out f --kind curves --format svg --target * --no-titles")
+    texts = texts_in(shown.out.splitlines()[0])
+    assert f"k (training {axis})" in texts and SIMULATED in texts
+    assert not any("lung" in text for text in texts)
+
+
 def test_cka_is_the_u_statistic_and_ignores_rotation_and_width():
     random = np.random.default_rng(0)
     a, b = random.normal(size=(2, 6, 3))

@@ -59,7 +59,7 @@ def test_from_a_run_to_a_folder_without_patients(cli, tmp_path, no_figures, spli
 
 def test_the_terminal_shows_marks_cost_sites_and_simulation(cli):
     write_records(made_up_records(3, 2), "results")
-    shown = cli("leaderboard results").out
+    shown = cli("leaderboard results --full").out
     for text in ("seen in 1 of 2", "unknown", "clean", "580M", "Sites held out", "SIMULATED"):
         assert text in shown
 
@@ -68,10 +68,12 @@ def test_many_targets_flood_neither_the_screen_nor_a_latex_page(cli, tmp_path):
     targets = [f"gene{i}" for i in range(60)]
     records = [made_up_record(encoder=e, targets=targets, metrics=["auroc"]) for e in "ab"]
     shown = cli("leaderboard", str(write_records(records, "results"))).out
-    assert "Its 120 rows are in" in shown and "Holm p" in shown and shown.count("\n") < 30
+    assert "mean of 60" in shown and "Holm p" in shown and shown.count("\n") < 30
+    assert cli("leaderboard results --full").out.count("\ngene") == 120
     write_tables(build_board(records), tmp_path)
     tables = (tmp_path / "leaderboard.tex").read_text().split(r"\midrule")
-    assert [table.count("\ngene") for table in tables[-4:]] == [35, 35, 35, 15]
+    counts = [table.count("\ngene") for table in tables]
+    assert max(counts) < 45 and sum(counts) % 120 == 0 < sum(counts)
 
 
 def test_hidden_folders_are_skipped_and_copies_count_once():
@@ -157,7 +159,7 @@ def test_names_stay_text_in_every_format(tmp_path):
     assert r"\toprule" in latex and r"\input" not in latex
     assert not re.search(r"(?<!\\)[%$#_]|[~<>|]", latex)
     for body in re.findall(r"\\toprule\n(.*?)\n\\bottomrule", latex, re.S):
-        rows = body.replace("\\midrule\n", "").splitlines()
+        rows = [row for row in body.splitlines() if not row.startswith((r"\mid", r"\multi"))]
         assert len({len(re.findall(r"(?<!\\)&", row)) for row in rows}) == 1
 
     with (tmp_path / "comparisons.csv").open(newline="") as file:

@@ -115,6 +115,15 @@ def test_curves_medians_and_the_log_rank_test(random):
     assert survival.log_rank(times, 0 * events, high) is None
 
 
+@pytest.mark.parametrize("ends_in_an_event", [0, 1])
+def test_the_band_of_a_curve_is_that_of_lifelines(random, ends_in_an_event):
+    times, events = np.vstack([[0.001, 0], tied_follow_up(random)]).T
+    times, events = np.append(times, times.max() + 1), np.append(events, ends_in_an_event)
+    oracle = KaplanMeierFitter().fit(times, events).confidence_interval_.loc[np.unique(times)]
+    band = np.transpose(survival.kaplan_meier_band(times, events))
+    assert band == pytest.approx(oracle.to_numpy())
+
+
 def test_each_patient_gets_one_score_whatever_the_scale_of_each_fold():
     names, scores = survival.patient_scores(
         [*"aabcd", *"acbd"], [0, 0, 0, 1, 1, 2, 2, 3, 3], [0, 2, 5, 900, 700, 0.1, 0.2, 7, 7]

@@ -1,7 +1,8 @@
 """This module lays out the tables that the terminal, Markdown and LaTeX share, unescaped."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import mode
 from typing import Final
 
 from slidebench.cohort.design import title_of
@@ -16,12 +17,14 @@ from slidebench.report.board.model import (
     Suite,
     Task,
 )
+from slidebench.report.board.tasks import worst
 from slidebench.report.p_values import p_text
 from slidebench.results.record import Cost
 from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import MetricDefinition
 from slidebench.terminal import SIMULATED
 
+TEST_HEADING = "Test"
 _MARKS_NOTE = " ".join(f"{mark} {LEGEND[state]}." for state, mark in MARKS.items() if mark)
 _MOST_FOR_ALL_PAIRS = 6
 _SITE_QUESTIONS: Final = ("sites mixed", "sites held out", "label from site")
@@ -33,6 +36,8 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    keys: int = 1
+    """So many columns, from the left, name the row."""
 
     @classmethod
     def of(
@@ -42,9 +47,9 @@ class Table:
         names = dict.fromkeys(name for line in lines for name in line)
         header = [name for name in names if any(line.get(name) for line in lines)]
         rows = [[line.get(name, "") for name in header] for line in lines]
-        return cls(
-            title, header, rows, list(filter(None, [SIMULATED if synthetic else "", *notes]))
-        )
+        keys = header.index("Encoder" if "Encoder" in header else "B") + 1
+        shown = [note for note in (SIMULATED if synthetic else "", *notes) if note]
+        return cls(title, header, rows, shown, keys)
 
 
 def ranking_table(board: Board, suite: Suite) -> Table:
@@ -80,7 +85,7 @@ def ranking_table(board: Board, suite: Suite) -> Table:
 
 def suite_tables(board: Board, suite: Suite) -> Iterator[Table]:
     yield ranking_table(board, suite)
-    if len(suite.tasks) > 1:
+    if len({(column.task, column.cohort) for column in suite.columns}) > 1:
         yield _by_task(suite)
     if suite.comparisons:
         shown, note = [*suite.comparisons, *suite.wilcoxon], ""
@@ -101,8 +106,26 @@ def task_tables(task: Task) -> Iterator[Table]:
     yield from _sites(task)
 
 
-def _number(value: float | None, metric: MetricDefinition, sign: str = "") -> str:
+def number(value: float | None, metric: MetricDefinition, sign: str = "") -> str:
     return "" if value is None else f"{value:{sign}z{metric.number_format}}"
+
+
+def interval_text(low: float, high: float, metric: MetricDefinition, dash: str = "-") -> str:
+    """A dash beside a minus sign would be misread."""
+    ends = [number(low, metric), number(high, metric)]
+    return f"({(' to ' if '-' in ''.join(ends) else dash).join(ends)})"
+
+
+def protocol_note(protocols: Mapping[str, str]) -> str:
+    """`protocols` has each row's protocol. The rows of the commonest go unnamed."""
+    usual = mode(protocols.values())
+    by_protocol = grouped(protocols, protocols.__getitem__)
+    others = [f"{name} for {joined(rows)}" for name, rows in by_protocol.items() if name != usual]
+    return f"Protocol: {'; '.join([*others, f'otherwise {usual}']) if others else usual}."
+
+
+def joined(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 
 def _with_interval(
@@ -114,7 +137,7 @@ def _with_interval(
 ) -> str:
     if value is None:
         return ""
-    return f"{_number(value, metric, sign)} ({_number(low, metric)} to {_number(high, metric)})"
+    return f"{number(value, metric, sign)} ({number(low, metric)} to {number(high, metric)})"
 
 
 def _exposure(standing: Standing) -> str:
@@ -136,13 +159,19 @@ def _cost_cells(cost: Cost | None) -> dict[str, str]:
 
 
 def _by_task(suite: Suite) -> Table:
-    def cell(standing: Standing, task: str) -> str:
-        if (value := standing.by_task[task]) is None:
-            return ""
-        return _number(value, suite.definition) + MARKS[standing.contamination[task].state]
-
+    """Each cohort has its own line, since an external one is a harder test than the first."""
+    rows = []
+    for (task, cohort), columns in grouped(suite.columns, lambda c: (c.task, c.cohort)).items():
+        by_row = grouped((entry for c in columns for entry in c.entries), lambda entry: entry.row)
+        cells = {
+            row: number(sum(entry.value for entry in own) / len(own), suite.definition)
+            + MARKS[worst(entry.contamination for entry in own).state]
+            for row, own in by_row.items()
+            if len(own) == len(columns)
+        }
+        title = f"{task}, {cohort}" if cohort else task
+        rows.append([title, *(cells.get(standing.row, "") for standing in suite.standings)])
     header = ["Task", *(standing.row for standing in suite.standings)]
-    rows = [[task, *(cell(standing, task) for standing in suite.standings)] for task in suite.tasks]
     notes = [SIMULATED, _MARKS_NOTE] if suite.synthetic else [_MARKS_NOTE]
     return Table(f"{suite.title}: by task", header, rows, notes)
 
@@ -152,7 +181,7 @@ def _test_cells(pair: Comparison, metric: MetricDefinition) -> dict[str, str]:
         "A - B (95% CI)": _with_interval(pair.difference, pair.ci_low, pair.ci_high, metric, "+"),
         "p": p_text(pair.p),
         "Holm p": p_text(pair.p_adjusted),
-        "Test": pair.test,
+        TEST_HEADING: pair.test,
     }
 
 
@@ -219,7 +248,7 @@ def _sites(task: Task) -> Iterator[Table]:
             line = {"By": first.column, "Target": title_of(str(first.target), first.group)}
             line |= {"Encoder": result.row, "Metric": first.metric}
             line |= {name.capitalize(): cells.get(name, "") for name in _SITE_QUESTIONS}
-            auroc = _number(site.value, metrics[site.metric]) if site else ""
+            auroc = number(site.value, metrics[site.metric]) if site else ""
             line["Site from embedding, AUROC"] = f"{auroc} ({site.sites} sites)" if site else ""
             lines.append(line)
     if lines:

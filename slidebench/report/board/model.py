@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slidebench.cohort.design import title_of
 from slidebench.grouping import grouped
 from slidebench.results.record import Cost, ResultRecord, SiteEffect
 from slidebench.targets.metrics import MetricDefinition
@@ -24,6 +25,13 @@ LEGEND = {
 
 def marked(row: str, exposure: Exposure) -> str:
     return f"{row} {MARKS[exposure]}".rstrip()
+
+
+def column_title(
+    target: str, group: str | None, cohort: str | None, k: int | None, is_panel: bool
+) -> str:
+    name = f"{target}, {group}" if is_panel else title_of(target, group)
+    return ", ".join(filter(None, [name, cohort, f"k={k}" if k else ""]))
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,8 @@ class Column:
     k: int | None
     group: str | None
     cohort: str | None
+    is_panel: bool
+    """Its score is then the mean over a group of biomarkers, and its k is not per class."""
     n: int
     ranked: bool
     """It is true if its task ranks by this metric. Suites hold only such columns."""

@@ -7,11 +7,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from slidebench.cohort.design import title_of
 from slidebench.errors import UserError
 from slidebench.grouping import grouped
 from slidebench.report.board.comparing import biomarker_comparisons, letters_of, t_family
-from slidebench.report.board.model import MARKS, Column, Contamination, Entry, Result, Task
+from slidebench.report.board.model import (
+    MARKS,
+    Column,
+    Contamination,
+    Entry,
+    Result,
+    Task,
+    column_title,
+)
 from slidebench.results.evidence import evidence_of
 from slidebench.results.predictions import DEVELOPMENT
 from slidebench.results.record import TISSUE, EvidencedScore, Provenance, ResultRecord
@@ -124,10 +131,10 @@ def _scored_column(
     ]
     targets = records[rows[0]].targets
     is_panel = any(target.groups and target.name == first.target for target in targets)
-    name = f"{first.target}, {first.group}" if is_panel else title_of(first.target, first.group)
     column = Column(
         task=task,
-        title=", ".join(filter(None, [name, first.cohort, f"k={first.k}" if first.k else ""])),
+        title=column_title(first.target, first.group, first.cohort, first.k, is_panel),
+        is_panel=is_panel,
         **first.model_dump(include={"target", "metric", "k", "group", "cohort", "n", "interval"}),
         definition=metric,
         ranked=any(score.ranked for score in scores.values()),

@@ -1,45 +1,31 @@
 """This module writes a board for the terminal, as Markdown and as LaTeX. It escapes every name."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
-from slidebench.report.board.layout import Table, ranking_table, suite_tables, task_tables
+from slidebench.report.board.layout import TEST_HEADING, Table, suite_tables, task_tables
 from slidebench.report.board.model import Board
-from slidebench.terminal import printable, table
+from slidebench.report.latex import Cell, LatexTable, latex_file
+from slidebench.report.score_tables import analysis_tables, omissions
+from slidebench.terminal import SIMULATED, one_line, printable, table
 
-_MOST_TASKS_ON_SCREEN = 12
-_MOST_ROWS_ON_SCREEN = 100
-_ROWS_A_PAGE = 35
-_FLOATS_AT_ONCE = 12
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "{": "&#123;"})
 _MARKDOWN_ACTIVE = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/|(?<=www)\.", re.I)
-_LATEX = str.maketrans(
-    {char: f"\\{char}" for char in "&%$#_{}"}
-    | {char: f"{{{char}}}" for char in "[]*"}  # They would be options of the line break before.
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "`": r"\textasciigrave{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "†": r"\dag{}",
-    }
-)
 
 
 def for_terminal(board: Board) -> str:
-    is_large = len(board.tasks) > _MOST_TASKS_ON_SCREEN
-    tables = (ranking_table(board, s) for s in board.suites) if is_large else _every_table(board)
-    rest = ["Each task's scores and the comparisons are in --json and --out."] if is_large else []
-    return "\n\n".join([*map(_on_screen, tables), *map(_one_line, board.notes), *rest])
+    blocks = [_on_screen(shown) for shown in _every_table(board)]
+    for task in board.tasks.values():
+        parts = analysis_tables({result.row: result.record.analyses for result in task.results})
+        parts += map(one_line, omissions(task.results[0].record))
+        title = f"{task.title}  [{SIMULATED}]" if task.synthetic else task.title
+        blocks += [f"{one_line(title)}\n{part}" for part in parts]
+    return "\n\n".join([*blocks, *map(one_line, board.notes)])
 
 
 def as_markdown(board: Board) -> str:
-    blocks = ["# Leaderboard", *map(_markdown, board.notes)]
+    blocks = ["# Leaderboard", *map(markdown_text, board.notes)]
     for suite in board.suites:
         blocks += _markdown_section(suite_tables(board, suite))
     for task in board.tasks.values():
@@ -50,30 +36,17 @@ def as_markdown(board: Board) -> str:
 
 
 def as_latex(board: Board) -> str:
-    blocks = [r"% Needs \usepackage{booktabs}."]
-    parts = (part for whole in _every_table(board) for part in _page_by_page(whole))
-    for count, page in enumerate(parts):
-        if count and not count % _FLOATS_AT_ONCE:
-            blocks.append(r"\clearpage")  # LaTeX can keep only so many tables waiting.
-        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (page.header, *page.rows))
-        caption = " ".join(map(_latex, [f"{page.title}.", *page.notes]))
-        lines = [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{{'l' * len(page.header)}}}", r"\toprule", header]
-        lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks) + "\n"
+    return latex_file(map(_for_latex, _every_table(board)))
 
 
-def _one_line(text: str) -> str:
-    return text if text.isprintable() else printable(" ".join(text.split()))
+def markdown_text(text: str) -> str:
+    return _MARKDOWN_ACTIVE.sub(r"\\\g<0>", one_line(text)).translate(_MARKDOWN_ENTITIES)
 
 
-def _markdown(text: str) -> str:
-    return _MARKDOWN_ACTIVE.sub(r"\\\g<0>", _one_line(text)).translate(_MARKDOWN_ENTITIES)
-
-
-def _latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", _one_line(text).translate(_LATEX))
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are Markdown already."""
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def _every_table(board: Board) -> Iterator[Table]:
@@ -84,23 +57,25 @@ def _every_table(board: Board) -> Iterator[Table]:
 
 
 def _on_screen(shown: Table) -> str:
-    if len(shown.rows) > _MOST_ROWS_ON_SCREEN and "Rank" not in shown.header:
-        return f"{_one_line(shown.title)}\nIts {len(shown.rows)} rows are in --json and --out."
-    cells = table([*map(_one_line, shown.header)], ([*map(_one_line, row)] for row in shown.rows))
-    return "\n".join([_one_line(shown.title), cells, *map(_one_line, shown.notes)])
+    cells = table([*map(one_line, shown.header)], ([*map(one_line, row)] for row in shown.rows))
+    return "\n".join([one_line(shown.title), cells, *map(one_line, shown.notes)])
 
 
 def _markdown_section(tables: Iterable[Table]) -> Iterator[str]:
     for index, shown in enumerate(tables):
-        yield f"{'###' if index else '##'} {_markdown(shown.title)}"
-        lines = [f"| {' | '.join(map(_markdown, row))} |" for row in (shown.header, *shown.rows)]
-        yield "\n".join([lines[0], "|---" * len(shown.header) + "|", *lines[1:]])
-        yield from map(_markdown, shown.notes)
+        yield f"{'###' if index else '##'} {markdown_text(shown.title)}"
+        header, *rows = ([*map(markdown_text, row)] for row in (shown.header, *shown.rows))
+        yield markdown_table(header, rows)
+        yield from map(markdown_text, shown.notes)
 
 
-def _page_by_page(whole: Table) -> Iterator[Table]:
-    """LaTeX drops the rows that run off a page."""
-    starts = range(0, len(whole.rows), _ROWS_A_PAGE)
-    for number, start in enumerate(starts, 1):
-        title = f"{whole.title} ({number} of {len(starts)})" if len(starts) > 1 else whole.title
-        yield replace(whole, title=title, rows=whole.rows[start : start + _ROWS_A_PAGE])
+def _for_latex(shown: Table) -> LatexTable:
+    """A test's name is too long for a column, so it heads its rows."""
+    header, rows, tests = shown.header, shown.rows, []
+    if header[-1] == TEST_HEADING and shown.keys > 1:
+        header, rows, tests = header[:-1], [row[:-1] for row in rows], [row[-1] for row in rows]
+    sections = [test if at == 0 or test != tests[at - 1] else None for at, test in enumerate(tests)]
+    cells = [[Cell(text) for text in row] for row in rows]
+    return LatexTable(
+        shown.title, shown.notes, [*map(one_line, header)], cells, shown.keys, sections=sections
+    )

@@ -54,8 +54,7 @@ def suite_drawings(suites: list[Suite], looks: dict[str, Look]) -> Iterator[Draw
             if len(suite.columns) > 1 and len(mean_ranks(suite)) > 1:
                 yield named("ranks", draw=partial(draw_ranks, suite, looks))
             if suite.k and len(by_k) > 1:
-                label = suite.definition.label
-                draw = partial(draw_curves, title, suite.synthetic, label, by_k, looks)
+                draw = partial(draw_curves, title, suite.synthetic, suite.columns[0], by_k, looks)
                 yield Drawing("curves", (), (title,), draw)
 
 
@@ -72,8 +71,8 @@ def target_drawings(
         )
         if len(by_k := {column.k: column_points(column) for column in own if column.k}) > 1:
             title = ", ".join(filter(None, [title_of(last.target, last.group), last.cohort]))
-            title, label = f"{task.title}: {title}", last.definition.label
-            draw = partial(draw_curves, title, task.synthetic, label, by_k, looks)
+            title = f"{task.title}: {title}"
+            draw = partial(draw_curves, title, task.synthetic, last, by_k, looks)
             yield Drawing("curves", (task.title,), subject, draw)
 
 

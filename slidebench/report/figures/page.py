@@ -89,7 +89,7 @@ class FigurePage:
         """Returns the extent of all that is drawn so far."""
         return self.figure.get_tightbbox()
 
-    def finished(self) -> Bbox:
+    def finished(self, with_title: bool = True) -> Bbox:
         """Adds the heading and the note, and gives the page's extent."""
         figure, box = self.figure, self.extent()
         room = max(box.width, 4.4)
@@ -101,7 +101,8 @@ class FigurePage:
             extent = added.get_window_extent()
             return Bbox.union([box, extent.transformed(figure.dpi_scale_trans.inverted())])
 
-        box = add(self.title, True, 9.5, weight="bold")
+        if with_title:
+            box = add(self.title, True, 9.5, weight="bold")
         if self.synthetic:
             band = {"facecolor": "#a3271f", "edgecolor": "none", "pad": 2.5}
             box = add(SIMULATED, True, 7.5, weight="bold", color="white", bbox=band)
@@ -117,12 +118,14 @@ class Drawing:
     subject: tuple[str, ...]
     draw: Callable[[], FigurePage]
 
-    def write(self, folder: Path, formats: Iterable[str]) -> Iterator[Path]:
+    def write(
+        self, folder: Path, formats: Iterable[str], with_title: bool = True
+    ) -> Iterator[Path]:
         name = f"{self.kind}-{folder_name(', '.join(self.subject))}"
         place = folder.joinpath(*map(folder_name, self.folders))
         with style.context(["default", STYLE]):
             page = self.draw()
-            box, contents = page.finished(), {form: io.BytesIO() for form in formats}
+            box, contents = page.finished(with_title), {form: io.BytesIO() for form in formats}
             for form, content in contents.items():
                 dpi = min(300, 8000 / max(box.size))
                 about = _UNDATED[form]

@@ -23,7 +23,11 @@ PRIVATE_KINDS = ("roc", "confusion", "scatter", "survival", "tsne", "members")
 
 
 def private_drawings(
-    task: Task, folders: Mapping[str, Path], targets: Collection[str], looks: dict[str, Look]
+    task: Task,
+    folders: Mapping[str, Path],
+    targets: Collection[str],
+    looks: dict[str, Look],
+    time_unit: str | None,
 ) -> Iterator[Drawing]:
     """Yields the task's private figures. `folders` has each row's result folder."""
     place = (PRIVATE_FOLDER, task.title)
@@ -40,7 +44,9 @@ def private_drawings(
             yield Drawing("roc", place, target.subject, partial(draw_roc, target, looks))
             yield Drawing("confusion", place, target.subject, partial(draw_confusion, target))
         if splits_of(target):
-            yield Drawing("survival", place, target.subject, partial(draw_survival, target))
+            yield Drawing(
+                "survival", place, target.subject, partial(draw_survival, target, time_unit)
+            )
     for row, folder in folders.items():
         if (folder / EMBEDDINGS_FILE).exists():
             yield from _embedding_drawings(

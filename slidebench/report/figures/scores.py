@@ -86,11 +86,14 @@ def draw_column_scores(task: Task, column: Column, looks: Mapping[str, Look]) ->
 def draw_curves(
     title: str,
     synthetic: bool,
-    label: str,
+    column: Column,
     by_k: Mapping[int, Sequence[Point]],
     looks: Mapping[str, Look],
 ) -> FigurePage:
-    """Draws each encoder's curve over k. The legend is in the order of the largest k."""
+    """Draws each encoder's curve over k. The legend is in the order of the largest k.
+
+    `column` is any of those that are drawn, and names the axes.
+    """
     curves: dict[str, dict[int, Point]] = {}
     for k in sorted(by_k, reverse=True):
         for point in by_k[k]:
@@ -107,7 +110,8 @@ def draw_curves(
         entries.append((axes.plot(xs, values, **looks[row])[0], points[max(points)].label))
         if is_few:
             axes.vlines(xs, lows, highs, color=looks[row]["color"], linewidth=0.7)
-    axes.set(xscale="log", xlabel="k (size of the training draw)", ylabel=label)
+    counted = "patients on the new panel" if column.is_panel else "cases per class"
+    axes.set(xscale="log", xlabel=f"k (training {counted})", ylabel=column.definition.label)
     axes.set_xticks(list(by_k), [f"{k:,}" for k in by_k])
     axes.minorticks_off()
     axes.grid(axis="y")

@@ -5,12 +5,18 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from slidebench.report.figures.page import COLOURS, MUTED, FigurePage
+from slidebench.report.figures.page import COLOURS, MUTED, FigurePage, wrapped
 from slidebench.report.figures.predictions import TargetPredictions
 from slidebench.report.p_values import p_clause
 from slidebench.results.record import Analysis, MedianSplit
 from slidebench.stats.metrics import Floats
-from slidebench.stats.survival import above_median, kaplan_meier, median_survival, patient_scores
+from slidebench.stats.survival import (
+    above_median,
+    kaplan_meier,
+    kaplan_meier_band,
+    median_survival,
+    patient_scores,
+)
 
 _LOOKS = {"Low": (COLOURS[0], "-"), "High": (COLOURS[1], (0, (4, 1)))}
 
@@ -34,12 +40,12 @@ def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"Low": followed[~is_high], "High": followed[is_high]}
 
 
-def draw_survival(target: TargetPredictions) -> FigurePage:
+def draw_survival(target: TargetPredictions, time_unit: str | None = None) -> FigurePage:
     splits, analyses = splits_of(target), _analyses_of(target)
     score = f"chance of {target.classes[1]}" if target.kind.has_positive else "score"
     page = target.page(
-        f"Patients are split at the median held-out {score}. Ticks mark censoring. HR is the "
-        "hazard ratio of high to low, with its 95% interval."
+        f"Patients are split at the median held-out {score}. Ticks mark censoring, and bands "
+        "are pointwise 95% intervals. HR is the hazard ratio of high to low, with its 95% interval."
     )
     titles = [
         f"{row}\n{_findings(split) if analyses[row].errors else 'Run again for HR and p'}"
@@ -50,7 +56,10 @@ def draw_survival(target: TargetPredictions) -> FigurePage:
         end = max(half["time"].max() for half in halves.values())
         ticks = [t for t in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(0, end) if t <= end]
         axes.set(xlim=(-0.06 * end, 1.02 * end), ylim=(0, 1.02), xticks=ticks)
-        axes.set(xlabel="Time", ylabel="Share without the event")
+        axes.set(
+            xlabel=wrapped(f"Time ({time_unit})" if time_unit else "Time"),
+            ylabel="Share without the event",
+        )
         axes.text(-0.19, -0.22, "At risk", size=7, color=MUTED, transform=axes.transAxes)
         for line, (name, half) in enumerate(halves.items()):
             times, events = half["time"].to_numpy(), half["event"].to_numpy()
@@ -80,6 +89,8 @@ def _curve(axes: Axes, name: str, times: Floats, events: Floats) -> None:
     label = f"{name}: {events.sum():.0f} events, median "
     label += "not reached" if median is None else f"{median:.4g}"
     axes.step([0, *steps], [1, *surviving], where="post", color=colour, ls=dashes, label=label)
+    low, high = kaplan_meier_band(times, events)
+    axes.fill_between(steps, low, high, step="post", color=colour, alpha=0.15, linewidth=0)
     is_censored = np.isin(steps, times[events == 0])
     axes.plot(steps[is_censored], surviving[is_censored], "|", color=colour, mew=0.4, ms=3.5)
 
