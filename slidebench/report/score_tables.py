@@ -22,9 +22,9 @@ from slidebench.terminal import SIMULATED, printable, table
 _SPLIT = (
     "Survival, split at the median score",
     "events",
-    "median, low",
-    "median, high",
-    "hazard ratio, high to low (95% CI)",
+    "median,\nlow",
+    "median,\nhigh",
+    "hazard ratio, high\nto low (95% CI)",
     "log-rank p",
 )
 _MARKERS = (
@@ -195,7 +195,7 @@ def site_tables(by_encoder: dict[str, ResultRecord]) -> list[str]:
                 key = (e.column, title_of(e.target, e.group), encoder, e.metric)
                 cells = rows.setdefault(key, {questions[-1]: of_site.get(e.column, "")})
                 cells[e.question] = f"{e.value:.3f}"
-    header = ["\nby", "\ntarget", "\nencoder", "\nmetric", "sites\nmixed", "sites\nheld out"]
+    header = ["by", "target", "encoder", "metric", "sites\nmixed", "sites\nheld out"]
     header += ["label\nfrom site", "AUROC for the\nsite (sites)"]
     lines = [[*key, *map(cells.get, questions)] for key, cells in sorted(rows.items())]
     return [table(header, lines)] if lines else []

@@ -98,7 +98,7 @@ def test_many_targets_get_a_mean_and_a_summary_of_the_skipped(cli):
     rows = outcome_cohort(targets=targets, split={"folds": 2})
     cells = np.random.default_rng(0).integers(2, size=(60, 15)) * (np.arange(15) < 5)
     write_table([r | dict(zip(names, c, strict=True)) for r, c in zip(rows, cells, strict=True)])
-    outcome = cli("run --encoder mean:f --task task.yaml")
+    outcome = cli("run --encoder mean:f --task task.yaml --full")
     assert outcome.err.count("Skipped") == 3 and "7 more skipped targets" in outcome.err
     scores = run().scores
     (line,) = (line for line in outcome.out.splitlines() if line.startswith("mean of 5 targets"))

@@ -245,7 +245,7 @@ def test_every_table_says_when_slides_were_taken_as_patients():
     rows = feature_cohort(columns={"slide": "slide"})
     write_table([{"slide": row["slide"], "label": row["label"]} for row in rows])
     results = slidebench.run("mean:f", "task.yaml")
-    ranking, scores = repr(slidebench.leaderboard(results)).split("\n\n")[:2]
+    ranking, scores = slidebench.leaderboard(results).table(full=True).split("\n\n")[:2]
     assert all("each taken as a patient" in text for text in (repr(results), ranking, scores))
 
 
