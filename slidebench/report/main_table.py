@@ -189,7 +189,7 @@ def make_main_table(
         if len(scores) < len(rows):
             notes.insert(0, "A dash is a missing result.")
         if reference and reference not in scores:
-            notes.append(f"Where {rows[reference]} has no result, nothing is tested.")
+            notes.insert(0, f"Where {rows[reference]} has no result, nothing is tested.")
         if task.synthetic and not is_simulated:
             notes.insert(0, f"{name}: {SIMULATED}")
         scores = {rows[row]: score for row, score in scores.items()}

@@ -173,7 +173,7 @@ def draw_biomarkers(task: Task, a: str, pairs: Sequence[BiomarkerComparison]) ->
     names = sorted(totals, key=totals.__getitem__)
     places, is_named = {name: place for place, name in enumerate(names)}, len(names) <= _MOST_NAMED
     note = (
-        f"Mean difference, with {first.margin_name}. Blue is better and orange worse at 0.05 "
+        f"Mean of {a} minus {b}, with {first.margin_name}. Blue is better and orange worse at 0.05 "
         f"({first.test}), not adjusted. "
     )
     title = f"{task.title}, {first.group}: {a} minus {b}"
