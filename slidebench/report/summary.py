@@ -168,7 +168,7 @@ def _as_grid(board: Board, listings: Sequence[_Listing], with_intervals: bool) -
             used = name_width
         blocks[-1].append((listing, heading, width))
         used += 2 + width
-    lines = []
+    lines: list[str] = []
     for block in blocks:
         widths = [name_width, *(width for _, _, width in block)]
         lines += _aligned([corner, *(heading for _, heading, _ in block)], widths)
