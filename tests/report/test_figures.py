@@ -126,10 +126,12 @@ def test_kaplan_meier_shows_the_recorded_split(by_target, target):
     assert [text.get_text() for text in axes.texts][2 : 2 + len(at_risk)] == at_risk
 
 
-def test_kaplan_meier_has_bands_and_only_the_unit_that_is_given(lots):
-    unstated, stated = (draw_survival(lots["os"], unit).figure.axes[0] for unit in (None, "days"))
+def test_kaplan_meier_has_bands_and_only_the_unit_that_is_given(by_target):
+    unstated, stated = (
+        draw_survival(by_target["os"], unit).figure.axes[0] for unit in (None, "days")
+    )
     assert (unstated.get_xlabel(), stated.get_xlabel()) == ("Time", "Time (days)")
-    low = halves_of(next(iter(lots["os"].frames.values())))["Low"]
+    low = halves_of(next(iter(by_target["os"].frames.values())))["Low"]
     oracle = KaplanMeierFitter().fit(low["time"], low["event"]).confidence_interval_
     drawn = stated.collections[0].get_paths()[0].vertices[:, 1]
     assert set(drawn.round(6)) - {1} == set(oracle.to_numpy().round(6).ravel()) - {1}
