@@ -13,7 +13,10 @@ _UNREAD_SUFFIXES = (".isyntax", ".kfb", ".sdpc")
 SLIDE_SUFFIXES = (
     _OTHER_SUFFIXES + IMAGE_SUFFIXES + TIFF_SUFFIXES + OPENSLIDE_SUFFIXES + _UNREAD_SUFFIXES
 )
-FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".pth")
+HDF5_SUFFIXES = (".h5", ".hdf5")
+TORCH_SUFFIXES = (".pt", ".pth")
+NUMPY_SUFFIXES = (".npy", ".npz")
+FEATURE_SUFFIXES = HDF5_SUFFIXES + TORCH_SUFFIXES + NUMPY_SUFFIXES
 _suffixes: tuple[str, ...] = SLIDE_SUFFIXES + FEATURE_SUFFIXES
 """Where one ends with another, the longer comes first."""
 

@@ -42,6 +42,14 @@ def _first(index: dict[str, set[str]], slide_id: str) -> set[str]:
 
 def match(slide_ids: Sequence[str], names: Sequence[str], where: str) -> dict[str, str]:
     """Maps each ID to the name that it stands for. An ID that has none is left out."""
+    matched = pair(slide_ids, names, where)
+    if len(matched) * 2 < min(len(slide_ids), len(names)):
+        raise too_few_match(slide_ids, names, where)
+    return matched
+
+
+def pair(slide_ids: Sequence[str], names: Sequence[str], where: str) -> dict[str, str]:
+    """Works like `match`, however few IDs have a name."""
     index = Names(names)
     found = {slide_id: index.exactly(slide_id) for slide_id in slide_ids}
     taken = set().union(*found.values())
@@ -53,13 +61,17 @@ def match(slide_ids: Sequence[str], names: Sequence[str], where: str) -> dict[st
         if len(hits) > 1
     ]
     raise_all(clashes[:5])
-    matched = {slide_id: hits.pop() for slide_id, hits in found.items() if hits}
-    if len(matched) * 2 < min(len(slide_ids), len(names)):
-        used = set(matched.values())
-        raise UserError(
-            f"Only {len(matched)} of the table's {len(slide_ids)} slide IDs match the "
-            f"{len(names)} entries in {where}. The table has, for example, "
-            f"'{next(i for i in slide_ids if i not in matched)}', and there it is "
-            f"'{next(n for n in names if n not in used)}'. Check `columns.slide`."
-        )
-    return matched
+    return {slide_id: hits.pop() for slide_id, hits in found.items() if hits}
+
+
+def too_few_match(
+    ids: Sequence[str], names: Sequence[str], where: str, role: str = "slide"
+) -> UserError:
+    matched = pair(ids, names, where)
+    used = set(matched.values())
+    return UserError(
+        f"Only {len(matched)} of the table's {len(ids)} {role} IDs match the "
+        f"{len(names)} entries in {where}. The table has, for example, "
+        f"'{next((i for i in ids if i not in matched), '')}', and there it is "
+        f"'{next((n for n in names if n not in used), '')}'. Check `columns.{role}`."
+    )

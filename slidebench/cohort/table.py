@@ -29,6 +29,8 @@ MAX_ROWS = 2_000_000
 _SEPARATORS = ",\t;|"
 HEADER_WITHIN = 30
 ARCHIVES = (".zip", ".gz")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_STREAMED_FROM_BYTES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,37 @@ def readings(path: Path, sheet: str | None = None) -> dict[str, Iterator[Line]]:
     return _sheets(path, sheet) if is_workbook(path) else _by_separator(path)
 
 
+def long_readings(path: Path) -> dict[str, Iterator[Line]]:
+    """Works like `readings`, but streams a large text file, which may then have any size. Only
+    programs write those, so it must be UTF-8."""
+    is_text = path.suffix.lower() in _TEXT_SUFFIXES
+    if not is_text or not path.is_file() or path.stat().st_size < _STREAMED_FROM_BYTES:
+        return readings(path)
+
+    def text_lines() -> Iterator[str]:
+        try:
+            with path.open(encoding="utf-8") as file:
+                yield from (line if line.isascii() else _visible(line) for line in file)
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} is not UTF-8, as a table of this size must be.") from error
+
+    return _split_lines(path, list(islice(text_lines(), HEADER_WITHIN)), text_lines)
+
+
+def filled_lines(path: Path, header: list[str], lines: Iterable[Line]) -> Iterator[Line]:
+    """Yields the lines that are rows, and neither empty nor the header again."""
+    for number, cells in lines:
+        if number > MAX_ROWS:
+            raise UserError(f"{path} is over the limit of {MAX_ROWS:,} rows.")
+        if any(cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {number}: {len(cells)} cells under {len(header)} columns. "
+                "Put quotes around a value that holds the separator."
+            )
+        if any(cells) and cells != header:
+            yield number, cells
+
+
 def _positions(
     path: Path, header: list[str], columns: Sequence[str], named_at: Callable[[str], str] | None
 ) -> dict[str, int]:
@@ -133,33 +166,30 @@ def _positions(
 def _rows(
     path: Path, header: list[str], positions: dict[str, int], lines: Iterable[Line]
 ) -> Iterator[Row]:
-    for number, cells in lines:
-        if number > MAX_ROWS:
-            raise UserError(f"{path} is over the limit of {MAX_ROWS:,} rows.")
-        if any(cells[len(header) :]):
-            raise UserError(
-                f"{path}, line {number}: {len(cells)} cells under {len(header)} columns. "
-                "Put quotes around a value that holds the separator."
-            )
-        if any(cells) and cells != header:
-            yield Row(number, {c: cells[i] if i < len(cells) else "" for c, i in positions.items()})
+    for number, cells in filled_lines(path, header, lines):
+        yield Row(number, {c: cells[i] if i < len(cells) else "" for c, i in positions.items()})
 
 
 def _by_separator(path: Path) -> dict[str, Iterator[Line]]:
     text = _visible(read_text(path, _unpacked(path) if path.suffix.lower() in ARCHIVES else None))
+    top = text[:100_000].splitlines()[:HEADER_WITHIN]
+    return _split_lines(path, top, lambda: io.StringIO(text, None))
 
+
+def _split_lines(
+    path: Path, top: Sequence[str], text_lines: Callable[[], Iterable[str]]
+) -> dict[str, Iterator[Line]]:
     def lines(separator: str) -> Iterator[Line]:
-        reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(text_lines(), delimiter=separator, skipinitialspace=True)
         try:
             for cells in reader:
                 # An unclosed quote would swallow the rows after it without a word.
-                if any(cell.count("\n") and cell.count(separator) >= common for cell in cells):
+                if any(cell.count(separator) >= common for cell in cells if "\n" in cell):
                     raise csv.Error("a quote opens and takes in the rows below it")
-                yield reader.line_num, [cell.strip() for cell in cells]
+                yield reader.line_num, list(map(str.strip, cells))
         except csv.Error as error:
             raise UserError(f"{path}, up to line {reader.line_num}: {error}.") from error
 
-    top = text[:100_000].splitlines()[:HEADER_WITHIN]
     used = [separator for separator in _SEPARATORS if any(separator in line for line in top)]
     counts = Counter(max(line.count(s) for s in _SEPARATORS) for line in top if line.strip())
     common = max(1, counts.most_common(1)[0][0]) if counts else 1

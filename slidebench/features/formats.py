@@ -1,6 +1,8 @@
-"""This module reads one slide's features from a file of CLAM, TRIDENT, STAMP or bare tensors."""
+"""This module reads one slide's features from a file of CLAM, TRIDENT, STAMP or bare arrays."""
 
-from collections.abc import Callable, Mapping
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +11,28 @@ from numpy.typing import NDArray
 
 from slidebench.errors import SlideError, UserError, abbreviate
 from slidebench.features.bags import StoredBag
-from slidebench.files import check_unpacked, open_hdf5
+from slidebench.features.pickles import read_npy
+from slidebench.filenames import HDF5_SUFFIXES, NUMPY_SUFFIXES, TORCH_SUFFIXES
+from slidebench.files import check_archive, check_unpacked, open_hdf5
 
 KEY_ATTRIBUTE = "slidebench_key"
 TISSUE_RULE_ATTRIBUTE = "slidebench_tissue_rule"
 """The files that `extract` wrote under the first tissue rule have only the key."""
 # In ELF's own files `features` is a pretraining output, and `features_dim` the one evaluated.
-_FEATURE_NAMES = ("features_dim", "features", "feats")
-_ARRAY_NAMES = (*_FEATURE_NAMES, "coords", "augmented")
-_TORCH_SUFFIXES = (".pt", ".pth")
+FEATURE_NAMES = ("features_dim", "features", "feats", "embeddings", "embedding")
+READ_ERRORS = (OSError, EOFError, TypeError, ValueError, KeyError, zipfile.BadZipFile, zlib.error)
+_ARRAY_NAMES = (*FEATURE_NAMES, "coords", "augmented")
+_UNNAMED_ARRAY = "arr_0"
 _STAMP_TILE_PX = 224
 _MAX_STEPS_A_TILE = 20
 
 
 def read_bag(path: Path) -> StoredBag:
     try:
-        if path.suffix.lower() in _TORCH_SUFFIXES:
+        if path.suffix.lower() in TORCH_SUFFIXES:
             return _bag_from(_torch_arrays(path), dict)
+        if path.suffix.lower() in NUMPY_SUFFIXES:
+            return _bag_from(_numpy_arrays(path), dict)
         with open_hdf5(path) as file:
             # Each name is looked up once, since for a small bag that takes longer than reading it.
             arrays = {name: file[name] if name in _ARRAY_NAMES else None for name in file}
@@ -34,20 +41,20 @@ def read_bag(path: Path) -> StoredBag:
             return _bag_from(arrays, lambda: _attributes(file))
     except SlideError:
         raise
-    except (OSError, UserError, TypeError, ValueError, AttributeError, KeyError) as error:
+    except (*READ_ERRORS, UserError, AttributeError, MemoryError) as error:
         raise SlideError("unreadable feature file", str(error)) from error
 
 
 def tile_microns(path: Path) -> float | None:
     """Return a tile's side if the file's positions are in microns and not in level-0 pixels."""
-    if path.suffix.lower() in _TORCH_SUFFIXES:
+    if path.suffix.lower() not in HDF5_SUFFIXES:
         return None
     with open_hdf5(path) as file:
         return _stated_microns(_attributes(file))
 
 
 def is_from_extract(path: Path) -> bool:
-    if path.suffix.lower() in _TORCH_SUFFIXES:
+    if path.suffix.lower() not in HDF5_SUFFIXES:
         return False
     with open_hdf5(path) as file:
         return KEY_ATTRIBUTE in file.attrs
@@ -64,6 +71,28 @@ def as_feature_matrix(features: NDArray[Any]) -> NDArray[np.floating]:
     if not _is_finite(features):
         raise SlideError("features are not finite")
     return np.atleast_2d(features)
+
+
+def npz_arrays(
+    path: Path, choose: Callable[[Collection[str]], Iterable[str]]
+) -> dict[str, NDArray[Any]]:
+    """Read those arrays of an .npz file that `choose` picks from their names."""
+    check_archive(path)
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        for name in choose(names):
+            with archive.open(f"{name}.npy") as member:
+                arrays[name] = read_npy(member, path)
+    return arrays
+
+
+def _numpy_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    if path.suffix.lower() == ".npy":
+        with path.open("rb") as file:
+            return {"features": read_npy(file, path)}
+    arrays = npz_arrays(path, lambda names: set(names) & set(_ARRAY_NAMES) or names)
+    return {"features": arrays[_UNNAMED_ARRAY]} if set(arrays) == {_UNNAMED_ARRAY} else arrays
 
 
 def _attributes(file: Any) -> dict[str, Any]:
@@ -86,6 +115,13 @@ def _torch_arrays(path: Path) -> dict[str, Any]:
     from slidebench.models.checkpoint import read_tensors
 
     content = read_tensors(path)
+    if isinstance(content, list) and all(isinstance(tile, torch.Tensor) for tile in content):
+        # eva saves a tensor for each tile, or one for all.
+        check_unpacked(path, sum(tile.nbytes for tile in content))
+        if len({tile.shape for tile in content}) > 1:
+            raise SlideError("not a feature matrix", "its tensors differ in shape")
+        content = torch.stack(content) if content else torch.empty(0)
+        content = content.squeeze(1) if content.ndim == 3 else content
     named = content if isinstance(content, Mapping) else {"features": content}
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     # A view can repeat one stored number any number of times.
@@ -97,12 +133,14 @@ def _torch_arrays(path: Path) -> dict[str, Any]:
 
 
 def _bag_from(arrays: Mapping[str, Any], attributes: Callable[[], Mapping[str, Any]]) -> StoredBag:
-    name = next((name for name in _FEATURE_NAMES if name in arrays), None)
+    name = next((name for name in FEATURE_NAMES if name in arrays), None)
     if name is None:
         found = abbreviate(arrays) or "no array"
         raise SlideError("no features in the file", f"it holds {found}, not `features` or `feats`")
     features = as_feature_matrix(arrays[name][()])
     coords = arrays["coords"][()] if "coords" in arrays else None
+    if coords is not None and coords.shape == (1, len(features), 2):
+        coords = coords[0]
     if coords is not None and coords.shape != (len(features), 2):
         coords = None  # A slide-level vector, saved beside its tiles' positions.
     if "augmented" in arrays:

@@ -1,12 +1,9 @@
-"""This module reads precomputed features where they lie, in a folder or in one .npz file, and finds
+"""This module reads precomputed features where they lie, in a folder or in one file, and finds
 the bags whose values cannot be features like the rest of the cohort's."""
 
 import math
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median_low
@@ -16,6 +13,8 @@ from numpy.typing import NDArray
 
 from slidebench.cache.keys import digest_of, key_of
 from slidebench.cache.metadata import MetadataStore
+from slidebench.cohort.matching import pair
+from slidebench.cohort.table import ARCHIVES
 from slidebench.errors import SlideError, UserError, abbreviate
 from slidebench.features.bags import (
     MIN_EMBEDDING_WIDTH,
@@ -24,9 +23,26 @@ from slidebench.features.bags import (
     BagValues,
     StoredBag,
 )
-from slidebench.features.formats import as_feature_matrix, is_from_extract, read_bag, tile_microns
-from slidebench.filenames import FEATURE_SUFFIXES, walk
-from slidebench.files import check_archive
+from slidebench.features.cohort_arrays import read_hdf5, read_npz, read_pickled, read_torch
+from slidebench.features.cohort_file import FeatureFile, Rows, find_join, likeliest_first
+from slidebench.features.cohort_tables import read_parquet, read_text_table
+from slidebench.features.formats import (
+    FEATURE_NAMES,
+    READ_ERRORS,
+    as_feature_matrix,
+    is_from_extract,
+    read_bag,
+    tile_microns,
+)
+from slidebench.filenames import (
+    FEATURE_SUFFIXES,
+    HDF5_SUFFIXES,
+    NUMPY_SUFFIXES,
+    TORCH_SUFFIXES,
+    walk,
+    without_suffix,
+)
+from slidebench.specs.task import Features
 
 _TOPIC = "bag-facts"
 """Earlier releases stored less metadata, under `bags`, so their files are read once more."""
@@ -38,15 +54,33 @@ _EMBEDDING_FACTOR = 10
 _MEASUREMENT_FACTOR = 10_000
 _MAX_SPREADS = 10
 """This is about eight standard deviations of the log scale, as sums over tiles vary widely."""
+_READERS: dict[str, Callable[[FeatureFile], Rows]] = {
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".xlsx", *ARCHIVES), read_text_table),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys(HDF5_SUFFIXES, read_hdf5),
+    ".npz": read_npz,
+    **dict.fromkeys((".pkl", ".pickle"), read_pickled),
+    **dict.fromkeys(TORCH_SUFFIXES, read_torch),
+}
 
 
 class Imported(ABC):
     entries: list[str]
-    """The label table's slide IDs are matched against these file names or archive IDs."""
+    """These are the file names or IDs that stand for slides or patients. Until `join` has been
+    called, they are the likeliest."""
+    ids: Mapping[str, Sequence[str]]
+    """These are all the lists that could be the entries."""
+    synthetic = False
+    made_by: str | None = None
 
-    def __init__(self, name: str, path: Path) -> None:
-        self.name, self.path = name, path
+    def __init__(self, file: FeatureFile) -> None:
+        self.file, self.name, self.path = file, file.name, file.path
         self.entry_of: dict[str, str] = {}
+        self.is_per_patient = False
+
+    @abstractmethod
+    def join(self, patient_of: Mapping[str, str]) -> None:
+        """Find the entry of each of these slides, which may be its patient's."""
 
     @abstractmethod
     def load(self, slide: str) -> StoredBag: ...
@@ -60,35 +94,47 @@ class Imported(ABC):
 
 
 class FeatureFolder(Imported):
-    def __init__(self, name: str, path: Path, metadata_store: MetadataStore) -> None:
-        super().__init__(name, path)
+    def __init__(self, file: FeatureFile, metadata_store: MetadataStore) -> None:
+        super().__init__(file)
+        if file.spec.ids or file.spec.values or file.spec.layer is not None:
+            raise UserError(f"{self.path} is a folder, so it takes no `ids`, `values` or `layer`.")
         self._metadata_store = metadata_store
-        files = {
-            folder / name
-            for folder, names in walk(path)
-            for name in names
-            if name.lower().endswith(FEATURE_SUFFIXES)
-        }
-        # CLAM writes each slide twice, and only its .h5 has the positions.
-        twins = {
-            f.parent.parent / "pt_files" / f"{f.stem}.pt" for f in files if f.match("h5_files/*")
-        }
-        self.entries = sorted(file.relative_to(path).as_posix() for file in files - twins)
-        if not self.entries:
-            raise UserError(f"The features folder {path} holds no .h5 or .pt file.")
+        self._names = _feature_files(self.path)
+        if not self._names:
+            raise UserError(
+                f"The features folder {self.path} holds no .h5, .pt, .npy or .npz file. If one "
+                "file holds the whole cohort, name that file."
+            )
+        self._file_of = _by_slide(self._names)
+        self.entries = list(self._file_of)
+        self.ids = {"folders": self.entries, "files": self._names}
+
+    def join(self, patient_of: Mapping[str, str]) -> None:
+        if self.entries != self._names:  # A table may also give the whole of `a/features.h5`.
+            whole, short = (
+                pair(list(patient_of), ids, str(self.path)) for ids in (self._names, self.entries)
+            )
+            if len(whole) > len(short):
+                self.entries, self._file_of = self._names, {name: name for name in self._names}
+        per = self.file.spec.per or "slide"
+        self.entry_of = find_join(self.file, {"files": self.entries}, patient_of, per).entry_of
+        self.is_per_patient = per == "patient"
 
     def load(self, slide: str) -> StoredBag:
-        return read_bag(self.path / self.entry_of[slide])
+        return read_bag(self._file(slide))
 
     def tile_microns(self, slide: str) -> float | None:
-        return tile_microns(self.path / self.entry_of[slide])
+        return tile_microns(self._file(slide))
 
     def metadata(self, slide: str) -> BagMetadata:
-        file = self.path / self.entry_of[slide]
+        file = self._file(slide)
         stored = self._metadata_store.about_files(
             _TOPIC, [file], lambda: asdict(_metadata_of(read_bag(file)))
         )
         return BagMetadata(**stored | {"values": BagValues(**stored["values"])})
+
+    def _file(self, slide: str) -> Path:
+        return self.path / self._file_of[self.entry_of[slide]]
 
     def refuse_two_tissue_rules(self, metadata: Mapping[str, BagMetadata]) -> None:
         """Refuse a folder in which `extract` has redone only some slides under a newer rule."""
@@ -97,9 +143,7 @@ class FeatureFolder(Imported):
         earlier = [
             slide
             for slide, bag in metadata.items()
-            if bag.has_coords
-            and not bag.tissue_rule
-            and is_from_extract(self.path / self.entry_of[slide])
+            if bag.has_coords and not bag.tissue_rule and is_from_extract(self._file(slide))
         ]
         if earlier:
             raise UserError(
@@ -111,46 +155,68 @@ class FeatureFolder(Imported):
 
 
 class FeatureArchive(Imported):
-    def __init__(self, name: str, path: Path) -> None:
-        super().__init__(name, path)
+    """One file holds the whole cohort's features, and is read into memory."""
+
+    def __init__(self, file: FeatureFile) -> None:
+        super().__init__(file)
         try:
-            check_archive(path)
-            with np.load(path, allow_pickle=False) as archive:
-                if not {"slide_id", "embedding"} <= set(archive):
-                    raise UserError(
-                        f"{path} needs `slide_id` and `embedding`, not {abbreviate(archive)}."
-                    )
-                ids, self._embeddings = archive["slide_id"], archive["embedding"]
+            rows = _READERS[self.path.suffix.lower()](file)
         except MemoryError as error:
             raise UserError(
-                f"{path} declares more than fits in memory. Save an .h5 file for each slide."
+                f"{self.path} declares more than fits in memory. Save an .h5 file for each slide."
             ) from error
-        except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except READ_ERRORS as error:
             raise UserError(
-                f"Cannot read {path} ({error}). Save plain arrays with numpy.savez, "
-                "the IDs as `numpy.array(ids, dtype=str)`."
+                f"{self.path} is damaged, or is not a file of plain arrays ({error})."
             ) from error
-        is_per_slide = self._embeddings.ndim in (2, 3)
-        if ids.ndim != 1 or not is_per_slide or len(ids) != len(self._embeddings):
+        self.ids, self._values, self._per = rows.ids, rows.values, file.spec.per or rows.per
+        self.synthetic, self.made_by = rows.synthetic, rows.made_by
+        self._use(likeliest_first(self.ids)[0])
+
+    def join(self, patient_of: Mapping[str, str]) -> None:
+        found = find_join(self.file, self.ids, patient_of, self._per)
+        self._use(found.column)
+        self.entry_of, self.is_per_patient = found.entry_of, found.per == "patient"
+        # A patient's vector may stand in the row of each of their slides.
+        repeated = dict.fromkeys(
+            entry
+            for row, entry in enumerate(self.ids[found.column])
+            if entry and row != self._row[entry]
+            if not (self.is_per_patient and self._are_alike(row, self._row[entry]))
+        )
+        if repeated:
             raise UserError(
-                f"{path}: `slide_id` must be [n] and `embedding` [n, d] or [n, tiles, d], "
-                f"not {list(ids.shape)} and {list(self._embeddings.shape)}."
+                f"{self.path} lists some {found.per}s more than once in '{found.column}': "
+                f"{abbreviate(repeated)}. Each needs one row."
             )
-        self.entries = [entry.strip() for entry in ids.astype(str).tolist()]
-        if repeated := [entry for entry, count in Counter(self.entries).items() if count > 1]:
-            raise UserError(f"{path} lists some slides more than once: {abbreviate(repeated)}.")
-        self._row = {entry: row for row, entry in enumerate(self.entries)}
 
     def load(self, slide: str) -> StoredBag:
-        return StoredBag(as_feature_matrix(self._embeddings[self._row[self.entry_of[slide]]]))
+        row = self._values[self._row[self.entry_of[slide]]]
+        return StoredBag(as_feature_matrix(np.asarray(row)))
+
+    def _use(self, column: str) -> None:
+        self._row = {entry: row for row, entry in enumerate(self.ids[column]) if entry}
+        self.entries = list(self._row)
+
+    def _are_alike(self, row: int, other: int) -> bool:
+        return np.array_equal(self._values[row], self._values[other])
 
 
-def open_features(name: str, path: Path, metadata_store: MetadataStore) -> Imported:
+def open_features(
+    name: str,
+    path: Path,
+    metadata_store: MetadataStore,
+    spec: Features | None = None,
+    labels: Collection[str] = (),
+) -> Imported:
+    """`labels` are the columns that the task predicts, which must not pass for features."""
+    file = FeatureFile(name, path, spec or Features(path=str(path)), labels)
     if path.is_dir():
-        return FeatureFolder(name, path, metadata_store)
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return FeatureArchive(name, path)
-    state = "is not a folder or an .npz file" if path.exists() else "does not exist"
+        return FeatureFolder(file, metadata_store)
+    if path.is_file() and path.suffix.lower() in _READERS:
+        return FeatureArchive(file)
+    known = "a folder, nor a .csv, .tsv, .xlsx, .parquet, .h5, .npz, .pkl or .pt file"
+    state = f"is neither {known}" if path.exists() else "does not exist"
     raise UserError(f"The features '{name}' are at {path}, which {state}.")
 
 
@@ -188,6 +254,34 @@ def summarise(features: NDArray[np.floating]) -> BagValues:
         repeats_one_tile=is_one_tile and len(features) >= _MIN_REPEATED_TILES,
         is_counts=bool(2 * np.count_nonzero(first) <= len(first) and not (first % 1).any()),
     )
+
+
+def _feature_files(root: Path) -> list[str]:
+    """List a folder's feature files, less those that only accompany another."""
+    files = {
+        folder / name
+        for folder, names in walk(root)
+        for name in names
+        if name.lower().endswith(FEATURE_SUFFIXES)
+    }
+    # CLAM writes each slide twice, and only its .h5 has the positions.
+    files -= {f.parent.parent / "pt_files" / f"{f.stem}.pt" for f in files if f.match("h5_files/*")}
+    # Beside a slide's .h5 or .pt, a NumPy file of its name holds positions or the like.
+    arrays = {file for file in files if file.suffix.lower() in NUMPY_SUFFIXES}
+    stems = {file.stem for file in files - arrays} - set(FEATURE_NAMES)
+    files -= {file for file in arrays if file.stem in stems}
+    return sorted(file.relative_to(root).as_posix() for file in files)
+
+
+def _by_slide(names: Sequence[str]) -> dict[str, str]:
+    """Map entries to files. A folder that holds a `features.h5` or the like is one slide's."""
+    own: dict[str, str] = {}
+    for name in names:
+        folder, _, file = name.rpartition("/")
+        if folder and without_suffix(file) in FEATURE_NAMES:
+            if without_suffix(own.setdefault(folder, name)) != without_suffix(name):
+                raise UserError(f"Both {own[folder]} and {name} may be a slide's features.")
+    return {name: name for name in names if name.rpartition("/")[0] not in own} | own
 
 
 def _metadata_of(bag: StoredBag) -> BagMetadata:

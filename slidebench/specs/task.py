@@ -13,6 +13,8 @@ _PLACEHOLDER = re.compile(r"\{(\d)(?::0(\d))?\}")
 ValueMap = dict[str, str]
 """It maps old values to new. The key `*` stands for every other value that is not missing."""
 _FEATURES_NAME = r"^\w[\w.-]*$"
+_FOUND_SUFFIXES = (".csv", ".tsv", ".parquet", ".pkl", ".pt", ".h5", "", ".npz")
+"""Of two with one name, the later wins. The empty suffix is a folder's."""
 WHOLE_TABLE = ""
 """This is the name of a task's only table."""
 _SPLIT_KEYS = {
@@ -208,15 +210,23 @@ class Identity(Spec):
 class Features(Spec):
     path: Text
     trained_on: Texts | None = None
+    ids: Text | None = None
+    """The column or array of IDs, in a file that holds a whole cohort."""
+    values: Texts = ()
+    """Its array or columns of features. `FIRST..LAST` stands for a range of columns."""
+    per: Annotated[Literal["slide", "patient"], AnyCase] | None = None
+    layer: int | Annotated[Literal["all"], AnyCase] | None = None
+    """Which of a row's several vectors is the embedding. With `all`, they are tiles."""
 
     @classmethod
     def found_in(cls, folder: Path) -> dict[str, Self]:
-        """Returns a folder's `features/NAME/` and `features/NAME.npz`, each by its NAME."""
+        """Returns a folder's `features/NAME/` and `features/NAME.SUFFIX`, each by its NAME."""
         found = {}
-        for path in sorted((folder / "features").glob("*")):
-            name = path.name if path.is_dir() else path.name.removesuffix(".npz")
-            if (path.is_dir() or name != path.name) and re.fullmatch(_FEATURES_NAME, name):
-                found[name] = cls(path=str(path.absolute()))
+        for suffix in _FOUND_SUFFIXES:
+            for path in sorted((folder / "features").glob(f"*{suffix}")):
+                name = path.name.removesuffix(suffix)
+                if path.is_dir() != bool(suffix) and re.fullmatch(_FEATURES_NAME, name):
+                    found[name] = cls(path=str(path.absolute()))
         return found
 
 
