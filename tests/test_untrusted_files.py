@@ -126,7 +126,7 @@ import torch
 from slidebench import Bag, Tiling, UserError
 from slidebench.cohort.table import read_table
 from slidebench.features.formats import read_bag
-from slidebench.features.imported import FeatureArchive
+from slidebench.features.imported import open_features
 from slidebench.slides.tiles import FolderTiles, GridTiles
 from slidebench.specs.yaml_file import read_yaml
 from slidebench_plugins.slide_encoders.abmil import Abmil
@@ -136,7 +136,7 @@ def read(path):
         return FolderTiles((path,)).read(0, "reference")
     match path.suffix:
         case ".csv" | ".xlsx": read_table(path, ["slide"])
-        case ".npz": FeatureArchive("f", path)
+        case ".npz": open_features("f", path, None)
         case ".pt" | ".h5": read_bag(path)
         case ".yaml": read_yaml(path)
         case _: GridTiles(path, 0.5, Tiling())

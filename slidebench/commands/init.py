@@ -1,23 +1,28 @@
 """`init` makes a task file from a spreadsheet and a folder of slides."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from slidebench.cache.store import Cache
 from slidebench.cohort.labels import Ambiguous
 from slidebench.cohort.records import read_cohort
 from slidebench.cohort.table import ARCHIVES
 from slidebench.errors import UserError
+from slidebench.features.imported import open_features
 from slidebench.files import ensure_folder
 from slidebench.plugin.registry import Registry
 from slidebench.slides.reader_choice import SlideReaders
-from slidebench.specs.task import TaskSpec
+from slidebench.specs.base import Spec
+from slidebench.specs.task import Features, TaskSpec
 from slidebench.specs.yaml_file import YamlFile
 from slidebench.tasks.drafting import draft_task, seen_from, task_text
-from slidebench.tasks.infer_columns import read_label_table, slide_column
+from slidebench.tasks.infer_columns import read_label_table, slides_and_patients
 from slidebench.tasks.init_report import NOT_STATED, CohortFiles, InitReport
+
+SpecT = TypeVar("SpecT", bound=Spec)
 
 _PLAIN_FOLDERS = {"data", "csv", "labels", "metadata", "tables", "clinical", "dataset_csv"}
 
@@ -38,7 +43,7 @@ def init(
     """Write a commented task to `out`, which must not exist, and report on the cohort."""
     table, out = Path(table).expanduser(), Path(out).expanduser()
     root = Path(slides).expanduser() if slides else None
-    imported = {name: Path(path).expanduser() for name, path in (features or {}).items()}
+    imported = _feature_keys(features or {})
     targets = [target] if isinstance(target, str) else list(target)
     if out.exists():
         raise UserError(f"{out} exists, and is left as it is. Choose another name with --out.")
@@ -49,11 +54,16 @@ def init(
     report = InitReport(out)
     with Cache() as cache:
         readers = SlideReaders.of(Registry.installed(plugins))
-        files = CohortFiles(root, imported, cache.metadata, readers)
+        specs = {name: _parsed(keys, Features) for name, keys in imported.items()}
+        sources = [
+            open_features(name, Path(spec.path), cache.metadata, spec, targets)
+            for name, spec in specs.items()
+        ]
+        files = CohortFiles(root, sources, cache.metadata, readers)
         whole = read_label_table(table, sheet, files.names)
         given = {role: whole.column(name) for role, name in (columns or {}).items()}
-        slide = given.pop("slide", None) or slide_column(whole, files.names, files.examples)
-        lacking = files.join(sorted({row.cells[slide] for row in whole.rows} - {""}), report)
+        slide, patient_of = slides_and_patients(whole, files.names, files.examples, given)
+        lacking = files.join(patient_of, report)
         absent = {"", *(exclusion.slide for exclusion in lacking)}
         if not (rows := [row for row in whole.rows if row.cells[slide] not in absent]):
             raise UserError(f"No slide in '{slide}' of {table} has all of its files.")
@@ -67,10 +77,11 @@ def init(
             "columns": draft.columns,
             "slides": root and seen_from(out, root),
             "mpp": mpp,
-            "features": {name: seen_from(out, path) for name, path in imported.items()} or None,
+            "features": {name: _as_written(keys, out) for name, keys in imported.items()} or None,
+            "synthetic": "true" if any(source.synthetic for source in sources) else None,
         } | draft.design
         stated = {key: value for key, value in keys.items() if value is not None}
-        task = YamlFile(Path("The options"), stated, {}).parse(TaskSpec)
+        task = _parsed(stated, TaskSpec)
         report.describe(task)
         try:
             cohort = read_cohort(task, lambda _: table).without(lacking)
@@ -79,12 +90,38 @@ def init(
             # A line in the task settles it, so the file is written all the same.
             report.problems.append(str(error))
     report.notes = draft.notes
+    if task.synthetic:
+        report.notes.append("The features are of a simulated cohort, and results will say so.")
     shown = [*stated, "mpp"] if NOT_STATED in report.resolutions else list(stated)
     content = {key: value for key, value in keys.items() if key in shown}
     ensure_folder(out.parent)
     with out.open("x", encoding="utf-8") as file:
         file.write(task_text(content, draft.other_targets, report.notes))
     return report
+
+
+def _feature_keys(features: Mapping[str, Path | str]) -> dict[str, dict[str, Any]]:
+    """Gathers `NAME=PATH` and each `NAME.KEY=VALUE` into the keys of a task's `features`."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for given, value in features.items():
+        name, _, key = given.rpartition(".")
+        if name in features and key in Features.model_fields:
+            is_list = key in ("values", "trained_on") and "," in str(value)
+            found[name][key] = (
+                [part.strip() for part in str(value).split(",")] if is_list else value
+            )
+        else:
+            found[given]["path"] = str(Path(value).expanduser())
+    return found
+
+
+def _as_written(keys: Mapping[str, Any], out: Path) -> str | dict[str, Any]:
+    path = seen_from(out, Path(keys["path"]))
+    return path if len(keys) == 1 else {**keys, "path": path}
+
+
+def _parsed(keys: dict[str, Any], kind: type[SpecT]) -> SpecT:
+    return YamlFile(Path("The options"), keys, {}).parse(kind)
 
 
 def _name_for(table: Path) -> str:

@@ -121,7 +121,7 @@ def likeliest_first(ids: Mapping[str, Sequence[str]]) -> list[str]:
 
     def likeness(column: str) -> tuple[bool, ...]:
         is_text = not ids[column][0].replace(".", "").isdigit()
-        return not _has_repeats(ids[column]), _names_slides(column), names_patient(column), is_text
+        return not has_repeats(ids[column]), names_slides(column), names_patient(column), is_text
 
     return sorted(ids, key=likeness, reverse=True)
 
@@ -135,11 +135,11 @@ def find_join(
     """Find the column that names the task's slides, or else its patients. Two readings that would
     give a slide different rows are never chosen between."""
     columns = likeliest_first(ids)
-    unique = [column for column in columns if not _has_repeats(ids[column])]
+    unique = [column for column in columns if not has_repeats(ids[column])]
     kinds: list[Per] = [per] if per else ["slide", "patient"]
     # Each list of readings is tried only if none before it fits.
     attempts = [
-        [(column, kinds[0]) for column in unique if _names_slides(column)],
+        [(column, kinds[0]) for column in unique if names_slides(column)],
         [(column, kind) for kind in kinds for column in unique],
         [(column, kind) for kind in kinds for column in columns if column not in unique],
     ]
@@ -186,10 +186,10 @@ def _refuse_disagreement(
         raise file.unclear(problem, "ids", best.column)
 
 
-def _has_repeats(cells: Sequence[str]) -> bool:
+def has_repeats(cells: Sequence[str]) -> bool:
     filled = [cell for cell in cells if cell]
     return len(set(filled)) < len(filled)
 
 
-def _names_slides(column: str) -> bool:
+def names_slides(column: str) -> bool:
     return bool(words(column) & _SLIDE_WORDS)

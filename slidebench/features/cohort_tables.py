@@ -222,8 +222,8 @@ def _vector(
         for column, cell in zip(columns, cells, strict=True):
             if not _is_number(cell) and not is_missing(cell):
                 raise UserError(f"{place}: '{cell}' in '{column}' is not a number.") from None
-        stated = numbers("the features", dict.fromkeys(filter(number, cells), place))
-        values = [stated.get(cell, 0 if number(cell) == 0 else np.nan) for cell in cells]
+        stated = numbers("features", {cell: place for cell in cells if number(cell) is not None})
+        values = [stated.get(cell, np.nan) for cell in cells]
     return _float32(values)
 
 

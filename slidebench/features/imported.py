@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from slidebench.cache.keys import digest_of, key_of
 from slidebench.cache.metadata import MetadataStore
+from slidebench.cohort.labels import number
 from slidebench.cohort.matching import pair
 from slidebench.cohort.table import ARCHIVES
 from slidebench.errors import SlideError, UserError, abbreviate
@@ -24,7 +25,13 @@ from slidebench.features.bags import (
     StoredBag,
 )
 from slidebench.features.cohort_arrays import read_hdf5, read_npz, read_pickled, read_torch
-from slidebench.features.cohort_file import FeatureFile, Rows, find_join, likeliest_first
+from slidebench.features.cohort_file import (
+    FeatureFile,
+    Rows,
+    find_join,
+    has_repeats,
+    likeliest_first,
+)
 from slidebench.features.cohort_tables import read_parquet, read_text_table
 from slidebench.features.formats import (
     FEATURE_NAMES,
@@ -42,6 +49,7 @@ from slidebench.filenames import (
     walk,
     without_suffix,
 )
+from slidebench.grouping import grouped
 from slidebench.specs.task import Features
 
 _TOPIC = "bag-facts"
@@ -84,6 +92,12 @@ class Imported(ABC):
 
     @abstractmethod
     def load(self, slide: str) -> StoredBag: ...
+
+    def possible_entries(self) -> list[str]:
+        """Return all that a table's slides or patients could be matched to."""
+        columns = (cells for cells in self.ids.values() if not has_repeats(cells))
+        texts = (cell for cells in columns for cell in cells if cell and number(cell) is None)
+        return list(dict.fromkeys([*self.entries, *texts]))
 
     def tile_microns(self, slide: str) -> float | None:
         """Return a tile's side in microns, or None if positions are in level-0 pixels."""
@@ -275,12 +289,12 @@ def _feature_files(root: Path) -> list[str]:
 
 def _by_slide(names: Sequence[str]) -> dict[str, str]:
     """Map entries to files. A folder that holds a `features.h5` or the like is one slide's."""
-    own: dict[str, str] = {}
-    for name in names:
-        folder, _, file = name.rpartition("/")
-        if folder and without_suffix(file) in FEATURE_NAMES:
-            if without_suffix(own.setdefault(folder, name)) != without_suffix(name):
-                raise UserError(f"Both {own[folder]} and {name} may be a slide's features.")
+    plain = [n for n in names if "/" in n and without_suffix(n.rpartition("/")[2]) in FEATURE_NAMES]
+    own = {
+        folder: files[0]
+        for folder, files in grouped(plain, lambda name: name.rpartition("/")[0]).items()
+        if len(set(map(without_suffix, files))) == 1  # The .h5 comes before its .npy or .pt.
+    }
     return {name: name for name in names if name.rpartition("/")[0] not in own} | own
 
 

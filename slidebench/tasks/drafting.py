@@ -28,7 +28,7 @@ _ABOUT = {
     "columns": "Splits keep each patient whole. A TCGA barcode stands for its patient. "
     "`site` is the hospital, not the organ.",
     "mpp": "Microns a pixel, for the files that state none.",
-    "features": "Precomputed features, used as in --encoder mean:NAME.",
+    "features": "Precomputed features, for --encoder NAME (embeddings) or mean:NAME (tiles).",
     "unit": "What gets a label and a prediction: patient or slide.",
     "targets": "`kind` is binary, multiclass, regression or survival. `map` lists the classes: "
     "write null after the colon for a value that is none.",

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from slidebench.cohort.ambiguous_labels import LAST_SEEN_WORDS, UNITS, One, are_dates, one_means
-from slidebench.cohort.id_columns import ID_FILLERS
+from slidebench.cohort.id_columns import ID_FILLERS, names_patient, patient_in
 from slidebench.cohort.labels import find_classes, flag, is_missing, meaning, number, outcome
 from slidebench.cohort.matching import Names
 from slidebench.cohort.placeholders import doubtful_classes
@@ -138,6 +138,22 @@ def slide_column(table: LabelTable, files: Names, examples: Sequence[str]) -> st
             "disagree. Choose with --column slide=NAME."
         )
     return best[0]
+
+
+def slides_and_patients(
+    table: LabelTable, files: Names, examples: Sequence[str], given: Mapping[str, str]
+) -> tuple[str, dict[str, str]]:
+    """Returns the slide column, and each slide's likely patient, for features that are by patient.
+    Such features are named by the patient column, which must not pass for that of the slides."""
+    patient = given.get("patient") or next(filter(names_patient, table.columns), None)
+    slide = given.get("slide") or slide_column(table, files, examples)
+    if slide == patient and "slide" not in given:
+        patients = len(set(table.values(slide)))
+        named = (column for column in table.columns if words(column) & _SLIDE_WORDS)
+        finer = (column for column in named if len(set(table.values(column))) > patients)
+        slide = next(finer, slide)
+    pairs = ((row.cells[slide], row.cells[patient or slide]) for row in table.rows)
+    return slide, {name: patient_in(cell) for name, cell in sorted(pairs) if name}
 
 
 def find_roles(

@@ -13,7 +13,7 @@ from slidebench.cohort.splits import design_or_reasons
 from slidebench.cohort.values import is_known
 from slidebench.errors import SlideError, UserError, abbreviate
 from slidebench.extraction.headers import read_headers
-from slidebench.features.imported import open_features
+from slidebench.features.imported import Imported
 from slidebench.slides.discover import SlideFile, discover
 from slidebench.slides.known import KnownSlide
 from slidebench.slides.reader_choice import SlideReaders
@@ -86,14 +86,14 @@ class CohortFiles:
     def __init__(
         self,
         slides: Path | None,
-        features: Mapping[str, Path],
+        features: Sequence[Imported],
         metadata: MetadataStore,
         readers: SlideReaders,
     ) -> None:
         self._root, self._metadata, self._readers = slides, metadata, readers
-        self._entries = {p: open_features(n, p, metadata).entries for n, p in features.items()}
+        self._features = features
         self._slides: dict[str, SlideFile] = {}
-        self.examples = [entry for entries in self._entries.values() for entry in entries]
+        self.examples = [entry for source in features for entry in source.possible_entries()]
         if slides:
             # Until the IDs are known, images may be slides, or the tiles of one.
             found = [*_found(slides, Names([]), readers), *_found(slides, None, readers)]
@@ -103,17 +103,21 @@ class CohortFiles:
                 raise UserError(f"The slides folder {slides} {state}.")
         self.names = Names(self.examples)
 
-    def join(self, ids: Sequence[str], report: InitReport) -> list[Exclusion]:
+    def join(self, patient_of: Mapping[str, str], report: InitReport) -> list[Exclusion]:
         """Matches the IDs to files, and returns those that lack a slide or features."""
-        entries, lacking = dict(self._entries), []
-        files = _found(self._root, Names(ids), self._readers) if self._root else {}
-        entries |= {self._root: list(files)} if self._root else {}
-        for place, names in entries.items():
-            matched = match(ids, names, str(place))
+        ids, lacking = list(patient_of), []
+        joined = {}
+        for source in self._features:
+            source.join(patient_of)
+            joined[source.path] = source.entries, source.entry_of
+        if self._root:
+            files = _found(self._root, Names(ids), self._readers)
+            matched = match(ids, list(files), str(self._root))
+            self._slides = {slide: files[name] for slide, name in matched.items()}
+            joined[self._root] = list(files), matched
+        for place, (names, matched) in joined.items():
             lacking += [Exclusion(i, f"no file in {place}") for i in ids if i not in matched]
             report.files_without_row += sorted(set(names) - set(matched.values()))
-            if place == self._root:
-                self._slides = {slide: files[name] for slide, name in matched.items()}
         return lacking
 
     def read_resolutions(self, cohort: Cohort, report: InitReport) -> Cohort:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from slidebench.cache.store import Cache
 from slidebench.errors import DataAbsent, attempt_all, raise_all
 from slidebench.plugin.registry import Registry
-from slidebench.plugin.specs import BuiltinTask, TileEncoderSpec
+from slidebench.plugin.specs import BuiltinTask, SlideEncoderSpec, TileEncoderSpec
 from slidebench.tasks.loading import Task, load_task, missing_files, missing_labels, suites
 from slidebench.tasks.patho_bench import is_patho_bench
 from slidebench.terminal import log
@@ -31,6 +31,8 @@ class Suites:
 
         tasks = self.each(with_labels, self._may_skip, str)
         inputs = {name.strip() for text in encoders for name in text.partition(":")[2].split("+")}
+        bare = (text.strip() for text in encoders if ":" not in text)
+        inputs |= {name for name in bare if not self._registry.find(SlideEncoderSpec, name)}
         imported = inputs & {name for task in tasks for name in task.spec.features}
         return self.each(with_features, tasks, lambda task: task.reference)
 
