@@ -56,6 +56,30 @@ def test_slide_level_files():
     assert (elf.features == FEATURES[1]).all()
 
 
+def test_bare_arrays_and_a_batch_axis():
+    tiles = torch.tensor(FEATURES)
+    torch.save(list(tiles), "tiles.pt")
+    torch.save([tiles], "whole.pt")
+    np.save("a.npy", FEATURES)
+    np.savez("unnamed.npz", FEATURES)
+    np.savez("a.npz", features=FEATURES, coords=CELLS * 512)
+    h5("a.h5", {"features": FEATURES[None], "coords": CELLS[None] * 512})
+    for name in ("tiles.pt", "whole.pt", "a.npy", "unnamed.npz", "a.npz", "a.h5"):
+        bag = read_bag(Path(name))
+        assert bag.features.tolist() == FEATURES.tolist()
+        assert bag.tile_size == (512 if name in ("a.npz", "a.h5") else None)
+
+
+@pytest.mark.parametrize("slide", ["{}", "{}/features.h5"])
+def test_a_folder_for_each_slide(slide):
+    write_table([{"slide": slide.format(name), "patient": name, "label": 0} for name in "ab"])
+    for name, bag in (("a", FEATURES), ("b", -FEATURES)):
+        h5(f"bags/{name}/features.h5", {"features": bag})
+        h5(f"bags/{name}/coords.h5", {"coords": CELLS})
+    write_task(features={"f": "bags"})
+    assert slidebench.embed("max:f", "task.yaml").embeddings.tolist() == [[9, 10, 11], [0, -1, -2]]
+
+
 class MakesFolder:
     def __reduce__(self):
         return os.mkdir, ("made",)
@@ -77,6 +101,7 @@ def two_patients():
     for slide, bag in bags.items():
         h5(f"clam/h5_files/{slide}.h5", {"features": bag, "coords": CELLS[: len(bag)] * 2 * 256})
         torch.save(torch.from_numpy(bag), f"clam/pt_files/{slide}.pt")
+        np.save(f"clam/pt_files/{slide}.npy", CELLS)
     np.savez("x.npz", slide_id=["c", "b", "a"], embedding=np.arange(12.0).reshape(3, 2, 2))
     write_task(features={"clam": "clam", "pt": "clam/pt_files", "x": "x.npz"})
 
