@@ -106,10 +106,8 @@ def _feature_keys(features: Mapping[str, Path | str]) -> dict[str, dict[str, Any
     for given, value in features.items():
         name, _, key = given.rpartition(".")
         if name in features and key in Features.model_fields:
-            is_list = key in ("values", "trained_on") and "," in str(value)
-            found[name][key] = (
-                [part.strip() for part in str(value).split(",")] if is_list else value
-            )
+            parts = [part.strip() for part in str(value).split(",")]
+            found[name][key] = parts if key in ("values", "trained_on") else str(value)
         else:
             found[given]["path"] = str(Path(value).expanduser())
     return found

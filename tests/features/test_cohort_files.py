@@ -95,7 +95,7 @@ def test_faults_in_a_table_are_named():
     with pytest.raises(UserError, match="Did you mean 'name'"):
         read("a.csv", ids="nme")
     frame(name=IDS, f3=[1.5, "#REF?", 2.5, 3.5]).to_csv("a.csv")
-    with pytest.raises(UserError, match="line 4: '#REF.' in 'f3'"):
+    with pytest.raises(UserError, match=r"line 4: '#REF.' in 'f3'"):
         read("a.csv")
     frame(name=["s1", "s1", "s2", "s3"]).to_csv("a.csv")
     with pytest.raises(UserError, match="more than once in 'name': s1"):
@@ -138,7 +138,7 @@ def test_named_arrays(name, content):
 
 def test_unclear_arrays_name_the_line_that_settles_them():
     save("a.npz", {"ids": IDS, "cls": LAYERS, "mean": -VECTORS})
-    with pytest.raises(UserError, match="`f: {path: a.npz, values: cls}`"):
+    with pytest.raises(UserError, match=r"`f: {path: a.npz, values: cls}`"):
         read("a.npz")
     assert read("a.npz", values="cls") == LAYERS.tolist()
     assert read("a.npz", values="cls", layer=-1) == VECTORS.tolist()
@@ -155,7 +155,7 @@ def test_parquet():
     pd.DataFrame(others | {"embedding": list(VECTORS)}).to_parquet("lists.parquet")
     pd.DataFrame(others | {"embedding": LAYERS.tolist()}).to_parquet("layers.parquet")
     assert read("wide.parquet") == read("lists.parquet") == VECTORS.tolist()
-    with pytest.raises(UserError, match="a row has 2 vectors.*layer: 1"):
+    with pytest.raises(UserError, match=r"a row has 2 vectors.*layer: 1"):
         read("layers.parquet")
     assert read("layers.parquet", layer="1") == VECTORS.tolist()
     assert read("layers.parquet", layer="all") == LAYERS.tolist()
