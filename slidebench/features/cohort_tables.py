@@ -121,7 +121,12 @@ def _feature_columns(
         if unusable := [f"'{name}'" for name in columns if name not in usable]:
             raise UserError(f"{file.path}: {abbreviate(unusable)} is no column of plain numbers.")
     elif candidates := {name: [name] for name in nested} | _numbered_runs(numeric):
-        columns = candidates[file.choose_values(candidates)]
+        chosen = file.choose_values(candidates)
+        columns = candidates[chosen]
+        unnumbered = set(numeric).difference(*candidates.values())
+        if chosen not in nested and len(unnumbered) > len(columns):
+            problem = f"most of its columns of numbers lie outside {chosen}."
+            raise file.unclear(problem, "values", chosen)
     else:
         raise file.unclear(
             f"its header ({abbreviate(names)}) has no run of {MIN_EMBEDDING_WIDTH} or more "

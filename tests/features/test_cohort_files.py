@@ -57,7 +57,7 @@ def save(name, content):
 )
 def test_only_the_numbered_columns_of_a_table_are_features(name, prefix, options):
     others = {"case": PATIENTS, "name": IDS, "grade": LABELS, "age": [50.5, 50.5, 61, 70]}
-    others |= {f"fold_{i}": LABELS for i in range(10)}
+    others |= {f"fold_{i}": LABELS for i in range(8)}
     frame(prefix, **others).to_csv(name, **options)
     assert read(name) == VECTORS.tolist()
 
@@ -77,6 +77,7 @@ def test_a_streamed_table_is_read_alike(monkeypatch):
             {"values": "f0..f9"},
         ),
         (frame(name=IDS, f10=LABELS), "'f10' holds only whole.*f0..f9", {"values": "f0..f9"}),
+        (frame(name=IDS, **dict.fromkeys("abcdeghijkl", 0.5)), "most of its", {"values": "f0..f9"}),
         (frame("label_"), "not named like features", {"values": "label_0..label_9"}),
         (frame(name=IDS, old=IDS[::-1]), "disagree.*ids: name", {"ids": "name"}),
     ],
@@ -94,8 +95,8 @@ def test_faults_in_a_table_are_named():
         read("a.csv", values="f0..grade")
     with pytest.raises(UserError, match="Did you mean 'name'"):
         read("a.csv", ids="nme")
-    frame(name=IDS, f3=[1.5, "#REF?", 2.5, 3.5]).to_csv("a.csv")
-    with pytest.raises(UserError, match=r"line 4: '#REF.' in 'f3'"):
+    frame(name=IDS, f3=[1.5, "oops", 2.5, 3.5]).to_csv("a.csv")
+    with pytest.raises(UserError, match="line 4: 'oops' in 'f3'"):
         read("a.csv")
     frame(name=["s1", "s1", "s2", "s3"]).to_csv("a.csv")
     with pytest.raises(UserError, match="more than once in 'name': s1"):
