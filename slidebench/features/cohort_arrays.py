@@ -13,14 +13,14 @@ from slidebench.features.formats import npz_arrays
 from slidebench.features.pickles import read_pickle
 from slidebench.files import check_unpacked, open_hdf5
 
-_USUAL_NAMES = ("slide_id", "embedding")
 _KEYS = "the file's keys"
 _MAX_AXES = 3
 
 
 def read_npz(file: FeatureFile) -> Rows:
-    usual_ids, usual_values = _USUAL_NAMES
-    wanted = {file.spec.ids or usual_ids, *(file.spec.values or [usual_values])}
+    """Where the arrays have the stated names, or the usual ones, the others are not read."""
+    spec = file.spec
+    wanted = {spec.ids or f"{spec.per or 'slide'}_id", *(spec.values or ["embedding"])}
     arrays = npz_arrays(file.path, lambda names: wanted if wanted <= set(names) else names)
     return _rows(file, arrays)
 

@@ -149,6 +149,10 @@ def find_join(
             best = max(fitting, key=lambda join: (join.per == "slide", len(join.entry_of)))
             for other in fitting:
                 _refuse_disagreement(file, ids, best, other)
+            others = [column for column in unique if names_slides(column) and column != best.column]
+            if best.per == "patient" and others and not per:
+                problem = f"its patients are the table's, but its slides in '{others[0]}' are not."
+                raise file.unclear(problem, "per", "patient")
             return best
     wanted = list(patient_of if kinds[0] == "slide" else dict.fromkeys(patient_of.values()))
     raise too_few_match(wanted, ids[columns[0]], str(file.path), kinds[0])

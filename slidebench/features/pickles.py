@@ -9,7 +9,7 @@ import pickle
 import re
 from collections import OrderedDict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,9 +66,13 @@ class _Array(np.ndarray[Any, Any]):
         version, shape, stated, is_fortran, content = state
         dtype = _dtype_of(stated)
         step = 1 if dtype.hasobject else max(dtype.itemsize, 1)
-        if len(content) != math.prod(map(int, shape)) * step:
+        if min(shape, default=0) < 0 or len(content) != math.prod(map(int, shape)) * step:
             raise ValueError("the array's content does not fit its shape")
         super().__setstate__((version, shape, dtype, is_fortran, content))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """It goes to a cluster's workers as an ordinary array."""
+        return np.asarray(self).__reduce_ex__(protocol)
 
 
 def _dtype_of(stated: object) -> np.dtype[Any]:

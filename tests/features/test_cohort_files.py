@@ -176,6 +176,13 @@ def test_a_patients_vector_may_stand_in_several_rows_only_if_they_agree():
         read(save("a.npz", {"case_id": PATIENTS, "x": VECTORS}))
 
 
+def test_other_slides_of_the_same_patients_are_not_taken_unasked():
+    save("a.npz", {"slide": list("abc"), "case": PATIENTS[1:], "x": VECTORS[1:]})
+    with pytest.raises(UserError, match="its slides in 'slide' are not"):
+        read("a.npz")
+    assert read("a.npz", per="patient") == VECTORS[[1, 1, 2, 3]].tolist()
+
+
 def test_embeddings_by_patient_give_the_result_of_their_slides():
     feature_cohort(20, synthetic=True)
     slidebench.embed("mean:f", "task.yaml", "e.h5")

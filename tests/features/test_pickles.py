@@ -43,6 +43,7 @@ def test_plain_content_is_read_as_pickle_reads_it(protocol):
     content = pickle.dumps([ARRAYS, PLAIN], protocol)
     (arrays, plain), (expected, _) = read(content), pickle.loads(content)
     assert plain == PLAIN
+    assert (pickle.loads(pickle.dumps(arrays["plain"])) == TABLE).all()
     for name, array in expected.items():
         assert (arrays[name].dtype, arrays[name].shape) == (array.dtype, array.shape)
         assert arrays[name].tolist() == array.tolist()
