@@ -280,11 +280,16 @@ def resolve_given_partitions(records: Sequence[Record], fold: int) -> dict[str, 
     return nearest
 
 
-def copies(records: Sequence[Record], digests: dict[str, str]) -> list[Exclusion]:
-    """One file under several IDs counts once. Under two patients, nobody knows whose it is."""
+def copies(
+    records: Sequence[Record], digests: dict[str, str], is_per_patient: bool = False
+) -> list[Exclusion]:
+    """One file under several IDs counts once. Under two patients, nobody knows whose it is.
+    What is given per patient is shared by that patient's slides, and is no copy."""
     found = []
     for first, *others in grouped(records, lambda record: digests[record.slide]).values():
         if any(record.patient != first.patient for record in others):
             found.append(Exclusion(first.slide, _COPY, others[0].slide))
+        elif is_per_patient:
+            continue
         found += [Exclusion(record.slide, _COPY, first.slide) for record in others]
     return found

@@ -65,6 +65,8 @@ def embed(
             written.attrs.update(
                 encoder=plan.encoders[0].name, task=plan.task.spec.name, synthetic=found.synthetic
             )
+            is_by_slide = all(list(unit.slides) == [unit.id] for unit in units)
+            written.attrs["unit"] = "slide" if is_by_slide else "patient"
             written.attrs["precision"] = embedded.precision
             written.attrs["features"] = json.dumps([row.model_dump() for row in made])
     return found

@@ -33,6 +33,7 @@ from slidebench.tasks.loading import Task
 CodeT = TypeVar("CodeT", bound=CodeSpec)
 ModelT = TypeVar("ModelT", bound=ModelSpec)
 
+_AVERAGE = "mean"
 _TILING_CHANGES = re.compile(r"(.*?)((?:@[^@/\\]*)*)", re.DOTALL)
 _TILING_CHANGE = re.compile(r"(\d+(?:\.\d+)?)(x|px|mpp)")
 
@@ -53,6 +54,8 @@ class Encoder:
     protocol: ProtocolSpec
     asked: dict[str, Any] = field(default_factory=dict)
     """The user's words for it: `encoder`, and the `weights`, `options` and `plugins` it took."""
+    is_precomputed: bool = False
+    """It is a task's ready-made embeddings, which are only averaged over a unit's slides."""
 
     @property
     def pretrains(self) -> bool:
@@ -135,6 +138,9 @@ class Resolver:
     def _encoder(self, text: str, task: Task | None, protocol: str | None) -> Encoder:
         imported = task.spec.features if task else {}
         slide_text, _, tiles_text = (part.strip() for part in text.partition(":"))
+        if task and not tiles_text and self._means_embeddings(slide_text, task):
+            averaged = self._encoder(f"{_AVERAGE}:{slide_text}", task, protocol)
+            return replace(averaged, name=self._own_name(slide_text), is_precomputed=True)
         spec = self._slide_spec(slide_text, imported)
         if task and task.is_stand_in and spec.stand_in and not tiles_text:
             return self._encoder(spec.stand_in, task, protocol)
@@ -155,6 +161,19 @@ class Resolver:
             self.registry.get(ProtocolSpec, protocol or spec.protocol)
         )
         return Encoder(name, model, inputs, _marked(fitting.name, marks), fitting)
+
+    def _means_embeddings(self, name: str, task: Task) -> bool:
+        """A registered slide encoder keeps its name, wherever the task has what it needs."""
+        if name not in task.spec.features:
+            return False
+        spec = self.registry.find(SlideEncoderSpec, name)
+        return spec is None or not (task.spec.slides or set(spec.inputs) <= set(task.spec.features))
+
+    def _own_name(self, name: str) -> str:
+        """Embeddings that were made elsewhere must not pass for a model that was run here."""
+        models = [*self.registry.all(SlideEncoderSpec), *self.registry.all(TileEncoderSpec)]
+        is_taken = any(_letters(model.name) == _letters(name) for model in models)
+        return _marked(name, ["precomputed"] if is_taken else [])
 
     def tile(
         self, text: str, tiling: Tiling | None = None, imported: Collection[str] = ()
@@ -197,7 +216,7 @@ class Resolver:
             pooling = [s.name for s in self.registry.all(SlideEncoderSpec) if not s.inputs]
             examples = abbreviate(f"{name}:{text}" for name in pooling)
             raise UserError(f"'{text}' is a tile encoder. Put a slide encoder first: {examples}.")
-        return self.registry.get(SlideEncoderSpec, text)
+        return self.registry.get(SlideEncoderSpec, text, imported)
 
     def _only(self, kind: type[CodeT], file: str) -> CodeT:
         specs = [spec for spec in self.registry.add_file(Path(file)) if isinstance(spec, kind)]
@@ -262,6 +281,10 @@ def by_name(found: Iterable[Named], identity: Callable[[Named], object]) -> dict
 
 def _marked(name: str, marks: list[str]) -> str:
     return f"{name}[{','.join(marks)}]" if marks else name
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def _shown(value: Any) -> str:

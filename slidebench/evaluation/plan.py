@@ -23,7 +23,7 @@ from slidebench.evaluation.encoders import Encoder, Input, Resolver
 from slidebench.extraction.headers import read_headers
 from slidebench.features.bags import BagMetadata, BagSource
 from slidebench.features.extracted import Extracted
-from slidebench.features.imported import open_features
+from slidebench.features.imported import Imported, open_features
 from slidebench.features.mode import Mode
 from slidebench.grouping import grouped
 from slidebench.models.model import Model, unseen_checkpoints
@@ -188,18 +188,24 @@ def check_inputs(plan: Plan, metadata: Metadata) -> None:
     for encoder in plan.encoders:
         spec = encoder.model.spec
         for source in plan.sources_of(encoder):
-            width = width_of(source, metadata)
+            width, bags = width_of(source, metadata), metadata.get(source, {})
             if spec.input_width and width not in (None, spec.input_width):
                 raise UserError(
                     f"{spec.name} takes features of width {spec.input_width}, "
                     f"and those of '{source.name}' have {width}."
+                )
+            if encoder.is_precomputed and any(bag.tiles > 1 for bag in bags.values()):
+                raise UserError(
+                    f"'{source.name}' has several vectors for a slide. If they are tiles, put a "
+                    f"slide encoder first, as in mean:{source.name}. If they are a model's layers, "
+                    "choose one with `layer` under the task's `features`."
                 )
             if isinstance(source, Extracted):
                 unplaced = pretiled
                 if pretiled and "@" in source.name:
                     raise UserError(f"'{source.name}': pre-tiled images cannot be tiled again.")
             else:
-                unplaced = [s for s, bag in metadata.get(source, {}).items() if not bag.has_coords]
+                unplaced = [s for s, bag in bags.items() if not bag.has_coords]
             if spec.needs_coords and unplaced:
                 raise UserError(
                     f"{spec.name} needs the tiles' coordinates and size, and '{source.name}' has "
@@ -226,6 +232,7 @@ class _Planner:
         self.task, self.cache, self.mode, self.readers = task, cache, mode, readers
         self.cohort = read_cohort(task.spec, task.path, task.named_at)
         self.listed = self.cohort.slide_ids
+        self.patient_of = {record.slide: record.patient for record in self.cohort.records}
         self.slides: dict[str, KnownSlide] = {}
         self.unlisted = 0
 
@@ -247,13 +254,31 @@ class _Planner:
                 f"The `masks` of '{self.task.spec.name}' cannot choose the tiles of the "
                 f"precomputed '{wanted.name}'. Use a tile encoder, or a task without `masks`."
             )
-        path = self.task.path(self.task.spec.features[wanted.name].path)
-        source = open_features(wanted.name, path, self.cache.metadata)
-        source.entry_of = self._join(source.entries, path, f"no '{wanted.name}' features")
+        return self._imported(wanted.name)
+
+    def _imported(self, name: str) -> Imported:
+        task = self.task.spec
+        spec, path = task.features[name], self.task.path(task.features[name].path)
+        labels = [column for target in task.targets for column in target.columns]
+        source = open_features(name, path, self.cache.metadata, spec, labels)
+        source.join(self.patient_of)
+        entries = source.entries
+        if source.is_per_patient and self.cohort.filtered:
+            entries = list(source.entry_of.values())  # The others may be those that `where` drops.
+        self._keep(source.entry_of, entries, path, f"no '{name}' features")
+        if source.synthetic:
+            self.task = replace(self.task, spec=task.model_copy(update={"synthetic": True}))
+        if source.is_per_patient:
+            self.cohort = self.cohort.with_notes(f"The features '{name}' are given per patient.")
+        if source.made_by:
+            note = f"The file of '{name}' says that `embed` made it with {source.made_by}."
+            self.cohort = self.cohort.with_notes(note)
         return source
 
-    def _join(self, entries: Sequence[str], where: Path, reason: str) -> dict[str, str]:
-        matched = match(self.listed, entries, str(where))
+    def _keep(
+        self, matched: Mapping[str, str], entries: Sequence[str], where: Path, reason: str
+    ) -> None:
+        """Keeps the slides that have an entry, and counts the entries that have no row."""
         self.cohort = self.cohort.without(
             [Exclusion(s, reason) for s in self.listed if s not in matched]
         )
@@ -262,7 +287,6 @@ class _Planner:
         if unlisted := sorted(set(entries) - set(matched.values()) - filtered):
             log.warning("%d in %s have no row: %s.", len(unlisted), where, abbreviate(unlisted, 3))
         self.unlisted = max(self.unlisted, len(unlisted))
-        return matched
 
     def _find_slides(self, extracted: Sequence[Extracted]) -> None:
         spec = self.task.spec
@@ -278,7 +302,8 @@ class _Planner:
             found = without_masks(found, self.task.path(spec.masks.path))
         if found:
             files = {s.path.relative_to(root).as_posix(): s for s in found}
-            entry_of = self._join(list(files), root, "no slide file")
+            entry_of = match(self.listed, list(files), str(root))
+            self._keep(entry_of, list(files), root, "no slide file")
             wanted = {slide: files[entry_of[slide]] for slide in self.cohort.slide_ids}
             known, failures = read_headers(wanted, stated, self.cache.metadata, spec.override_mpp)
             self.slides.update(known)

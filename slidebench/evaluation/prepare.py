@@ -32,7 +32,7 @@ from slidebench.extraction.summary import ExtractionSummary
 from slidebench.features.bags import MIN_EMBEDDING_WIDTH, BagMetadata, BagSource
 from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
-from slidebench.features.imported import FeatureFolder, implausible
+from slidebench.features.imported import FeatureFolder, Imported, implausible
 from slidebench.files import ensure_folder
 from slidebench.grouping import grouped
 from slidebench.models.model import unseen_checkpoints
@@ -157,14 +157,15 @@ def _only_needed(data: CohortData) -> CohortData:
 
 def _drop_copies(data: CohortData) -> CohortData:
     contents = [
-        {slide: bag.key for slide, bag in bags.items()}
+        ({slide: bag.key for slide, bag in bags.items()}, _is_per_patient(source))
         for source, bags in data.metadata.items()
         if (width_of(source, data.metadata) or 0) >= MIN_EMBEDDING_WIDTH and not _are_counts(bags)
     ]
     if slides := data.slides:
-        contents.append({name: slide.digest or f"unread {name}" for name, slide in slides.items()})
-    for digests in contents:
-        found = copies(data.cohort.records, digests)
+        files = {name: slide.digest or f"unread {name}" for name, slide in slides.items()}
+        contents.append((files, False))
+    for digests, is_per_patient in contents:
+        found = copies(data.cohort.records, digests, is_per_patient)
         data = data.without({copy.slide: SlideError(copy.reason, copy.detail) for copy in found})
     return data
 
@@ -173,6 +174,10 @@ def _are_counts(bags: Mapping[str, BagMetadata]) -> bool:
     """Two patients may well have equal rows in a table of counts, such as one of mutations."""
     rows = [bag for bag in bags.values() if bag.tiles == 1 and bag.values and bag.values.is_counts]
     return 2 * len(rows) > len(bags)
+
+
+def _is_per_patient(source: BagSource) -> bool:
+    return isinstance(source, Imported) and source.is_per_patient
 
 
 def _extract(data: CohortData, executor: Executor) -> CohortData:

@@ -39,6 +39,7 @@ from slidebench.specs.task import TaskSpec
 from slidebench.terminal import log
 from slidebench.version import VERSION
 
+_PRECOMPUTED = "These embeddings came with the task, and their model was not run here."
 _PACKAGES = ("torch", "timm", "transformers", "numpy", "openslide-python", "openslide-bin")
 # Besides paths, these may quote a cell or an ID.
 _PRIVATE_KEYS = {
@@ -112,6 +113,7 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
         notes=[
             *cohort.notes,
             *_mask_notes(data),
+            *([_PRECOMPUTED] if fitted.encoder and fitted.encoder.is_precomputed else []),
             *arithmetic_notes,
             *_without_rare_classes(design, names),
             *fitted.notes,

@@ -217,7 +217,7 @@ def test_simulated_data_is_marked_everywhere(tiny, cli):
     ("line", "message"),
     [
         ("--encoder mean", "as in mean:f"),
-        ("--encoder f", "Put a slide encoder first"),
+        ("--encoder resnet50", "Put a slide encoder first"),
         ("--encoder maen:f", "Did you mean 'mean'"),
         ("--encoder mean:resnet5", "Did you mean 'resnet50'"),
         ("--encoder mean:f@10x", "tiling is fixed"),
