@@ -9,6 +9,7 @@ from typer import Option
 from typer.core import TyperCommand, TyperOption
 
 from slidebench.errors import UserError, raise_all
+from slidebench.specs.option_text import parse_value
 
 Cluster = Annotated[
     str | None,
@@ -77,7 +78,7 @@ def model_choices(
 ) -> dict[str, Any]:
     """Turn --weights, --plugin and --set into keyword arguments of the Python API."""
     texts = parse_pairs(settings, "--set", "KEY=VALUE")
-    options = {key: _parse_value(text) for key, text in texts.items()}
+    options = {key: parse_value(text) for key, text in texts.items()}
     files = parse_pairs(weights, "--weights", "NAME=PATH")
     chosen = {"weights": files, "plugins": plugins, "options": options}
     return {name: value for name, value in chosen.items() if value}
@@ -85,10 +86,3 @@ def model_choices(
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, default=str))
-
-
-def _parse_value(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text, parse_constant=str)
-    except ValueError:
-        return text

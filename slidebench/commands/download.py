@@ -12,6 +12,7 @@ from slidebench.models.model import Model
 from slidebench.models.weights import fetch_all
 from slidebench.plugin.code import load_code
 from slidebench.plugin.specs import SlideEncoderSpec
+from slidebench.specs.option_text import parse_encoder
 
 
 def download(
@@ -27,7 +28,8 @@ def download(
         resolver = Resolver(cache, plugins, options=options)
 
         def models_of(text: str) -> Sequence[Model[Any] | None]:
-            if ":" not in text and not resolver.registry.find(SlideEncoderSpec, text):
+            first, tiles = parse_encoder(text)
+            if not tiles and not resolver.registry.find(SlideEncoderSpec, first.name):
                 return [resolver.tile(text).model]
             return resolver.encoders([text])[0].models
 

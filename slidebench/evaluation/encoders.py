@@ -1,4 +1,7 @@
-"""This module turns `SLIDE[:TILE[+TILE...]]`, --set and --weights into the models that will run."""
+"""This module turns `SLIDE[:TILE[+TILE...]]`, --set and --weights into the models that will run.
+
+An option's value comes from the spec, then the task, then --set, and last the encoder's brackets.
+"""
 
 import json
 import re
@@ -28,13 +31,14 @@ from slidebench.plugin.specs import (
     Tiling,
 )
 from slidebench.results.record import publishable
+from slidebench.specs.option_text import Part, parse_encoder, parse_tile, split_tiling
 from slidebench.tasks.loading import Task
+from slidebench.terminal import log
 
 CodeT = TypeVar("CodeT", bound=CodeSpec)
 ModelT = TypeVar("ModelT", bound=ModelSpec)
 
 _AVERAGE = "mean"
-_TILING_CHANGES = re.compile(r"(.*?)((?:@[^@/\\]*)*)", re.DOTALL)
 _TILING_CHANGE = re.compile(r"(\d+(?:\.\d+)?)(x|px|mpp)")
 
 
@@ -88,6 +92,26 @@ class Encoder:
 Named = TypeVar("Named", Input, Encoder)
 
 
+@dataclass
+class _Own:
+    """These are the options in one model's brackets. A slide encoder's reach its pretraining and
+    its protocol too."""
+
+    part: Part
+    known: set[str] = field(default_factory=set)
+    """The keys that the specs so far would take."""
+
+    def refuse_unknown(self) -> None:
+        raise_all(
+            [
+                f"{self.part.name}[{key}=...]: there is no such option. "
+                + suggest(key, sorted(self.known))
+                for key in self.part.options
+                if key not in self.known
+            ]
+        )
+
+
 class Resolver:
     """A resolver finds models, and marks in their names what differs from the published ones."""
 
@@ -118,49 +142,62 @@ class Resolver:
     def encoders(
         self, texts: Sequence[str], task: Task | None = None, protocol: str | None = None
     ) -> list[Encoder]:
-        self._slide_names.update(text.partition(":")[0].strip() for text in texts)
+        self._slide_names.update(parse_encoder(text)[0].name for text in texts)
         self._task_options = task.options if task else {}
 
         def resolved(text: str) -> Encoder:
             self._taken = {"weights": {}, "options": {}}
-            encoder = self._encoder(text, task, protocol)
+            encoder = self._encoder(*parse_encoder(text), task, protocol)
             return replace(
                 encoder, asked={"encoder": text, "plugins": self._plugins, **self._taken}
             )
 
         found = attempt_all(resolved, texts)
-        return list(
-            by_name(
-                found, lambda e: [e.model.spec, *(i.model and i.model.spec for i in e.inputs)]
-            ).values()
-        )
+        named = by_name(found, _identity)
+        for encoder in found:
+            first, text = named[encoder.name].asked["encoder"], encoder.asked["encoder"]
+            if text != first:
+                log.info("'%s' and '%s' are the same encoder, so they share a row.", first, text)
+        return list(named.values())
 
-    def _encoder(self, text: str, task: Task | None, protocol: str | None) -> Encoder:
+    def _encoder(
+        self, slide: Part, tiles: Sequence[Part], task: Task | None, protocol: str | None
+    ) -> Encoder:
         imported = task.spec.features if task else {}
-        slide_text, _, tiles_text = (part.strip() for part in text.partition(":"))
-        if task and not tiles_text and self._means_embeddings(slide_text, task):
-            averaged = self._encoder(f"{_AVERAGE}:{slide_text}", task, protocol)
-            return replace(averaged, name=self._own_name(slide_text), is_precomputed=True)
-        spec = self._slide_spec(slide_text, imported)
-        if task and task.is_stand_in and spec.stand_in and not tiles_text:
-            return self._encoder(spec.stand_in, task, protocol)
-        texts = [part.strip() for part in tiles_text.split("+")] if tiles_text else spec.inputs
-        if not texts:
+        if task and not tiles and self._means_embeddings(slide.name, task):
+            return self._precomputed(slide, task, protocol)
+        spec = self._slide_spec(slide.name, imported)
+        if task and task.is_stand_in and spec.stand_in and not tiles:
+            other, tiles = parse_encoder(spec.stand_in)
+            other = replace(other, options=other.options | slide.options)
+            return self._encoder(other, tiles, task, protocol)
+        tiles = tiles or [Part(name) for name in spec.inputs]
+        if not tiles:
             example = next(iter(imported), "TILE")
-            raise UserError(f"'{slide_text}' needs a tile encoder, as in {slide_text}:{example}.")
-        if spec.max_inputs and len(texts) > spec.max_inputs:
-            raise UserError(f"{spec.name} takes {spec.max_inputs} tile encoder, not {len(texts)}.")
-        name, model = self.model(spec)
-        inputs = tuple(
-            Input(tile, None) if tile in imported else self.tile(tile, spec.tiling, imported)
-            for tile in texts
-        )
+            raise UserError(f"'{slide.name}' needs a tile encoder, as in {slide.name}:{example}.")
+        if spec.max_inputs and len(tiles) > spec.max_inputs:
+            raise UserError(f"{spec.name} takes {spec.max_inputs} tile encoder, not {len(tiles)}.")
+        own = _Own(slide)
+        marks, model = self._model(spec, own)
+        fitting, protocol_marks = self._with_options(self._protocol(spec, protocol), own)
+        own.refuse_unknown()
+        # Rows that differ only in their protocol's options must not share the encoder's name.
+        keys = {key for option in fitting.options for key in (option, f"{fitting.name}.{option}")}
+        marks += [f"{k}={_shown(v)}" for k, v in sorted(slide.options.items()) if k in keys]
+        name = _marked(spec.name, list(dict.fromkeys(marks)))
+        inputs = tuple(self._input(tile, spec.tiling, imported) for tile in tiles)
         if (names := tuple(tile.name for tile in inputs)) != spec.inputs:
             name += ":" + "+".join(names)
-        fitting, marks = self._with_options(
-            self.registry.get(ProtocolSpec, protocol or spec.protocol)
-        )
-        return Encoder(name, model, inputs, _marked(fitting.name, marks), fitting)
+        return Encoder(name, model, inputs, _marked(fitting.name, protocol_marks), fitting)
+
+    def _precomputed(self, part: Part, task: Task, protocol: str | None) -> Encoder:
+        """Embeddings that were made elsewhere must not pass for a model that was run here."""
+        averaged = self._encoder(replace(part, name=_AVERAGE), [Part(part.name)], task, protocol)
+        models = [*self.registry.all(SlideEncoderSpec), *self.registry.all(TileEncoderSpec)]
+        is_taken = any(_letters(model.name) == _letters(part.name) for model in models)
+        marks = ["precomputed"] if is_taken else []
+        marks += [f"{key}={_shown(value)}" for key, value in sorted(part.options.items())]
+        return replace(averaged, name=_marked(part.name, marks), is_precomputed=True)
 
     def _means_embeddings(self, name: str, task: Task) -> bool:
         """A registered slide encoder keeps its name, wherever the task has what it needs."""
@@ -169,16 +206,18 @@ class Resolver:
         spec = self.registry.find(SlideEncoderSpec, name)
         return spec is None or not (task.spec.slides or set(spec.inputs) <= set(task.spec.features))
 
-    def _own_name(self, name: str) -> str:
-        """Embeddings that were made elsewhere must not pass for a model that was run here."""
-        models = [*self.registry.all(SlideEncoderSpec), *self.registry.all(TileEncoderSpec)]
-        is_taken = any(_letters(model.name) == _letters(name) for model in models)
-        return _marked(name, ["precomputed"] if is_taken else [])
+    def _protocol(self, spec: SlideEncoderSpec, name: str | None) -> ProtocolSpec:
+        return self.registry.get(ProtocolSpec, name or spec.protocol)
 
-    def tile(
-        self, text: str, tiling: Tiling | None = None, imported: Collection[str] = ()
-    ) -> Input:
-        base, changes = _TILING_CHANGES.fullmatch(text).groups()  # type: ignore[union-attr]
+    def tile(self, text: str) -> Input:
+        return self._input(parse_tile(text), None, ())
+
+    def _input(self, part: Part, tiling: Tiling | None, imported: Collection[str]) -> Input:
+        text, own = part.name, _Own(part)
+        if text in imported:
+            own.refuse_unknown()
+            return Input(text, None)
+        base, changes = split_tiling(text)
         if base in imported:
             raise UserError(
                 f"'{text}': the task brings '{base}' ready-made, so its tiling is fixed."
@@ -186,10 +225,13 @@ class Resolver:
         if is_plugin_file(base):
             spec = self._only(TileEncoderSpec, base)
         else:
+            _refuse_brackets(base)
             spec = self.registry.tile_encoder(base, imported)
         usual = tiling or spec.tiling
         changed = _retiled(usual, changes, text)
-        name, model = self.model(spec.model_copy(update={"tiling": changed}))
+        marks, model = self._model(spec.model_copy(update={"tiling": changed}), own)
+        own.refuse_unknown()
+        name = _marked(spec.name, marks)
         name += f"@{changed.magnification:g}x" if changed.mpp != usual.mpp else ""
         name += f"@{changed.px}px" if changed.px != usual.px else ""
         return Input(name, model)
@@ -211,6 +253,7 @@ class Resolver:
     def _slide_spec(self, text: str, imported: Collection[str]) -> SlideEncoderSpec:
         if is_plugin_file(text):
             return self._only(SlideEncoderSpec, text)
+        _refuse_brackets(text)
         is_tile = text in imported or self.registry.find(TileEncoderSpec, text)
         if is_tile and not self.registry.find(SlideEncoderSpec, text):
             pooling = [s.name for s in self.registry.all(SlideEncoderSpec) if not s.inputs]
@@ -229,20 +272,24 @@ class Resolver:
         return specs[0]
 
     def model(self, spec: ModelT) -> tuple[str, Model[ModelT]]:
-        spec, marks = self._with_options(spec)
+        marks, model = self._model(spec, _Own(Part(spec.name)))
+        return _marked(spec.name, marks), model
+
+    def _model(self, spec: ModelT, own: _Own) -> tuple[list[str], Model[ModelT]]:
+        spec, marks = self._with_options(spec, own)
         if isinstance(spec, SlideEncoderSpec):
             self._slide_names.add(spec.name)
             if marks:  # Its own defaults are not worth importing torch for.
                 check_options(spec.build, spec.options)
             if spec.pretrain and spec.name not in self._weights:
-                pretrain, more = self._with_options(spec.pretrain, spec.name)
+                pretrain, more = self._with_options(spec.pretrain, own, spec.name)
                 spec, marks = spec.model_copy(update={"pretrain": pretrain}), marks + more
         checkpoint = Checkpoint.of(spec, self.cache, self._given_weights(spec))
         if checkpoint and not checkpoint.is_published:
             marks.append(f"weights={str(checkpoint.digest())[:8]}")
             marks += ["simulated"] if checkpoint.history.get("synthetic") else []
             spec = spec.model_copy(update={"trained_on": None})
-        return _marked(spec.name, marks), Model(spec, checkpoint)
+        return marks, Model(spec, checkpoint)
 
     def _given_weights(self, spec: ModelSpec) -> Path | None:
         """Where a tile and a slide encoder of the run share a name, the bare name means the
@@ -257,16 +304,21 @@ class Resolver:
                 return self._weights[name]
         return None
 
-    def _with_options(self, spec: CodeT, *owners: str) -> tuple[CodeT, list[str]]:
-        """The user's settings come after the task's, and a qualified key after a bare one."""
+    def _with_options(self, spec: CodeT, own: _Own, *owners: str) -> tuple[CodeT, list[str]]:
+        """Returns the spec and the marks of what changed. A qualified key beats a bare one."""
         changes = {}
         for option, default in spec.options.items():
             keys = (option, *(f"{name}.{option}" for name in (spec.name, *owners)))
             self._options_seen.update(keys)
+            own.known.update(keys)
             self._taken["options"] |= {k: self._options[k] for k in keys if k in self._options}
             for settings in (self._task_options, self._options):
                 for key in (key for key in keys if key in settings):
-                    changes[option] = _like(default, settings[key], key)
+                    changes[option] = _like(default, settings[key], f"--set {key}")
+            for key in (key for key in keys if key in own.part.options):
+                value = _like(default, own.part.options[key], f"{own.part.name}[{key}=...]")
+                # A 0 for 0.0 would have cache entries of its own.
+                changes[option] = default if value == default else value
         marks = [f"{k}={_shown(v)}" for k, v in sorted(changes.items()) if v != spec.options[k]]
         return spec.model_copy(update={"options": spec.options | changes}), marks
 
@@ -277,6 +329,16 @@ def by_name(found: Iterable[Named], identity: Callable[[Named], object]) -> dict
         if identity(named.setdefault(item.name, item)) != identity(item):
             raise UserError(f"Two different encoders would be called '{item.name}'. Rename one.")
     return named
+
+
+def _identity(encoder: Encoder) -> object:
+    inputs = [tile.model and tile.model.spec for tile in encoder.inputs]
+    return encoder.model.spec, inputs, encoder.protocol
+
+
+def _refuse_brackets(name: str) -> None:
+    if "[" in name or "]" in name:
+        raise UserError(f"'{name}': write options after a model's name, as NAME[KEY=VALUE,...].")
 
 
 def _marked(name: str, marks: list[str]) -> str:
@@ -291,10 +353,10 @@ def _shown(value: Any) -> str:
     return Path(publishable(value)).name if isinstance(value, str) else json.dumps(value)
 
 
-def _like(default: Any, value: Any, key: str) -> Any:
+def _like(default: Any, value: Any, place: str) -> Any:
     fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
     if default is not None and value is not None and not fits:
-        raise UserError(f"--set {key}: expected a value like {json.dumps(default)}, not {value!r}.")
+        raise UserError(f"{place}: expected a value like {json.dumps(default)}, not {value!r}.")
     return value
 
 

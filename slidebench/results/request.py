@@ -1,7 +1,6 @@
 """This module is the schema of `request.json`, which holds local paths and so is private."""
 
 import json
-import re
 from pathlib import PurePath
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic import Field
 from slidebench.plugin.local import is_plugin_file
 from slidebench.results.record import publishable
 from slidebench.specs.base import Spec
+from slidebench.specs.option_text import Part, parse_encoder, split_tiling
 
 
 class Request(Spec):
@@ -34,8 +34,8 @@ class Request(Spec):
 
     def command(self) -> list[str]:
         """Returns the arguments that give this result, with files by their names alone."""
-        parts = re.split(r"([:+@])", self.encoder)
-        encoder = "".join(PurePath(part).name if is_plugin_file(part) else part for part in parts)
+        slide, tiles = parse_encoder(self.encoder)
+        encoder = _public(slide) + (":" + "+".join(map(_public, tiles)) if tiles else "")
         words = ["run", "--encoder", encoder, "--task", PurePath(self.task).name]
         if self.data:
             words += ["--data", "DATA"]
@@ -48,3 +48,9 @@ class Request(Spec):
             words += ["--plugin", PurePath(file).name]
         mode = ["--exact"] if self.exact else ["--fast"] if self.fast else []
         return [*words, "--seed", str(self.seed), *mode]
+
+
+def _public(part: Part) -> str:
+    file, tiling = split_tiling(part.name)
+    name = PurePath(file).name + tiling if is_plugin_file(file) else part.name
+    return str(Part(name, publishable(part.options)))

@@ -8,6 +8,7 @@ from slidebench.cache.store import Cache
 from slidebench.errors import DataAbsent, attempt_all, raise_all
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import BuiltinTask, SlideEncoderSpec, TileEncoderSpec
+from slidebench.specs.option_text import parse_encoder
 from slidebench.tasks.loading import Task, load_task, missing_files, missing_labels, suites
 from slidebench.tasks.patho_bench import is_patho_bench
 from slidebench.terminal import log
@@ -30,8 +31,9 @@ class Suites:
             return self._skip_if_missing(task, _missing_features(task, imported, self._registry))
 
         tasks = self.each(with_labels, self._may_skip, str)
-        inputs = {name.strip() for text in encoders for name in text.partition(":")[2].split("+")}
-        bare = (text.strip() for text in encoders if ":" not in text)
+        parsed = [parse_encoder(text) for text in encoders]
+        inputs = {tile.name for _, tiles in parsed for tile in tiles}
+        bare = (slide.name for slide, tiles in parsed if not tiles)
         inputs |= {name for name in bare if not self._registry.find(SlideEncoderSpec, name)}
         imported = inputs & {name for task in tasks for name in task.spec.features}
         return self.each(with_features, tasks, lambda task: task.reference)
