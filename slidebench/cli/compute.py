@@ -209,7 +209,7 @@ def init(
         sheet=sheet,
         plugins=plugin or (),
     )
-    encoder = f"mean:{next(iter(imported), 'resnet50')}"
+    encoder = report.encoder
     plugins = [word for file in plugin or () for word in ("--plugin", str(file))]
     command = shlex.join(["slidebench", "run", "--encoder", encoder, "--task", str(out), *plugins])
     if json:

@@ -59,6 +59,9 @@ def init(
             open_features(name, Path(spec.path), cache.metadata, spec, targets)
             for name, spec in specs.items()
         ]
+        if sources:
+            first = sources[0]
+            report.encoder = f"mean:{first.name}" if first.has_tiles or root else first.name
         files = CohortFiles(root, sources, cache.metadata, readers)
         whole = read_label_table(table, sheet, files.names)
         given = {role: whole.column(name) for role, name in (columns or {}).items()}

@@ -80,6 +80,8 @@ class Imported(ABC):
     """These are all the lists that could be the entries."""
     synthetic = False
     made_by: str | None = None
+    has_tiles = True
+    """It is false where a file is seen to hold one vector a row."""
 
     def __init__(self, file: FeatureFile) -> None:
         self.file, self.name, self.path = file, file.name, file.path
@@ -185,6 +187,7 @@ class FeatureArchive(Imported):
             ) from error
         self.ids, self._values, self._per = rows.ids, rows.values, file.spec.per or rows.per
         self.synthetic, self.made_by = rows.synthetic, rows.made_by
+        self.has_tiles = len(np.atleast_2d(rows.values[0])) > 1
         self._use(likeliest_first(self.ids)[0])
 
     def join(self, patient_of: Mapping[str, str]) -> None:

@@ -35,6 +35,12 @@ def _by_name(tables: Any) -> Any:
     return {WHOLE_TABLE: tables} if isinstance(tables, str | list) else tables
 
 
+def _layer(layer: Any) -> Any:
+    if layer is not None and not re.fullmatch(r"-?\d+|all", str(layer)):
+        raise ValueError("expected a whole number or `all`")
+    return layer
+
+
 class Pattern(Spec):
     match: Text
     write: Text = "{1}"
@@ -215,7 +221,7 @@ class Features(Spec):
     values: Texts = ()
     """Its array or columns of features. `FIRST..LAST` stands for a range of columns."""
     per: Annotated[Literal["slide", "patient"], AnyCase] | None = None
-    layer: int | Annotated[Literal["all"], AnyCase] | None = None
+    layer: Annotated[int | Literal["all"] | None, BeforeValidator(_layer)] = None
     """Which of a row's several vectors is the embedding. With `all`, they are tiles."""
 
     @classmethod

@@ -27,6 +27,8 @@ NOT_STATED = "not stated"
 class InitReport:
     task: Path
     columns: dict[str, str] = field(default_factory=dict)
+    encoder: str = "mean:resnet50"
+    """This is an encoder to try first."""
     split: str = ""
     patients: int = 0
     slides: int = 0

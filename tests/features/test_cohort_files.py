@@ -222,7 +222,8 @@ def test_init_finds_the_slides_of_embeddings_by_patient(cli):
     save("a.npz", {"ids": [row["patient"] for row in rows[::2]], "cls": vectors, "max": -vectors})
     line = "init labels.csv --features f=a.npz --out t.yaml"
     assert "--features f.values=" in " ".join(cli(line).err.split())
-    assert "12 patients, 24 slides" in cli(line + " --features f.values=max").out
+    said = cli(line + " --features f.values=max").out
+    assert "12 patients, 24 slides" in said and "--encoder f --task" in said
     assert slidebench.embed("f", "t.yaml").embeddings == pytest.approx(-vectors)
 
 
