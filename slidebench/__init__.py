@@ -8,6 +8,8 @@ from slidebench.plugin.hooks import hookimpl
 from slidebench.plugin.interface import (
     Bag,
     Biomarker,
+    FitReport,
+    Label,
     Predictor,
     PretrainingData,
     Profile,
@@ -47,6 +49,8 @@ __all__ = [
     "Bag",
     "Biomarker",
     "BuiltinTask",
+    "FitReport",
+    "Label",
     "Level",
     "Metric",
     "Predictor",

@@ -16,6 +16,10 @@ class DataAbsent(UserError):
     """A task's cohort is not there at all. A suite goes on without that task."""
 
 
+class ContractError(UserError):
+    """A plugin's model does not take or give what the interface asks, whatever the data."""
+
+
 class SlideError(UserError):
     """One slide cannot be used. `reason` may be published; `detail` may name files.
     A final error follows from the slide's pixels, so trying again would not help."""

@@ -16,8 +16,11 @@ SIMULATED = "SIMULATED DATA: these scores say nothing about real slides."
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
-    """Yields `advance(amount)`. A terminal gets a bar, and a log file a line now and then."""
+def progress(
+    label: str, total: int, status: Callable[[], str] = str
+) -> Iterator[Callable[[float], None]]:
+    """Yields `advance(amount)`. A terminal gets a bar, and a log file a line now and then. Both
+    end with what `status()` said at the last advance."""
     if listening := listener.get():
         yield listening
         return
@@ -26,19 +29,20 @@ def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
 
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter):
-        yield _logging_counter(label, total)
+        yield _logging_counter(label, total, status)
         return
     with bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
         bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[status]}", markup=False),
         console=console,
         transient=True,
         refresh_per_second=4,
     ) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+        task = bar.add_task(label, total=total, status="")
+        yield lambda amount: bar.update(task, advance=amount, status=status())
 
 
 def printable(text: str) -> str:
@@ -71,7 +75,7 @@ def duration_text(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _logging_counter(label: str, total: int) -> Callable[[float], None]:
+def _logging_counter(label: str, total: int, status: Callable[[], str]) -> Callable[[float], None]:
     done, last = 0.0, time.monotonic()
 
     def advance(amount: float) -> None:
@@ -79,6 +83,6 @@ def _logging_counter(label: str, total: int) -> Callable[[float], None]:
         done += amount
         if time.monotonic() - last > _LOG_EVERY_S:
             last = time.monotonic()
-            log.info("%s: %d of %d", label, done, total)
+            log.info("%s", f"{label}: {int(done)} of {total} {status()}".rstrip())
 
     return advance

@@ -4,20 +4,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from slidebench.cache.store import Cache
 from slidebench.errors import SlideError, UserError
-from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.encoders import Resolver, with_defaults_of
 from slidebench.extraction.readers import ReaderPool
 from slidebench.models.build import construct
 from slidebench.models.contract import Finding, check_slide_encoder, check_tile_encoder
 from slidebench.models.device import pick_device
 from slidebench.models.model import Model
 from slidebench.models.weights import fetch_all
+from slidebench.plugin.interface import ModelMembers
 from slidebench.plugin.local import is_plugin_file
 from slidebench.plugin.registry import Registry
-from slidebench.plugin.specs import ModelSpec, SlideEncoderSpec, SlideReaderSpec, TileEncoderSpec
+from slidebench.plugin.specs import (
+    ModelSpec,
+    ProtocolSpec,
+    SlideEncoderSpec,
+    SlideReaderSpec,
+    TileEncoderSpec,
+)
 from slidebench.slides.formats import check_reader
 from slidebench.slides.reader_choice import SlideReader
+from slidebench.training.trial import CHECKED_OUTPUTS, check_training
 
 _ANY_WIDTH = 768
 
@@ -71,20 +81,42 @@ def _check(
     model: Model[Any], registry: Registry, random_weights: bool, device: str
 ) -> list[Finding]:
     spec, place = model.spec, pick_device(device)
-    arguments = (_widths(spec, registry),) if isinstance(spec, SlideEncoderSpec) else ()
+    is_slide_encoder = isinstance(spec, SlideEncoderSpec)
+    widths = _widths(spec, registry) if is_slide_encoder else []
+    outputs = CHECKED_OUTPUTS[spec.fits[0]] if is_slide_encoder else 0
+
+    def build(outputs: int) -> nn.Module:
+        arguments = spec.arguments(widths, outputs) if is_slide_encoder else ()
+        return construct(spec, arguments, 0) if random_weights else model.start(*arguments, seed=0)
+
     try:
-        module = (
-            construct(spec, arguments, 0) if random_weights else model.start(*arguments, seed=0)
-        )
+        module = build(outputs)
+        protocol = _training_protocol(spec, module, registry) if is_slide_encoder else None
     except UserError as error:
         return [Finding("loads", False, str(error))]
     count = sum(parameter.numel() for parameter in module.parameters())
     detail = f"{count:,} parameters" + (", random" if random_weights else "")
     module = module.to(place).eval()
     loads = Finding("loads", True, detail)
-    if arguments:
-        return [loads, *check_slide_encoder(spec, module, arguments[0], place)]
-    return [loads, *check_tile_encoder(spec, module, place)]
+    if not is_slide_encoder:
+        return [loads, *check_tile_encoder(spec, module, place)]
+    shape, *others = check_slide_encoder(spec, module, widths, outputs, place)
+    if protocol and shape.passed:
+        others += check_training(spec, build, widths, protocol, place)
+    return [loads, shape, *others]
+
+
+def _training_protocol(
+    spec: SlideEncoderSpec, module: nn.Module, registry: Registry
+) -> ProtocolSpec | None:
+    """Returns the protocol that trains the encoder, or None if it is meant to stay frozen."""
+    protocol = with_defaults_of(spec, registry.get(ProtocolSpec, spec.protocol))
+    if protocol.trains_encoder:
+        return protocol
+    is_random = spec.from_scratch and not spec.pretrain
+    if is_random or spec.has_head or ModelMembers(module).has_loss:
+        return registry.get(ProtocolSpec, "finetune")
+    return None
 
 
 def _reads(spec: SlideReaderSpec, file: Path) -> bool:

@@ -74,8 +74,13 @@ def embed(
 
 def _check_embeddable(plan: Plan) -> Plan:
     (encoder,) = plan.encoders
+    name = encoder.model.spec.name
+    if encoder.model.spec.has_head:
+        raise UserError(
+            f"{name} has its own head, so it gives predictions and no embedding. "
+            "Use `slidebench run` to train and score it."
+        )
     if encoder.is_untrained:
-        name = encoder.model.spec.name
         first = "Train it with `slidebench pretrain`, then pass" if encoder.pretrains else "Pass"
         raise UserError(f"{name} starts from random weights. {first} --weights {name}=FILE.")
     return plan

@@ -2,6 +2,7 @@
 all, it keeps weights from `pretrain` away from the patients that they were trained on."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -120,7 +121,8 @@ def _checked(plan: Plan, seed: int, registry: Registry) -> Plan:
     check_clinical(task.clinical, design)
     attempt_all(partial(_check_encoder, plan, design), plan.encoders)
     refuse_seen_patients(plan, design, None)
-    return plan
+    shapes = dict.fromkeys((t.kind.label_kind, len(t.outputs)) for t in design.targets)
+    return replace(plan, target_shapes=tuple(shapes))
 
 
 def _check_metric(task: Task, registry: Registry) -> None:
@@ -141,7 +143,17 @@ def _check_metric(task: Task, registry: Registry) -> None:
 
 
 def _check_encoder(plan: Plan, design: Design, encoder: Encoder) -> None:
-    protocol = encoder.protocol
+    protocol, spec = encoder.protocol, encoder.model.spec
+    if spec.has_head and not (protocol.trains_encoder and protocol.takes_heads):
+        raise UserError(
+            f"{spec.name} has its own head, so it gives predictions and no embedding for "
+            f"{protocol.name} to fit. Use --protocol finetune."
+        )
+    if not any(target.kind.label_kind in spec.fits for target in design.targets):
+        raise UserError(
+            f"{spec.name} fits {abbreviate(spec.fits)}, and '{plan.task.spec.name}' has no such "
+            "target. Choose another --encoder."
+        )
     if not encoder.fitted_targets(design):
         raise UserError(
             f"The protocol {protocol.name} fits {abbreviate(protocol.fits)}, and "

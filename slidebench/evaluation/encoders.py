@@ -19,6 +19,7 @@ from slidebench.errors import UserError, abbreviate, attempt_all, raise_all, sug
 from slidebench.models.model import Model
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.code import check_options
+from slidebench.plugin.interface import LabelKind, Schedule
 from slidebench.plugin.local import is_plugin_file
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import (
@@ -82,7 +83,13 @@ class Encoder:
         return [self.model, *(tile_input.model for tile_input in self.inputs if tile_input.model)]
 
     def fitted_targets(self, design: Design) -> list[TargetData]:
-        return [t for t in design.targets if t.kind.label_kind in self.protocol.fits]
+        return [t for t in design.targets if not self.unfit_for(t.kind.label_kind)]
+
+    def unfit_for(self, kind: LabelKind) -> str | None:
+        """Names the protocol or the slide encoder that does not fit this kind of target."""
+        if kind not in self.protocol.fits:
+            return self.protocol_name
+        return None if kind in self.model.spec.fits else self.model.spec.name
 
     def named_fast(self) -> "Encoder":
         """Features that a task brings are the same under --fast."""
@@ -207,7 +214,8 @@ class Resolver:
         return spec is None or not (task.spec.slides or set(spec.inputs) <= set(task.spec.features))
 
     def _protocol(self, spec: SlideEncoderSpec, name: str | None) -> ProtocolSpec:
-        return self.registry.get(ProtocolSpec, name or spec.protocol)
+        protocol = self.registry.get(ProtocolSpec, name or spec.protocol)
+        return with_defaults_of(spec, protocol) if protocol.name == spec.protocol else protocol
 
     def tile(self, text: str) -> Input:
         return self._input(parse_tile(text), None, ())
@@ -339,6 +347,23 @@ def _identity(encoder: Encoder) -> object:
 def _refuse_brackets(name: str) -> None:
     if "[" in name or "]" in name:
         raise UserError(f"'{name}': write options after a model's name, as NAME[KEY=VALUE,...].")
+
+
+def with_defaults_of(spec: SlideEncoderSpec, protocol: ProtocolSpec) -> ProtocolSpec:
+    """Returns the protocol with the slide encoder's `protocol_options` as its defaults."""
+    known, options = dict(protocol.options), dict(protocol.options)
+    if spec.protocol_options and protocol.trains_encoder:
+        known = Schedule().model_dump() | known
+    for option, value in spec.protocol_options.items():
+        if option not in known:
+            raise UserError(
+                f"The `protocol_options` of {spec.name} name '{option}', which {protocol.name} "
+                f"does not have. {suggest(option, known)}"
+            )
+        # A default of 0 must not make --set refuse 0.01.
+        is_whole = isinstance(known[option], float) and isinstance(value, int)
+        options[option] = float(value) if is_whole else value  # type: ignore[arg-type]
+    return protocol.model_copy(update={"options": options})
 
 
 def _marked(name: str, marks: list[str]) -> str:

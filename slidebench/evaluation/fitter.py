@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import groupby, starmap
 from threading import Lock
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 from slidebench.cache.keys import digest_of, key_of, spec_key
 from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Fold
-from slidebench.errors import SlideError, UserError
+from slidebench.errors import ContractError, SlideError, UserError
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.pretraining import Trainable
@@ -26,7 +26,7 @@ from slidebench.features.embeddings import Embedded, embed_units, warn_if_alike
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
 from slidebench.plugin.code import load_code
-from slidebench.plugin.interface import TrainingData
+from slidebench.plugin.interface import FitReport, PredictorMembers, TrainingData
 from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.plugin.tracking import refuse_untracked
 from slidebench.results.predictions import FoldPredictions, Outputs, Predictions, group_predictions
@@ -39,6 +39,13 @@ if TYPE_CHECKING:
 # More threads would only queue for the interpreter. A fit holds several copies of its embeddings.
 _MAX_THREADS = 8
 _EMBEDDING_BYTES_AT_ONCE = 500_000_000
+
+
+class FoldFit(NamedTuple):
+    """These are one model's outputs for `target.predicted(fold)`, and its protocol's report."""
+
+    outputs: Outputs
+    report: FitReport | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class Fitted:
     notes: Sequence[str] = ()
     digests: Mapping[str, str] = field(default_factory=dict)
     timings: Mapping[str, float] = field(default_factory=dict)
+    reports: Mapping[str, Sequence[FitReport | None]] = field(default_factory=dict)
+    """Each fitted target's title has an item for each of its `folds`."""
 
 
 class Fitter(Trainable):
@@ -85,6 +94,7 @@ class Fitter(Trainable):
         self._timings: dict[str, float] = defaultdict(float)
         self._clock, self._running, self._since = Lock(), 0, 0.0
         self._notes: list[str] = []
+        self._reports: dict[str, list[FitReport | None]] = {}
         self.states: list[str] = []
         """A key for each state of the encoder that has been prepared."""
         self._offered: bytes | None = None
@@ -98,8 +108,7 @@ class Fitter(Trainable):
             if is_side_by_side:
                 predictions += self._fit_in_threads(targets)
             else:
-                outputs = starmap(self.predict, folds_of(targets))
-                predictions += collect(targets, encoder.name, outputs)
+                predictions += self._collect(targets, starmap(self.predict, folds_of(targets)))
         return Fitted(
             name=encoder.name,
             protocol_name=encoder.protocol_name,
@@ -112,13 +121,23 @@ class Fitter(Trainable):
             notes=self._notes,
             digests={"features": key_of(self.inputs.keys), "encoder": key_of(self.states)},
             timings=self._timings,
+            reports=self._reports,
         )
 
-    def predict(self, target: TargetData, fold: Fold) -> Outputs:
-        """Returns the outputs for `target.predicted(fold)`, from the cache if it has them."""
+    def predict(self, target: TargetData, fold: Fold) -> FoldFit:
+        """Fits one fold and predicts, unless the cache has the outcome."""
         self.prepare(fold)
         with self._one_blas_thread() if self._runs_side_by_side(target) else nullcontext():
             return self._predict(target, fold)
+
+    def _collect(self, targets: Sequence[TargetData], fits: Iterator[FoldFit]) -> list[Predictions]:
+        def outputs() -> Iterator[Outputs]:
+            for (target, fold), fit in zip(folds_of(targets), fits, strict=True):
+                if not fold.half_sample:
+                    self._reports.setdefault(target.title, []).append(fit.report)
+                yield fit.outputs
+
+        return collect(targets, self.encoder.name, outputs())
 
     def _runs_side_by_side(self, target: TargetData) -> bool:
         """Biomarkers are one large fit already, which is better off with all the BLAS threads."""
@@ -131,8 +150,8 @@ class Fitter(Trainable):
         fitting = _EMBEDDING_BYTES_AT_ONCE // (sharers() * self._embeddings.nbytes)
         threads = max(1, min(core_count(), _MAX_THREADS, fitting))
         with self._one_blas_thread(), thread_pool(threads) as pool:
-            outputs = map_ahead(pool, lambda pair: self._predict(*pair), pairs, 4 * threads)
-            return collect(targets, self.encoder.name, outputs)
+            fits = map_ahead(pool, lambda pair: self._predict(*pair), pairs, 4 * threads)
+            return self._collect(targets, fits)
 
     def _one_blas_thread(self) -> AbstractContextManager[Any]:
         """Each fit gets one thread however many are under way, so that no digit depends on that."""
@@ -148,16 +167,17 @@ class Fitter(Trainable):
     def _build(self) -> Callable[..., Any]:
         return load_code(self.encoder.protocol.build)
 
-    def _predict(self, target: TargetData, fold: Fold) -> Outputs:
+    def _predict(self, target: TargetData, fold: Fold) -> FoldFit:
         key = self.key(self.states[-1], target, fold)
-        if (probabilities := self.cached(key)) is None:
-            probabilities = self._fit_fold(
-                target, fold, key, partial(self.new_encoder, fold.half_sample)
-            )
-            refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
-            self._namespace.put(key, {"probabilities": probabilities}, {})
-            self.snapshot(key).unlink(missing_ok=True)
-        return probabilities
+        if (outputs := self.cached(key)) is not None:
+            kept = (self._namespace.metadata(key) or {}).get("report")
+            return FoldFit(outputs, FitReport(**kept) if kept else None)
+        fit = self._fit_fold(target, fold, key, partial(self.new_encoder, target, fold.half_sample))
+        refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
+        metadata = {"report": fit.report.model_dump(mode="json")} if fit.report else {}
+        self._namespace.put(key, {"probabilities": fit.outputs}, metadata)
+        self.snapshot(key).unlink(missing_ok=True)
+        return fit
 
     def refit(
         self, target: TargetData, fold: Fold, new_encoder: Callable[[], "nn.Module"]
@@ -166,7 +186,7 @@ class Fitter(Trainable):
         those that the cache has."""
         self.prepare(fold)
         key = self.key(self.states[-1], target, fold)
-        found = self._fit_fold(target, fold, key, new_encoder)
+        found = self._fit_fold(target, fold, key, new_encoder).outputs
         self.snapshot(key).unlink(missing_ok=True)
         return found, self.cached(key)
 
@@ -189,7 +209,7 @@ class Fitter(Trainable):
 
     def _fit_fold(
         self, target: TargetData, fold: Fold, key: str, start: Callable[[], "nn.Module"]
-    ) -> Outputs:
+    ) -> FoldFit:
         labels, wanted = target.labels[fold.train_val], target.predicted(fold)
         embeddings = self._embeddings[fold.train_val]
         # Half-samples differ in their seed too, so that they show how much training itself varies.
@@ -208,24 +228,26 @@ class Fitter(Trainable):
             from slidebench.training.loop import Finetuner
 
             context = replace(self.context, seed=seed, snapshot=self.snapshot(key))
-            data = replace(
-                data, finetuning=Finetuner(self.cases.take(fold.train_val), start, context)
-            )
+            cases, has_head = self.cases.take(fold.train_val), self.encoder.model.spec.has_head
+            data = replace(data, finetuning=Finetuner(cases, start, context, has_head))
             inputs = self.cases.take(wanted)
         shape = len(wanted), len(target.outputs)
         try:
             with self._timed("fit_s"):
                 return self._fit(data, inputs, shape)
+        except ContractError as error:
+            raise ContractError(f"{self.encoder.model.spec.name}: {error}") from error
         except (UserError, ValueError) as error:
             may_pass = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
             if may_pass or not fold.half_sample:
                 raise
             # A protocol may need more patients than a half has, which must not cost the score.
-            return np.full(shape, np.nan)
+            return FoldFit(np.full(shape, np.nan))
 
-    def new_encoder(self, half_sample: int = 0) -> "nn.Module":
+    def new_encoder(self, target: TargetData, half_sample: int = 0) -> "nn.Module":
         """Returns the encoder that the last prepared split starts from."""
-        return self._model.start(self.inputs.widths, seed=self.seed + half_sample)
+        arguments = self._model.spec.arguments(self.inputs.widths, len(target.outputs))
+        return self._model.start(*arguments, seed=self.seed + half_sample)
 
     def prepare(self, fold: Fold) -> None:
         """Pretrains and embeds, unless the split before offered pretraining the same units."""
@@ -257,7 +279,7 @@ class Fitter(Trainable):
             )
         return embedded.key, embedded
 
-    def _fit(self, data: TrainingData, inputs: Any, shape: tuple[int, int]) -> Outputs:
+    def _fit(self, data: TrainingData, inputs: Any, shape: tuple[int, int]) -> FoldFit:
         protocol = self.encoder.protocol
         predictor = self._build(data, **protocol.options)
         dtype = np.float32 if data.kind == "biomarkers" else np.float64
@@ -267,7 +289,9 @@ class Fitter(Trainable):
                 f"The protocol {protocol.name} must give finite outputs of shape "
                 f"{list(shape)}; it gave {list(found.shape)}."
             )
-        return found
+        report = PredictorMembers(predictor).report
+        # A predictor may have a `report` of its own, for other ends.
+        return FoldFit(found, report if isinstance(report, FitReport) else None)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

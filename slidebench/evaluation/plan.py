@@ -28,6 +28,7 @@ from slidebench.features.mode import Mode
 from slidebench.grouping import grouped
 from slidebench.models.model import Model, unseen_checkpoints
 from slidebench.models.weights import Checkpoint
+from slidebench.plugin.interface import LabelKind
 from slidebench.slides.discover import discover
 from slidebench.slides.known import KnownSlide, each_slide
 from slidebench.slides.masks.attach import (
@@ -69,6 +70,8 @@ class Plan:
     """These slides are only compared with the others, to find copies, and are then dropped."""
     keeps_copies: bool = False
     """The cohort must be that of an earlier result or checkpoint, whatever it holds."""
+    target_shapes: Sequence[tuple[LabelKind, int]] = ()
+    """These are the kinds of target that will be fitted, each with a number of outputs."""
 
     @property
     def exact(self) -> bool:

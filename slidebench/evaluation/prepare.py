@@ -1,17 +1,18 @@
 """The second stage fingerprints the slides, drops copies and extracts what the cache lacks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from slidebench.cluster.dispatch import Stage
 from slidebench.cluster.executor import Executor
 from slidebench.cluster.payload import Requirements
 from slidebench.cohort.design import Unit
 from slidebench.cohort.records import Cohort, copies
-from slidebench.errors import SlideError, UserError, abbreviate, attempt_all
+from slidebench.errors import ContractError, SlideError, UserError, abbreviate, attempt_all
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.plan import (
     Metadata,
@@ -37,6 +38,7 @@ from slidebench.files import ensure_folder
 from slidebench.grouping import grouped
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import fetch_all
+from slidebench.plugin.interface import LabelKind
 from slidebench.report.contact_sheet import leave_contact_sheet
 from slidebench.results.folders import task_folder
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE, KnownSlide, each_slide
@@ -197,16 +199,49 @@ def _extract(data: CohortData, executor: Executor) -> CohortData:
 
 def _try_encoders(data: CohortData, executor: Executor) -> None:
     """A faulty slide encoder must not surface only after days of extraction."""
-    plan = data.plan
-    models = [encoder.model for encoder in plan.encoders]
-    widths = [[width_of(s, data.metadata) for s in plan.sources_of(e)] for e in plan.encoders]
+    plan, encoders, shapes = data.plan, data.plan.encoders, data.plan.target_shapes
+    models = [encoder.model for encoder in encoders]
+    widths = [[width_of(s, data.metadata) for s in plan.sources_of(e)] for e in encoders]
     fetch_all([model.checkpoint for model in models if model.checkpoint])
 
     def build_all(_: object) -> None:
-        known = [pair for pair in zip(models, widths, strict=True) if all(pair[1])]
-        attempt_all(lambda pair: pair[0].start(pair[1], seed=0) is None, known)
+        known = [pair for pair in zip(encoders, widths, strict=True) if all(pair[1])]
+        attempt_all(lambda pair: _try_encoder(*pair, shapes), known)
 
-    executor.run(Stage("Trying the encoders", build_all, Requirements(models=models)), ["all"])
+    needs = Requirements(models=models, code=[e.protocol for e in encoders if not e.is_frozen])
+    executor.run(Stage("Trying the encoders", build_all, needs), ["all"])
+
+
+def _try_encoder(
+    encoder: Encoder, widths: Sequence[Any], shapes: Sequence[tuple[LabelKind, int]]
+) -> None:
+    """Builds the encoder and calls it as the run will, on made-up bags."""
+    from slidebench.models.calls import output_of
+    from slidebench.models.contract import made_up_bags
+    from slidebench.training.trial import train_briefly
+
+    model, spec, protocol = encoder.model, encoder.model.spec, encoder.protocol
+    trained = [shape for shape in shapes if not encoder.unfit_for(shape[0])]
+    if not (protocol.trains_encoder and trained):
+        module = model.start(widths, seed=0).eval().requires_grad_(False)
+        with _only_contract_errors(spec.name):
+            output_of(module, made_up_bags(spec, widths))
+        return
+    for kind, outputs in trained:
+        module = model.start(*spec.arguments(widths, outputs), seed=0)
+        with _only_contract_errors(spec.name):
+            train_briefly(spec, module, widths, protocol, kind, outputs)
+
+
+@contextmanager
+def _only_contract_errors(name: str) -> Iterator[None]:
+    """Any other error may be due to the made-up bags or to the CPU, so it stops no run."""
+    try:
+        yield
+    except ContractError as error:
+        raise ContractError(f"{name}: {error}") from error
+    except Exception as error:
+        log.warning("%s fails on made-up bags, and may fail on the task's: %r", name, error)
 
 
 def _read_metadata(data: CohortData, source: BagSource) -> CohortData:

@@ -4,6 +4,7 @@ import platform
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.identity import NO_SIGN
 from slidebench.errors import abbreviate
 from slidebench.evaluation.encoders import Encoder
+from slidebench.evaluation.fit_reports import fold_reports, unreported_notes, used_sizes
 from slidebench.evaluation.fitter import Fitted
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import CohortData
@@ -81,8 +83,6 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
         encoder=fitted.name,
         protocol=fitted.protocol_name,
         synthetic=task.synthetic,
-        # Earlier releases can read a result that needs nothing of version 4.
-        schema_version=4 if scores.plugin_metrics else 3,
         plugin_metrics=scores.plugin_metrics,
         seed=fitted.seed,
         exact=plan.exact,
@@ -99,7 +99,10 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
         site_effects=scores.site_effects,
         cost=_cost(plan, fitted, fitted.encoder) if fitted.encoder else None,
         provenance=_provenance(task, fitted.encoder),
-        targets=list(map(_target_design, design.targets, names, scores.target_digests)),
+        targets=list(
+            map(partial(_target_design, fitted), design.targets, names, scores.target_digests)
+        ),
+        fits=list(fold_reports(fitted)),
         skipped_targets={name: why.reason for name, why in design.skipped.items()} | _unfit(fitted),
         counts={
             "units": len(design.units),
@@ -117,6 +120,7 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
             *arithmetic_notes,
             *_without_rare_classes(design, names),
             *fitted.notes,
+            *unreported_notes(fitted),
             *scores.notes,
         ],
         specs=_specs(task, fitted.encoder),
@@ -157,11 +161,12 @@ def _request(data: CohortData, encoder: Encoder, seed: int, scores: Evaluation) 
 
 def _unfit(fitted: Fitted) -> dict[str, str]:
     predicted = {predictions.target.title for predictions in fitted.predictions}
-    unfit = {
-        target.title: f"{fitted.protocol_name} does not fit {target.kind.label_kind}"
-        for target in fitted.design.targets
-        if target.title not in predicted
-    }
+    unfit = {}
+    for target in fitted.design.targets:
+        if target.title not in predicted:
+            kind = target.kind.label_kind
+            name = fitted.encoder and fitted.encoder.unfit_for(kind)
+            unfit[target.title] = f"{name or fitted.protocol_name} does not fit {kind}"
     for why in dict.fromkeys(unfit.values()):
         log.warning("Skipped %s: %s.", abbreviate(f"'{t}'" for t in unfit if unfit[t] == why), why)
     return unfit
@@ -214,7 +219,10 @@ def _specs(task: TaskSpec, encoder: Encoder | None) -> dict[str, Any]:
     return specs
 
 
-def _target_design(target: TargetData, names: list[str], digest: str) -> TargetDesign:
+def _target_design(
+    fitted: Fitted, target: TargetData, names: list[str], digest: str
+) -> TargetDesign:
+    train_sizes, validation_sizes = used_sizes(fitted, target)
     place = {column: i for i, column in enumerate(target.counted.tolist())}
     return TargetDesign(
         name=target.name,
@@ -222,8 +230,8 @@ def _target_design(target: TargetData, names: list[str], digest: str) -> TargetD
         kind=target.kind.name,
         outputs=[names[column] for column in place],
         groups={name: [place[c] for c in own.tolist()] for name, own in target.groups.items()},
-        train_sizes=[len(fold.train) for fold in target.folds],
-        validation_sizes=[fold.given_validation for fold in target.folds],
+        train_sizes=train_sizes,
+        validation_sizes=validation_sizes,
         test_sizes=[len(fold.test) for fold in target.folds],
         cohort_sizes={name: len(units) for name, units in target.cohorts.items()},
         digest=digest,
@@ -294,6 +302,8 @@ def _model_metadata(model: Model[Any]) -> dict[str, Any]:
 def _spec_metadata(spec: dict[str, Any]) -> dict[str, Any]:
     """Options and a weights file are where a user's own places can be."""
     metadata = spec | {"options": publishable(spec["options"])}
+    if options := spec.get("protocol_options"):
+        metadata["protocol_options"] = publishable(options)
     if weights := spec.get("weights"):
         metadata["weights"] = weights | {"file": publishable(weights["file"])}
     if pretrain := spec.get("pretrain"):

@@ -69,7 +69,8 @@ def attention_on(
     metadata = [source.metadata(slide) for source in sources]
     _refuse_unplaced(plan, slide, sources, metadata)
     widths, notes = [bag.width for bag in metadata], []
-    module = encoder.model.start(widths, seed=0)
+    outputs = len(tested[0].outputs) if tested else 0
+    module = encoder.model.start(*spec.arguments(widths, outputs), seed=0)
     refuse_without_attention(module, spec)
     if not tested:
         precision = result.record.embedding_precision or "float32"
@@ -118,7 +119,7 @@ def _model_of_fold(
             fitter.prepare(fold)
     result.check_encoder(fitter.states)
     fitter.prepare(fold := target.folds[number])
-    module, protocol, plan = fitter.new_encoder(), fitter.encoder.protocol, fitter.plan
+    module, protocol, plan = fitter.new_encoder(target), fitter.encoder.protocol, fitter.plan
     which = f"The model is that of fold {number} of '{target.title}', which tested this patient"
     if not protocol.trains_encoder:
         return module, f"{which}, as it was pretrained there."
@@ -139,7 +140,7 @@ def _refit(
     made: list[nn.Module] = []
 
     def new_encoder() -> nn.Module:
-        made.append(fitter.new_encoder())
+        made.append(fitter.new_encoder(target))
         return made[-1]
 
     found, earlier = fitter.refit(target, fold, new_encoder)

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
+from slidebench.errors import UserError
+from slidebench.models.calls import output_of
 from slidebench.models.device import PROMISED, drawn_tiles, half_types, true_float32
 from slidebench.plugin.interface import Bag
 from slidebench.plugin.specs import SlideEncoderSpec, TileEncoderSpec
 
+SMALL_BAG = 50
 LARGE_BAG = 10_000
 _TILES = 6
 _TILE_SIZE = 512
@@ -62,25 +65,42 @@ def check_tile_encoder(
     )
 
 
+def made_up_bags(
+    spec: SlideEncoderSpec,
+    widths: Sequence[int],
+    tiles: int = SMALL_BAG,
+    seed: int = 0,
+    device: torch.device | None = None,
+) -> list[Bag]:
+    """Returns one case of random features."""
+    random = torch.Generator().manual_seed(tiles + seed)
+    cells = torch.arange(tiles)
+    coords = torch.stack([cells % 100, cells // 100], dim=1).to(device) * _TILE_SIZE
+    features = (torch.randn(tiles, width, generator=random) + 0.3 for width in widths)
+    # Only an encoder that asks for positions can count on them.
+    place = (coords, _TILE_SIZE) if spec.needs_coords else (None, None)
+    return [Bag(rows.to(device), *place) for rows in features]
+
+
 def check_slide_encoder(
-    spec: SlideEncoderSpec, module: nn.Module, widths: Sequence[int], device: torch.device
+    spec: SlideEncoderSpec,
+    module: nn.Module,
+    widths: Sequence[int],
+    outputs: int,
+    device: torch.device,
 ) -> Iterator[Finding]:
+    """`outputs` is the number that a module with a head was built for."""
     output = torch.empty(0)
 
-    def embed(tiles: int) -> Tensor:
-        random = torch.Generator().manual_seed(tiles)
-        cells = torch.arange(tiles)
-        coords = torch.stack([cells % 100, cells // 100], dim=1).to(device) * _TILE_SIZE
-        features = (torch.randn(tiles, width, generator=random) + 0.3 for width in widths)
-        # Only an encoder that asks for positions can count on them.
-        place = (coords, _TILE_SIZE) if spec.needs_coords else (None, None)
-        vector: Tensor = module([Bag(rows.to(device), *place) for rows in features])
-        return vector
+    def embed(tiles: int = SMALL_BAG) -> Tensor:
+        return output_of(module, made_up_bags(spec, widths, tiles, device=device))
 
     def shape() -> tuple[bool, str]:
         nonlocal output
-        output = embed(50)
-        return output.ndim == 1, f"{list(output.shape)}, expected one vector"
+        output = embed()
+        if spec.has_head:
+            return len(output) == outputs, f"{list(output.shape)}, expected [{outputs}] logits"
+        return True, f"{list(output.shape)}, expected one vector"
 
     def with_tiles(tiles: int) -> tuple[bool, str]:
         vector = embed(tiles)
@@ -93,14 +113,14 @@ def check_slide_encoder(
     def in_half() -> tuple[bool, str]:
         half = next(iter(half_types(device, "bfloat16")), torch.bfloat16)
         with torch.autocast(device.type, half):
-            found = float(cosine_similarity(embed(50).float(), output, dim=0))
+            found = float(cosine_similarity(embed().float(), output, dim=0))
         return found >= 0.99, f"cosine {found:.5f}"
 
     yield from _run(
         {
             "shape": shape,
             "finite": lambda: (bool(output.isfinite().all()), ""),
-            "deterministic": lambda: _same(embed(50), output),
+            "deterministic": lambda: _same(embed(), output),
             "half precision": in_half,
             "one-tile bag": lambda: with_tiles(1),
             "large bag": lambda: with_tiles(LARGE_BAG),
@@ -115,10 +135,14 @@ def _run(checks: dict[str, Check]) -> Iterator[Finding]:
             with torch.inference_mode(), true_float32():
                 passed, detail = check()
         except Exception as error:
-            passed, detail = False, repr(error)
+            passed, detail = False, explained(error)
         yield Finding(name, passed, detail)
         if position == 0 and not passed:
             return
+
+
+def explained(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else repr(error)
 
 
 def _same(found: Tensor, expected: Tensor) -> tuple[bool, str]:

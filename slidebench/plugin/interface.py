@@ -14,8 +14,17 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
+from slidebench.errors import ContractError as ContractError
 from slidebench.errors import Problems, suggest
 from slidebench.specs.base import AlterationKind as AlterationKind
 from slidebench.specs.base import LabelKind as LabelKind
@@ -112,6 +121,47 @@ Case = list[Bag]
 """A case has a bag for each input. For a spatial encoder it has those of each slide in turn."""
 
 
+@dataclass(frozen=True)
+class Label:
+    """A slide encoder's `loss` gets this for one training case. No other case's reaches it."""
+
+    kind: LabelKind
+    value: Tensor
+    """By `kind`: a class index; [biomarkers] of 0, 1 and `UNKNOWN`; a float; or the time and then
+    1 for an event or 0 for censoring."""
+    loss: Callable[[Tensor], Tensor]
+    """It gives the case's standard loss from what `forward` gives: logits or, without a head, the
+    vector. In a regression, the one output is then measured in standard deviations of the training
+    values, from their mean."""
+    weight: Tensor | float = 1.0
+    """The standard loss includes this factor, which balances the classes."""
+
+
+Reading = Annotated[
+    float | None, BeforeValidator(lambda x: x if x is None or math.isfinite(x) else None)
+]
+"""A loss or a score is None where it is unknown or not finite."""
+
+
+class FitReport(Spec):
+    """A protocol may say this much of one fit. Results keep it, and any part may be left out."""
+
+    validation_score: Reading = None
+    """This is the kept model's score on the validation units. Higher is better."""
+    validation_metric: str | None = None
+    """This says in a few words what the validation scores measure."""
+    best_epoch: PositiveInt | None = None
+    """The model was kept as it was after so many epochs."""
+    train_losses: tuple[Reading, ...] = ()
+    """Each epoch has the mean loss of its steps."""
+    validation_scores: tuple[Reading, ...] = ()
+    """Each epoch has the score at its end."""
+    parameters: NonNegativeInt | None = None
+    """This counts the trained parameters, with those of the head."""
+    train_units: NonNegativeInt | None = None
+    validation_units: NonNegativeInt | None = None
+
+
 class Cases(Protocol):
     """These are the bags of some units, which are read when they are needed."""
 
@@ -133,6 +183,9 @@ class Cases(Protocol):
     def encode(self, encoder: nn.Module, batch: Sequence[Case]) -> Tensor:
         """Returns [cases, width]. A spatial encoder's vectors are averaged over a case's slides."""
 
+    def loss(self, encoder: nn.Module, case: Case, label: Label) -> Tensor:
+        """Returns the encoder's own `loss`. A spatial encoder's is averaged over the slides."""
+
 
 class Finetuning(Protocol):
     """A protocol that trains the encoder gets this in place of embeddings."""
@@ -140,6 +193,10 @@ class Finetuning(Protocol):
     @property
     def cases(self) -> Cases:
         """There is one case for each of the labels."""
+
+    @property
+    def has_head(self) -> bool:
+        """The encoder gives the target's logits. Only a protocol that `takes_heads` meets one."""
 
     def new_encoder(self) -> nn.Module:
         """Returns an encoder on the device: pretrained, published or random, as its spec says."""
@@ -158,10 +215,11 @@ class Finetuning(Protocol):
         validate: Callable[[], float] | None = None,
         *,
         is_additive: bool = False,
-    ) -> int:
+    ) -> FitReport:
         """Trains `objective(rows, cases)`, which gives a batch's loss, on these rows. It is left at
-        the epoch with the highest `validate()`, whose number is returned. A loss that
-        `is_additive` is a mean over cases, so that a large batch can go through in pieces."""
+        the epoch with the highest `validate()`. A loss that `is_additive` is a mean over cases, so
+        that a large batch can go through in pieces. The report lacks only what the loop cannot
+        know: the validation's metric and its number of units."""
 
 
 @dataclass(frozen=True)
@@ -254,6 +312,19 @@ class ModelMembers(_OptionalMembers):
     """It gives one weight a tile for each input, from which heatmaps are drawn."""
     member_widths: Sequence[int] | None
     """These are the inputs' shares of an ensemble's vector, if they are not the inputs' widths."""
+    loss: Callable[[Sequence[Bag], Label], Tensor] | None
+    """It gives one training case's scalar loss, in place of `label.loss(forward(bags))`."""
+
+    @property
+    def has_loss(self) -> bool:
+        """Many modules keep a criterion as the layer `loss`, which is not this member."""
+        return callable(self.loss) and not hasattr(self.loss, "forward")
+
+
+class PredictorMembers(_OptionalMembers):
+    """A predictor may have this member."""
+
+    report: FitReport | None
 
 
 class ObjectiveMembers(_OptionalMembers):

@@ -1,7 +1,8 @@
 """A plugin declares specs. They are data: they name their code, which is imported on use."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
@@ -132,13 +133,16 @@ class Pretraining(CodeSpec):
 
 
 class SlideEncoderSpec(ModelSpec):
-    """`build(widths, **options)` gives a module from a list of `Bag`s to one vector."""
+    """`build(widths, **options)` gives a module from a list of `Bag`s to one vector. If it
+    `has_head`, `build(widths, outputs, **options)` gives a module from them to [outputs] logits."""
 
     kind = "slide encoder"
     descriptive = ModelSpec.descriptive | {
         "inputs",
         "tiling",
         "protocol",
+        "protocol_options",
+        "fits",
         "input_width",
         "max_inputs",
         "pretrain",
@@ -156,6 +160,12 @@ class SlideEncoderSpec(ModelSpec):
     needs_coords: bool = False
     """If so it sees one slide at a time, and a case is the mean over its slides."""
     protocol: str = "linear"
+    protocol_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """These replace the defaults of its `protocol`, and of no other. `--set` changes them."""
+    has_head: bool = False
+    """It predicts the target itself. `outputs` counts the classes or biomarkers, or else is 1."""
+    fits: tuple[LabelKind, ...] = Field(get_args(LabelKind), min_length=1)
+    """The kinds of target that it takes."""
     from_scratch: bool = False
     """It starts from random weights, and `pretrain` or its protocol trains them."""
     pretrain: Pretraining | None = None
@@ -164,6 +174,25 @@ class SlideEncoderSpec(ModelSpec):
     for each input, which spares a frozen run the import of torch."""
     stand_in: str | None = None
     """The open encoder that runs in its place on a task's simulated stand-in."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_head_is_trained(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("has_head"):
+            return {"protocol": "finetune", "from_scratch": not fields.get("weights")} | fields
+        return fields
+
+    @model_validator(mode="after")
+    def _head_suits(self) -> Self:
+        if self.has_head and (self.pretrain or self.on_arrays):
+            raise ValueError("`pretrain` and `on_arrays` know no target, so neither takes has_head")
+        if self.has_head and not (self.from_scratch or self.weights):
+            raise ValueError("has_head needs from_scratch=True, or `weights`")
+        return self
+
+    def arguments(self, widths: Sequence[int], outputs: int) -> tuple[Any, ...]:
+        """Returns what `build` gets before its options."""
+        return (widths, outputs) if self.has_head else (widths,)
 
     @property
     def access(self) -> str:
@@ -176,13 +205,21 @@ class ProtocolSpec(CodeSpec):
     """`build(data, **options)` fits on `TrainingData` and gives a `Predictor`."""
 
     kind = "protocol"
-    descriptive = CodeSpec.descriptive | {"check", "fits", "thread_safe", "probes_site"}
+    descriptive = CodeSpec.descriptive | {
+        "check",
+        "fits",
+        "takes_heads",
+        "thread_safe",
+        "probes_site",
+    }
 
     check: Code | None = None
     """`check(**options)` raises `UserError` for a bad value, before any heavy work."""
     fits: tuple[LabelKind, ...] = ("classes", "biomarkers")
     """The kinds of target that it takes."""
     trains_encoder: bool = False
+    takes_heads: bool = False
+    """It also trains an encoder that `has_head`, and puts no second head on it."""
     probes_site: bool = False
     """It is cheap enough to also predict the site, with its many classes, from the embedding."""
     thread_safe: bool = False

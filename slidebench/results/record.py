@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
 from slidebench.errors import UserError
+from slidebench.plugin.interface import FitReport
 from slidebench.specs.base import Spec
 from slidebench.targets.kinds import KindName
 from slidebench.targets.metrics import BUILT_IN, MetricDefinition
@@ -121,10 +122,22 @@ class TargetDesign(Spec):
     """Each group of biomarkers has its positions in `outputs`."""
     train_sizes: list[int]
     validation_sizes: list[int]
-    """These count a given validation set. `train_sizes` includes it where it may be fitted on."""
+    """Both count what the protocol reports that it used. Without a report, and before version 5,
+    these count a given validation set, which `train_sizes` includes where it may be fitted on."""
     test_sizes: list[int]
     cohort_sizes: dict[str, int]
     digest: str
+
+
+class FoldReport(FitReport):
+    """This is a protocol's report of one fold's fit. Its losses and scores are rounded, and are
+    left out where they may be of fewer than `FEWEST_DESCRIBED` patients."""
+
+    target: str
+    group: str | None = None
+    k: int | None = None
+    fold: int
+    """Folds and draws are numbered as in the predictions."""
 
 
 class SiteEffect(Spec):
@@ -251,7 +264,7 @@ class Provenance(Spec):
 
 
 class ResultRecord(Spec):
-    schema_version: Literal[1, 2, 3, 4] = 3
+    schema_version: Literal[1, 2, 3, 4, 5] = 5
     task: str
     encoder: str
     protocol: str
@@ -269,7 +282,7 @@ class ResultRecord(Spec):
     """These arguments of `slidebench` give this result, with files by their names alone."""
     created: str
     plugin_metrics: list[MetricDefinition] = Field(default_factory=list)
-    """Only version 4 has them. With these, a leaderboard needs no plugin."""
+    """They came with version 4. With these, a leaderboard needs no plugin."""
     scores: list[EvidencedScore]
     biomarker_scores: list[BiomarkerScores]
     analyses: list[Analysis]
@@ -278,6 +291,8 @@ class ResultRecord(Spec):
     """It is None for a baseline that uses no encoder."""
     provenance: Provenance
     targets: list[TargetDesign]
+    fits: list[FoldReport] = Field(default_factory=list)
+    """They came with version 5. Only a protocol that reports on its fits has them."""
     skipped_targets: dict[str, str]
     counts: dict[str, int]
     excluded: dict[str, int]
@@ -305,8 +320,9 @@ class ResultRecord(Spec):
     @model_serializer(mode="wrap")
     def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
         fields = serialise(self)
-        if not self.plugin_metrics:
-            fields.pop("plugin_metrics", None)
+        for name in ("plugin_metrics", "fits"):
+            if not getattr(self, name):
+                fields.pop(name, None)
         return fields
 
 

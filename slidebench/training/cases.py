@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from slidebench.features.bags import BagSource, views_of
 from slidebench.features.slide_model import as_bag
-from slidebench.plugin.interface import Bag, Case, ModelMembers
+from slidebench.models.calls import loss_of, outputs_of
+from slidebench.plugin.interface import Bag, Case, Label
 
 
 class BagStore:
@@ -61,13 +62,19 @@ class StoredCases:
         yield rows[start:]
 
     def encode(self, encoder: nn.Module, batch: Sequence[Case]) -> Tensor:
-        inputs = len(self.store.sources)
-        views = [case[i : i + inputs] for case in batch for i in range(0, len(case), inputs)]
-        together = ModelMembers(encoder).forward_batch
-        vectors = together(views) if together else torch.stack([encoder(view) for view in views])
-        if len(views) == len(batch):
+        by_case = [self._views(case) for case in batch]
+        vectors = outputs_of(encoder, [view for views in by_case for view in views])
+        if len(vectors) == len(batch):
             return vectors
-        return torch.stack([v.mean(0) for v in vectors.split([len(c) // inputs for c in batch])])
+        return torch.stack([own.mean(0) for own in vectors.split(list(map(len, by_case)))])
+
+    def loss(self, encoder: nn.Module, case: Case, label: Label) -> Tensor:
+        return torch.stack([loss_of(encoder, view, label) for view in self._views(case)]).mean()
+
+    def _views(self, case: Case) -> list[list[Bag]]:
+        """Returns the lists of bags that the encoder sees, of which a spatial one has several."""
+        inputs = len(self.store.sources)
+        return [case[i : i + inputs] for i in range(0, len(case), inputs)]
 
 
 def _sampled(bag: Bag, most: int, seed: Sequence[int]) -> Bag:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.optim import AdamW
 from slidebench.errors import UserError
 from slidebench.files import write_bytes
 from slidebench.models.checkpoint import read_tensors
-from slidebench.plugin.interface import Case, Cases, ObjectiveMembers, Schedule
+from slidebench.plugin.interface import Case, Cases, FitReport, ObjectiveMembers, Schedule
 from slidebench.terminal import log, progress
 from slidebench.training import ranks
 from slidebench.training.context import TrainContext
@@ -25,6 +26,7 @@ from slidebench.training.context import TrainContext
 Rows = NDArray[np.intp]
 
 SNAPSHOT_EVERY_S = 60
+_CURVES = ("losses", "scores")
 
 
 @dataclass
@@ -39,23 +41,26 @@ class Trainer:
     is_additive: bool = False
     """Whether the loss is a mean over cases, so that a batch can go through in pieces."""
 
-    def train(self, label: str, validate: Callable[[], float] | None = None) -> int:
-        """Leaves the objective at its best validation score (the higher the better), or at its
-        last epoch. Returns the number of epochs behind that state."""
+    def train(self, label: str, validate: Callable[[], float] | None = None) -> FitReport:
+        """Leaves the objective at its best validation score (the higher the better). Without
+        `validate` or patience, it is left at its last epoch."""
         self.objective.to(self.context.device)
         optimiser = self._optimiser()
         steps = self._batch_count(len(self.rows))
         epochs = min(self.schedule.epochs, math.ceil((self.schedule.max_steps or 1e18) / steps))
         patience = self.schedule.patience if validate else None
         state = self._resume(optimiser) or {"done": 0, "kept": 0, "score": -math.inf, "best": None}
+        # A snapshot may lack the curves, and its epochs are then unknown.
+        losses, scores = (state.setdefault(name, [None] * state["done"]) for name in _CURVES)
         saved_at = monotonic()
-        with progress(label, epochs) as advance:
+        with progress(label, epochs, partial(_status, losses, scores)) as advance:
             advance(state["done"])
             while state["done"] < epochs and state["done"] - state["kept"] < (patience or 1):
                 with self.context.seeded(state["done"], ranks.rank()):
-                    self._epoch(optimiser, state["done"], epochs)
+                    losses.append(self._epoch(optimiser, state["done"], epochs))
                 state["done"] += 1
-                self._keep_if_best(state, validate if patience else None)
+                scores.append(self._validated(validate) if validate else None)
+                self._keep_if_best(state, scores[-1] if patience else None)
                 if monotonic() - saved_at > SNAPSHOT_EVERY_S:
                     self._save(optimiser, state)
                     saved_at = monotonic()
@@ -63,7 +68,14 @@ class Trainer:
         if state["best"]:
             self.objective.load_state_dict(state["best"])
         self.objective.eval()
-        return int(state["kept"])
+        return FitReport(
+            validation_score=state["score"] if patience else scores[-1],
+            best_epoch=state["kept"],
+            train_losses=losses,
+            validation_scores=scores if validate else (),
+            parameters=sum(p.numel() for p in self.objective.parameters() if p.requires_grad),
+            train_units=len(self.rows),
+        )
 
     def loss_on(self, rows: Rows) -> float:
         batches = [self._share(b) for b in np.array_split(rows, self._batch_count(len(rows), 1))]
@@ -82,7 +94,8 @@ class Trainer:
         ]
         return AdamW(groups, weight_decay=self.schedule.weight_decay, fused=True)
 
-    def _epoch(self, optimiser: AdamW, epoch: int, epochs: int) -> None:
+    def _epoch(self, optimiser: AdamW, epoch: int, epochs: int) -> float:
+        """Returns the mean loss of the epoch's steps."""
         self.objective.train()
         batches = [self._share(batch) for batch in self._batches(epoch)]
         size = self.context.chunk_tiles
@@ -102,6 +115,7 @@ class Trainer:
         ranks.average([total])
         if not total.isfinite():
             raise UserError("The training loss is not finite. Lower `learning_rate` with --set.")
+        return float(total) / len(batches)
 
     def _step(self, optimiser: AdamW, step: int, steps: int) -> None:
         for group in optimiser.param_groups:
@@ -136,14 +150,15 @@ class Trainer:
         """Returns this process's part of a batch. All parts have the same size."""
         return batch[ranks.rank() : len(batch) - len(batch) % ranks.count() : ranks.count()]
 
-    def _keep_if_best(self, state: dict[str, Any], validate: Callable[[], float] | None) -> None:
-        if validate is None:
-            state["kept"] = state["done"]
-            return
+    def _validated(self, validate: Callable[[], float]) -> float:
         self.objective.eval()
         with self.context.seeded():
-            score = validate()
-        if score > state["score"] or not state["best"]:
+            return float(validate())
+
+    def _keep_if_best(self, state: dict[str, Any], score: float | None) -> None:
+        if score is None:
+            state["kept"] = state["done"]
+        elif score > state["score"] or not state["best"]:
             best = {name: tensor.clone() for name, tensor in self.objective.state_dict().items()}
             state.update(kept=state["done"], score=score, best=best)
 
@@ -167,6 +182,12 @@ class Trainer:
         return dict(state)
 
 
+def _status(losses: Sequence[float | None], scores: Sequence[float | None]) -> str:
+    curves = {"loss": losses, "validation": scores}
+    last = {name: curve[-1] for name, curve in curves.items() if curve}
+    return ", ".join(f"{name} {value:#.3g}" for name, value in last.items() if value is not None)
+
+
 @dataclass(frozen=True)
 class Finetuner:
     """This is the core's `Finetuning`. The interface describes its methods."""
@@ -174,6 +195,7 @@ class Finetuner:
     cases: Cases
     start: Callable[[], nn.Module]
     context: TrainContext
+    has_head: bool = False
 
     def new_encoder(self) -> nn.Module:
         return self.start().to(self.context.device).eval()
@@ -192,6 +214,6 @@ class Finetuner:
         validate: Callable[[], float] | None = None,
         *,
         is_additive: bool = False,
-    ) -> int:
+    ) -> FitReport:
         trainer = Trainer(objective, self.cases, rows, schedule, self.context, is_additive)
         return trainer.train("Fine-tuning", validate)

@@ -67,6 +67,7 @@ class Pretrainer:
         context = replace(self.context, snapshot=snapshot)
         trainer = Trainer(self.objective, cases, np.flatnonzero(~is_held), schedule, context)
         validate = (lambda: -trainer.loss_on(np.flatnonzero(is_held))) if chosen else None
-        epochs = trainer.train(f"Pretraining {self.spec.name}", validate)
+        epochs = trainer.train(f"Pretraining {self.spec.name}", validate).best_epoch
+        assert epochs is not None
         trained = self._members.trained_encoder() if self._members.trained_encoder else self.encoder
         return trained.cpu(), epochs

@@ -85,7 +85,7 @@ def test_early_stopping_returns_to_the_best_epoch():
         seen.append(weights(model))
         return next(scores)
 
-    assert trainer(model, patience=2).train("test", validate) == 2
+    assert trainer(model, patience=2).train("test", validate).best_epoch == 2
     assert len(seen) == 4 and torch.equal(weights(model), seen[1])
 
 

@@ -53,7 +53,7 @@ SPECS = [
     ),
     ProtocolSpec(
         name="finetune",
-        description="The encoder and a linear head, trained together and stopped early",
+        description="The encoder and a head, trained together and stopped early",
         build="slidebench_plugins.protocols.finetune:finetune_encoder",
         options={
             "epochs": 20,
@@ -66,6 +66,7 @@ SPECS = [
         },
         fits=_EVERY_KIND,
         trains_encoder=True,
+        takes_heads=True,
         version="1",
     ),
 ]

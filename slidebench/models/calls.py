@@ -1,0 +1,79 @@
+"""These functions call a slide encoder's module, and name its author's mistake if it has one."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slidebench.errors import ContractError
+from slidebench.plugin.interface import Bag, Label, ModelMembers
+
+_OWN_LOSS = "A loss belongs in a method `loss(bags, label)`, which only training calls."
+
+
+def output_of(module: nn.Module, bags: Sequence[Bag]) -> Tensor:
+    """Returns one case's vector or logits."""
+    try:
+        output = module(bags)
+    except TypeError:
+        if _takes(module.forward, bags):
+            raise
+        raise ContractError(
+            f"`forward` must take only `bags`, since prediction has no label. {_OWN_LOSS}"
+        ) from None
+    if isinstance(output, Tensor) and output.ndim == 1:
+        return output
+    raise _wrong_output(module, "`forward` must give one vector for a case", output)
+
+
+def outputs_of(module: nn.Module, cases: Sequence[Sequence[Bag]]) -> Tensor:
+    """Returns a row for each list of bags."""
+    together = ModelMembers(module).forward_batch
+    if not together:
+        return torch.stack([output_of(module, bags) for bags in cases])
+    output: object = together(cases)
+    if isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(cases):
+        return output
+    raise _wrong_output(module, f"`forward_batch` must give [{len(cases)}, width] here", output)
+
+
+def loss_of(module: nn.Module, bags: Sequence[Bag], label: Label) -> Tensor:
+    """Returns the module's own loss for one training case."""
+    own_loss = ModelMembers(module).loss
+    assert own_loss is not None
+    try:
+        loss: object = own_loss(bags, label)
+    except TypeError:
+        if _takes(own_loss, bags, label):
+            raise
+        raise ContractError("`loss` must take `bags` and `label`, and nothing else.") from None
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ContractError(f"`loss` must give one number as a tensor, not {_described(loss)}.")
+    if torch.is_grad_enabled() and not loss.requires_grad:
+        raise ContractError(
+            "`loss` gives a number without a gradient. Look for `detach`, `item` or `no_grad`."
+        )
+    return loss.reshape(())
+
+
+def _takes(function: Callable[..., Any], *arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _wrong_output(module: nn.Module, rule: str, output: object) -> ContractError:
+    when = " in training mode" if module.training else ""
+    may_hold_loss = not isinstance(output, Tensor) or output.ndim == 0
+    advice = f" {_OWN_LOSS}" if may_hold_loss else ""
+    return ContractError(f"{rule}, not {_described(output)}{when}.{advice}")
+
+
+def _described(output: object) -> str:
+    if not isinstance(output, Tensor):
+        return "None" if output is None else f"a {type(output).__name__}"
+    return str(list(output.shape)) if output.ndim else "a single number"
