@@ -114,7 +114,7 @@ def new(name: str) -> None:
         f"Wrote {name}/. Next:\n"
         f"  pip install -e ./{name}\n"
         f"  slidebench plugin check slidebench-{name}\n"
-        f"  slidebench run --encoder mean:{name} --encoder {name}-pool --task {name}-demo"
+        f"  slidebench run --encoder mean:{name} --encoder {name}-mil --task {name}-demo"
     )
 
 
@@ -134,7 +134,7 @@ def check(
     ] = None,
     device: Device = "auto",
 ) -> None:
-    """Test a model's output or a slide reader's pixels. Exits with 1 if a check fails."""
+    """Test a model's output and training, or a reader's pixels. Exits with 1 if a check fails."""
     choices = model_choices(weights, plugin)
     report = slidebench.check(
         name, random_weights=random_weights, slide=slide, device=device, **choices

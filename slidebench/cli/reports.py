@@ -12,8 +12,8 @@ from slidebench.terminal import SIMULATED, printable, table
 
 _CHECK = "Write nothing. Verify the records, and that the tables in --out match them."
 _KINDS = (
-    "Only these: scores, ranks, heat-map, curves, biomarkers, roc, confusion, scatter, survival, "
-    "tsne, members."
+    "Only these: scores, ranks, heat-map, curves, biomarkers, training, roc, confusion, scatter, "
+    "survival, tsne, members."
 )
 
 

@@ -12,6 +12,7 @@ from slidebench.report.figures import KINDS, biomarker_drawings, suite_drawings,
 from slidebench.report.figures.page import Drawing, check_formats, looks_of
 from slidebench.report.figures.predictions import has_predictions, kinds_of
 from slidebench.report.figures.private import PRIVATE_FOLDER, PRIVATE_KINDS, private_drawings
+from slidebench.report.figures.training import training_drawings
 from slidebench.report.results import Places, folders_of
 from slidebench.results.reading import read_records
 from slidebench.terminal import log, progress
@@ -59,6 +60,7 @@ def figures(
         if not own and asked:
             return
         yield from target_drawings(task, own, looks)
+        yield from training_drawings(task, own)
         if any(t.groups and t.name in own for t in task.results[0].record.targets):
             yield from biomarker_drawings(task)
         if set(kinds) & set(PRIVATE_KINDS):

@@ -9,7 +9,7 @@ from slidebench.evaluation.fitter import Fitted
 from slidebench.plugin.interface import FitReport
 from slidebench.results.record import FEWEST_DESCRIBED, FoldReport
 
-_DIGITS = 3
+_DIGITS = 4
 
 
 def fold_reports(fitted: Fitted) -> Iterator[FoldReport]:

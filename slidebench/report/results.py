@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _TEXT_COLUMNS = ("unit", "patient", "slide", "target", "group", "cohort", "reason", "detail")
+_CURVE_COLUMNS = (
+    *("task", "encoder", "protocol", "synthetic"),
+    *("target", "group", "k", "fold"),
+    *("epoch", "train_loss", "validation_score", "is_best"),
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,6 +51,26 @@ class Results:
     @property
     def excluded(self) -> "DataFrame":
         return self._joined(EXCLUDED_FILE)
+
+    @property
+    def curves(self) -> "DataFrame":
+        """It has a row for each epoch of each fold's training. `is_best` marks the one kept."""
+        from pandas import DataFrame
+
+        rows = (
+            (
+                *(record.task, record.encoder, record.protocol, record.synthetic),
+                *(fit.target, fit.group, fit.k, fit.fold),
+                *(epoch, loss, score, epoch == fit.best_epoch),
+            )
+            for record in self.records
+            for fit in record.fits
+            for epoch, (loss, score) in enumerate(
+                zip_longest(fit.train_losses, fit.validation_scores), 1
+            )
+        )
+        types = {"train_loss": float, "validation_score": float}
+        return DataFrame(rows, columns=_CURVE_COLUMNS).astype(types)
 
     def _joined(self, name: str) -> "DataFrame":
         import pandas as pd

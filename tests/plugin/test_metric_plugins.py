@@ -86,7 +86,7 @@ def test_a_plugin_changes_no_task_that_does_not_name_its_metric():
     Path("loss.py").write_text(PLUGIN)
     (folder,) = slidebench.run("mean:f", "task.yaml", plugins=["loss.py"]).folders
     record = json.loads((folder / "result.json").read_text())
-    assert record["schema_version"] == 3 and "plugin_metrics" not in record
+    assert "plugin_metrics" not in record
     assert [score["metric"] for score in record["scores"]] == ["auroc", "balanced_accuracy"]
     targets = [{"column": "label", "kind": "regression"}]
     write_task(features={"f": "feats.npz"}, metric="log_loss", targets=targets)

@@ -77,6 +77,7 @@ def test_a_new_package_works_as_written(install, cli, monkeypatch):
     tests = {}
     exec(Path("my-model/tests/test_plugin.py").read_text(), tests)
     tests["test_model_keeps_the_contract"]("my-model-pool")
+    tests["test_model_keeps_the_contract"]("my-model-mil")
     tests["test_task_runs"](Path.cwd(), monkeypatch)
     for refused in ("my-model", "../up", "resnet50"):
         assert cli("plugin new", refused).code == 2

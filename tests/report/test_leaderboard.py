@@ -87,7 +87,7 @@ def test_hidden_folders_are_skipped_and_copies_count_once():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record.update(schema_version=5, scores={}), "newer slidebench"),
+        (lambda record: record.update(schema_version=99, scores={}), "newer slidebench"),
         (lambda record: record["scores"][0].update(more=1), "newer slidebench (see its more)"),
         (lambda record: record.update(versions={"slidebench": "9.0"}, seed=[]), "newer slidebench"),
         (lambda record: record.pop("scores"), "scores: Field required"),

@@ -89,12 +89,26 @@ def test_early_stopping_returns_to_the_best_epoch():
     assert len(seen) == 4 and torch.equal(weights(model), seen[1])
 
 
+def test_progress_and_the_report_give_each_epochs_loss(monkeypatch, caplog):
+    monkeypatch.setattr("slidebench.terminal._LOG_EVERY_S", -1)
+    monkeypatch.setattr("slidebench.terminal.log.propagate", True)
+    caplog.set_level("INFO", "slidebench")
+    still = trainer(model := Regression(), learning_rate=1e-12, batch_size=4, patience=None)
+    scores = iter([1, 3, 2, 2, 9, 4])
+    report = still.train("test", lambda: next(scores))
+    loss = model(torch.arange(12), [still.cases.load(row) for row in range(12)]).item()
+    assert report.train_losses == pytest.approx([loss] * 6)
+    assert (report.best_epoch, report.validation_score, report.parameters) == (6, 4, 5)
+    assert f"test: 2 of 6 loss {loss:#.3g}, validation 3.00" in caplog.text
+
+
 def test_an_interrupted_training_resumes_to_the_same_weights(monkeypatch):
     monkeypatch.setattr(loop, "SNAPSHOT_EVERY_S", 0)
-    trainer(clean := Regression(0.3), batch_size=4).train("test")
+    report = trainer(clean := Regression(0.3), batch_size=4).train("test")
     with pytest.raises(KeyboardInterrupt):
         trainer(Regression(0.3, fail_at=0.6), batch_size=4, snapshot=Path("s.pt")).train("test")
-    trainer(resumed := Regression(0.3), batch_size=4, snapshot=Path("s.pt")).train("test")
+    again = trainer(resumed := Regression(0.3), batch_size=4, snapshot=Path("s.pt")).train("test")
+    assert again == report
     assert len(resumed.sizes) == 3 * 12 and torch.equal(weights(resumed), weights(clean))
 
 
@@ -112,7 +126,8 @@ def test_a_stored_snapshot_resumes_to_the_weights_that_its_release_reached():
     """The snapshot was taken after three epochs of six, by the release before torch's AdamW."""
     stored = Path(__file__).parents[1] / "stored/snapshot-v1"
     snapshot = Path(shutil.copy(stored / "snapshot.pt", "s.pt"))
-    trainer(resumed := TwoLayers(), batch_size=4, snapshot=snapshot).train("test")
+    report = trainer(resumed := TwoLayers(), batch_size=4, snapshot=snapshot).train("test")
+    assert [loss is None for loss in report.train_losses] == [True] * 3 + [False] * 3
     assert len(resumed.sizes) == 3 * 12
     torch.testing.assert_close(resumed.state_dict(), load_file(stored / "finished.safetensors"))
 

@@ -21,7 +21,7 @@ from slidebench.report.figures.scores import (
 )
 from slidebench.terminal import log
 
-KINDS = ("scores", "ranks", "heat-map", "curves", "biomarkers")
+KINDS = ("scores", "ranks", "heat-map", "curves", "biomarkers", "training")
 MOST_WITH_A_BOARD = 12
 
 
