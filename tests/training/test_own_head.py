@@ -90,7 +90,8 @@ def test_only_training_patients_give_their_labels_in_every_kind():
 @pytest.mark.parametrize("spec", [{}, HEADLESS])
 def test_the_standard_loss_case_by_case_trains_as_no_loss_does(spec):
     outcome_cohort(30, split=FIXED, targets=TARGETS)
-    options = {"learning_rate": 0.01}
+    # In one whole batch the bias has no gradient, and Adam would magnify its rounding error.
+    options = {"learning_rate": 0.01, "batch_size": 7}
     plain = run(plugin(None, **spec), options=options).predictions
     own = run(plugin(**spec), options=options).predictions
     for column in ("score", "p_lung"):
