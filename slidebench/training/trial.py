@@ -94,7 +94,7 @@ def check_training(
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad:
                     names[name] = None
-                    parameter.register_hook(partial(gradients.__setitem__, name))  # type: ignore[no-untyped-call]
+                    parameter.register_hook(partial(gradients.__setitem__, name))
             predictions = train_briefly(spec, module, widths, protocol, kind, outputs, device)
             _refuse_faults(gradients, predictions, outputs)
         except Exception as error:
