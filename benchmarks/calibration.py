@@ -38,6 +38,7 @@ FOLD_TEST = "t-test over folds"
 
 FIXED = {"kind": "fixed", "column": "side"}
 DRAWS = {"kind": "few_shot", "column": "side", "draws": 5}
+MORE = ("auprc", "f1", "brier")
 STUDIES = {
     "k-fold": Study(targets=3),
     "k-fold, 3 repeats": Study(split={"repeats": 3}, signal=0.8, effort=0.6),
@@ -78,6 +79,25 @@ STUDIES = {
     "panel, draws, 600 + 400": Study("biomarkers", 600, 400, DRAWS | {"k": [150]}, effort=0.6),
     "fine-tuned, 200": Study(is_fine_tuned=True, effort=0.6),
     "fine-tuned, 100 + 400": Study("binary", 100, 400, FIXED, is_fine_tuned=True, effort=0.6),
+    "metrics": Study(metrics=MORE),
+    "metrics, no signal": Study(signal=0, metrics=MORE),
+    "metrics, 5 positives, some hidden": Study(
+        prevalence=0.025, signal=4, hidden=0.3, metrics=MORE
+    ),
+    "metrics, 15 positives, some hidden": Study(
+        prevalence=0.075, signal=4, hidden=0.3, metrics=MORE
+    ),
+    "metrics, 200 + 100, 10 positives": Study(
+        tested=100, split=FIXED, prevalence=0.1, signal=2, metrics=MORE
+    ),
+    "metrics, multiclass, 60": Study("multiclass", 60, metrics=MORE),
+    "retrieval": Study(retrieves=True),
+    "retrieval, no signal": Study(signal=0, retrieves=True),
+    "retrieval, multiclass, 200 + 200": Study("multiclass", 200, 200, FIXED, retrieves=True),
+    "mae, 60": Study("regression", 60, metrics=("mae",)),
+    "mae, skewed, 60": Study("skewed", 60, metrics=("mae",), effort=2),
+    "mae, skewed, 200": Study("skewed", metrics=("mae",), effort=2),
+    "mae, skewed, 200 + 100": Study("skewed", 200, 100, FIXED, metrics=("mae",), effort=2),
 }
 SUITES = {
     "tasks": ["k-fold", "fixed, 200 + 100, 2 slides each"],
@@ -110,6 +130,12 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
         # Of a design with an external cohort, the last predictions are that cohort's.
         by_encoder = [own[-study.targets :] for own in simulation.predict()]
         scored = [scorer.score(own) for own in by_encoder]
+        for metric in study.metrics:
+            scorer = Scorer(
+                simulation.task, simulation.design, BUILT_IN[metric], is_published=False
+            )
+            for scores, own in zip(scored, by_encoder, strict=True):
+                scores.scores += [s for s in scorer.score(own).scores if s.metric == metric]
     by_score = grouped((s for own in scored for s in own.scores), lambda s: (s.target, s.metric))
     found, ranked = [], []
     for (target, metric), scores in by_score.items():

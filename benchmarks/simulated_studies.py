@@ -14,10 +14,11 @@ from slidebench.cohort.records import Partition, Record
 from slidebench.cohort.splits import Splitter
 from slidebench.cohort.training_variance import with_training_variance
 from slidebench.evaluation.fitter import as_fit
+from slidebench.plugin.interface import RETRIEVED
 from slidebench.results.predictions import Predictions, group_predictions
 from slidebench.specs.task import TaskSpec
 from slidebench.targets.kinds import KINDS
-from slidebench_plugins.protocols import linear
+from slidebench_plugins.protocols import linear, neighbours
 
 BETTER = 1.4
 """C's signal, as a multiple of A's."""
@@ -47,6 +48,9 @@ class Study:
     """The share of positives that look like negatives. C shows half of those too."""
     npv: float | None = None
     is_fine_tuned: bool = False
+    retrieves: bool = False
+    metrics: tuple[str, ...] = ()
+    """These are scored beside the usual ones."""
     effort: float = 1
     """Its replicates, as a multiple of the usual number."""
 
@@ -203,4 +207,7 @@ class Simulation:
             from small_network import fine_tune
 
             return fine_tune(data, wanted)
+        if self.study.retrieves:
+            vote = neighbours.fit_retrieval(data, centre=False)
+            return np.hstack([vote(wanted), vote.neighbours(wanted, RETRIEVED)])
         return linear.fit_probe(data, None, True)(wanted)

@@ -42,6 +42,10 @@ class Leaderboard:
         return self._frame("site_effects")
 
     @property
+    def robustness(self) -> "DataFrame":
+        return self._frame("robustness")
+
+    @property
     def biomarkers(self) -> "DataFrame":
         return self._frame("biomarkers")
 

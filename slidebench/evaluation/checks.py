@@ -25,7 +25,7 @@ from slidebench.plugin.interface import Schedule
 from slidebench.plugin.registry import Registry
 from slidebench.slides.known import each_slide
 from slidebench.targets.kinds import BIOMARKERS, KINDS
-from slidebench.targets.metrics import Metric
+from slidebench.targets.metrics import MAP_AT_5, Metric
 from slidebench.tasks.loading import Task
 from slidebench.terminal import log
 
@@ -158,6 +158,11 @@ def _check_encoder(plan: Plan, design: Design, encoder: Encoder) -> None:
         raise UserError(
             f"The protocol {protocol.name} fits {abbreviate(protocol.fits)}, and "
             f"'{plan.task.spec.name}' has no such target. Choose another --protocol."
+        )
+    if plan.task.metric == MAP_AT_5 and not protocol.retrieves:
+        raise UserError(
+            f"The `metric` of '{plan.task.spec.name}', {MAP_AT_5.name}, scores retrieved slides, "
+            f"and the protocol {protocol.name} retrieves none. Use --protocol retrieval."
         )
     if encoder.is_untrained and encoder.is_frozen:
         raise UserError(

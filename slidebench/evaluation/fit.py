@@ -40,6 +40,7 @@ from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.results.predictions import Outputs, Predictions
 from slidebench.stats.metrics import Floats, Labels
 from slidebench.targets.kinds import TargetKind
+from slidebench.targets.metrics import MAP_AT_5
 from slidebench.terminal import log
 
 Pairs = Sequence[tuple[Encoder, Design]]
@@ -60,7 +61,8 @@ def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitt
         fitted = Fitter(data, encoder, design, seed, executor.own_device).fit()
         by_sites = list(_fit_sites(data, encoder, designs, executor.own_device))
         yield replace(fitted, by_site=by_sites, timings={**fitted.timings, **timings[encoder.name]})
-    if plan.task.spec.columns.stratum:
+    # The baseline retrieves nothing, so it would have no score to be ranked by.
+    if plan.task.spec.columns.stratum and plan.task.metric != MAP_AT_5:
         predictions = _from_strata(design, design.strata())
         yield Fitted("stratum-only", "prevalence", design, seed, predictions)
 
@@ -133,7 +135,8 @@ def _fit_sites(
             except UserError as error:  # The task's own scores must not be lost to it.
                 log.warning("%s has no '%s' by %s. %s", encoder.name, question, column, error)
             else:
-                yield SiteFit(column, count, question, design, fitted.predictions)
+                embeddings = fitted.embeddings if encoder.is_frozen else None
+                yield SiteFit(column, count, question, design, fitted.predictions, embeddings)
 
 
 @dataclass

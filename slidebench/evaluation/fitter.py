@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from slidebench.cache.keys import digest_of, key_of, spec_key
 from slidebench.cohort.design import Design, TargetData
-from slidebench.cohort.folds import Fold
+from slidebench.cohort.folds import Fold, Indices
 from slidebench.errors import ContractError, SlideError, UserError
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.prepare import CohortData
@@ -26,10 +26,16 @@ from slidebench.features.embeddings import Embedded, embed_units, warn_if_alike
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
 from slidebench.plugin.code import load_code
-from slidebench.plugin.interface import FitReport, PredictorMembers, TrainingData
+from slidebench.plugin.interface import RETRIEVED, FitReport, PredictorMembers, TrainingData
 from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.plugin.tracking import refuse_untracked
-from slidebench.results.predictions import FoldPredictions, Outputs, Predictions, group_predictions
+from slidebench.results.predictions import (
+    NO_NEIGHBOUR,
+    FoldPredictions,
+    Outputs,
+    Predictions,
+    group_predictions,
+)
 from slidebench.stats.biomarkers import youden_thresholds
 from slidebench.terminal import log, progress
 
@@ -57,6 +63,8 @@ class SiteFit:
     question: Any
     design: Design
     predictions: list[Predictions]
+    embeddings: NDArray[np.float32] | None = None
+    """A frozen encoder has one for each unit of the design."""
 
 
 @dataclass(frozen=True)
@@ -289,6 +297,9 @@ class Fitter(Trainable):
                 f"The protocol {protocol.name} must give finite outputs of shape "
                 f"{list(shape)}; it gave {list(found.shape)}."
             )
+        if protocol.retrieves and data.kind == "classes":
+            # They follow the probabilities as further columns, so that they are cached with them.
+            found = np.hstack([found, _neighbours(protocol.name, predictor, inputs, data)])
         report = PredictorMembers(predictor).report
         # A predictor may have a `report` of its own, for other ends.
         return FoldFit(found, report if isinstance(report, FitReport) else None)
@@ -333,4 +344,26 @@ def as_fit(target: TargetData, fold: Fold, outputs: Outputs) -> FoldPredictions:
         calls = target.labels[fold.validation][:, counted]
         thresholds = youden_thresholds(calls, outputs[checked:, counted])
     own, cross_check = outputs[: len(tested), counted], outputs[len(tested) : checked, counted]
-    return FoldPredictions(tested, own, len(fold.train), thresholds, cross_check)
+    fit = FoldPredictions(tested, own, len(fold.train), thresholds, cross_check)
+    rows = outputs[: len(tested), None, len(target.outputs) :].astype(np.intp)
+    if not rows.size:
+        return fit
+    return replace(fit, neighbours=np.where(rows < 0, NO_NEIGHBOUR, fold.train_val[rows]))
+
+
+def _neighbours(name: str, predictor: object, inputs: Any, data: TrainingData) -> Indices:
+    """A protocol names only rows of the training data, which never holds a tested patient."""
+    find = PredictorMembers(predictor).neighbours
+    rows = np.asarray(find(inputs, RETRIEVED) if find else ())
+    is_table = rows.ndim == 2 and len(rows) == len(inputs) and rows.shape[1] <= RETRIEVED
+    if not (
+        is_table
+        and np.isin(rows, np.arange(len(data.labels))).all()
+        and np.diff(np.sort(rows, axis=1)).all()
+    ):
+        raise ContractError(
+            f"The protocol {name} `retrieves`, so its predictor needs `neighbours(inputs, count)`, "
+            "which gives each input up to `count` different rows of the training data."
+        )
+    lacking = RETRIEVED - rows.shape[1]
+    return np.pad(rows.astype(np.intp), ((0, 0), (0, lacking)), constant_values=NO_NEIGHBOUR)

@@ -97,6 +97,7 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
         biomarker_scores=scores.by_biomarker,
         analyses=scores.analyses,
         site_effects=scores.site_effects,
+        robustness=scores.robustness,
         cost=_cost(plan, fitted, fitted.encoder) if fitted.encoder else None,
         provenance=_provenance(task, fitted.encoder),
         targets=list(

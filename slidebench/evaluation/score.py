@@ -21,15 +21,18 @@ from slidebench.cohort.training_variance import overlap
 from slidebench.errors import UserError
 from slidebench.evaluation.clinical import analyse
 from slidebench.evaluation.fitter import Fitted, SiteFit
+from slidebench.evaluation.robustness import robustness_of
 from slidebench.plugin.code import load_code, source_of
+from slidebench.plugin.interface import UNKNOWN
 from slidebench.results.evidence import interval_of, least_margin
-from slidebench.results.predictions import FoldPredictions, Outputs, Predictions
+from slidebench.results.predictions import NO_NEIGHBOUR, FoldPredictions, Outputs, Predictions
 from slidebench.results.record import (
     FEWEST_DESCRIBED,
     Analysis,
     BiomarkerEvidence,
     BiomarkerScores,
     EvidencedScore,
+    Robustness,
     SiteEffect,
 )
 from slidebench.results.resamples import Resamples, design_digest
@@ -37,9 +40,10 @@ from slidebench.specs.task import Split, TaskSpec
 from slidebench.stats.biomarkers import PerBiomarker, score_biomarkers
 from slidebench.stats.intervals import FOLD_REPLICATES, REPLICATES, error_dof, tail_margin
 from slidebench.stats.metrics import Floats, mean_of_defined
-from slidebench.targets.kinds import TargetKind
+from slidebench.targets.kinds import KINDS, TargetKind
 from slidebench.targets.metrics import (
     BUILT_IN,
+    MAP_AT_5,
     PPV_AT_NPV,
     WITHIN_STRATUM,
     Metric,
@@ -72,6 +76,7 @@ class Evaluation:
     by_biomarker: list[BiomarkerScores]
     analyses: list[Analysis]
     site_effects: list[SiteEffect]
+    robustness: list[Robustness]
     plugin_metrics: list[MetricDefinition]
     notes: list[str]
     target_digests: list[str]
@@ -103,6 +108,7 @@ def score(task: Task, fitted: Fitted) -> Evaluation:
         by_biomarker=scored.by_biomarker,
         analyses=analyse(spec.clinical, design, fitted.predictions) if fitted.encoder else [],
         site_effects=[effect for fit in fitted.by_site for effect in _site_effects(task, fit)],
+        robustness=[found for fit in fitted.by_site for found in robustness_of(fit)],
         plugin_metrics=plugin_metrics,
         notes=scored.notes,
         target_digests=[
@@ -205,11 +211,16 @@ class Scorer:
         sizes = resamples.patients_among(tested, members)
         if self._strata is not None and target.classes:
             metrics = [*metrics, WITHIN_STRATUM]
+        # What retrieves is always scored on that. The site alone never is.
+        if fits[0].neighbours is None:
+            metrics = [metric for metric in metrics if metric != MAP_AT_5]
+        elif MAP_AT_5 not in metrics:
+            metrics = [*metrics, MAP_AT_5]
 
         def scored(metric: Metric, fit: FoldPredictions, weights: Floats | None = None) -> Floats:
             labels, outputs = target.labels[fit.units], fit.outputs.astype(float)
             weights = np.ones((1, len(fit.units))) if weights is None else weights
-            options = self._options(metric, fit)
+            options = self._options(metric, target, fit)
             return measure(metric, target.kind, labels, outputs, weights, **options)
 
         def resampled(metric: Metric, fit: FoldPredictions, value: float) -> Floats:
@@ -229,8 +240,10 @@ class Scorer:
             mean = mean_of_defined(np.array(by_fit))
             yield _Measurement(metric, target.group, values, mean, halves, sizes)
 
-    def _options(self, metric: Metric, fit: FoldPredictions) -> dict[str, Any]:
-        """Returns the arguments of the two metrics that a task's other keys add."""
+    def _options(self, metric: Metric, target: TargetData, fit: FoldPredictions) -> dict[str, Any]:
+        """Returns the arguments of the metrics that need more than labels and outputs."""
+        if metric == MAP_AT_5 and (found := fit.neighbours) is not None:
+            return {"retrieved": np.where(found == NO_NEIGHBOUR, UNKNOWN, target.labels[found])}
         if metric is WITHIN_STRATUM:
             return {"strata": self._strata_of(fit)}
         return {"npv": self._task.clinical.npv} if metric is PPV_AT_NPV else {}
@@ -395,8 +408,10 @@ def _site_effects(task: Task, fit: SiteFit) -> Iterator[SiteEffect]:
     )
     # Where sites are mixed as in the task itself, its own resamples give its own interval.
     scorer = Scorer(spec, fit.design, metric, is_published=not is_of_site)
+    # Whether the site gives the label is judged by the usual metric, whose chance level is known.
+    usual = {kind.metrics[0].name for kind in KINDS.values()}
     for found in scorer.score(fit.predictions).scores:
-        if found.ranked:
+        if found.ranked or (fit.question == "label from site" and found.metric in usual):
             yield SiteEffect(
                 column=fit.column,
                 sites=len(fit.design.targets[0].outputs) if is_of_site else fit.sites,

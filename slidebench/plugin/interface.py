@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 UNKNOWN = -1
 """This label means "not measured", which is not the same as negative."""
 
+RETRIEVED = 5
+"""A protocol that `retrieves` is asked for this many neighbours of each unit."""
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -322,9 +325,12 @@ class ModelMembers(_OptionalMembers):
 
 
 class PredictorMembers(_OptionalMembers):
-    """A predictor may have this member."""
+    """A predictor may have these members."""
 
     report: FitReport | None
+    neighbours: Callable[[Any, int], NDArray[intp]] | None
+    """From inputs and a count it gives up to so many rows of the `TrainingData` for each input,
+    nearest first. A protocol that `retrieves` needs it."""
 
 
 class ObjectiveMembers(_OptionalMembers):

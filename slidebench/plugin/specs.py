@@ -211,6 +211,7 @@ class ProtocolSpec(CodeSpec):
         "takes_heads",
         "thread_safe",
         "probes_site",
+        "retrieves",
     }
 
     check: Code | None = None
@@ -222,6 +223,8 @@ class ProtocolSpec(CodeSpec):
     """It also trains an encoder that `has_head`, and puts no second head on it."""
     probes_site: bool = False
     """It is cheap enough to also predict the site, with its many classes, from the embedding."""
+    retrieves: bool = False
+    """Its predictor has `neighbours`, which the metric `map_at_5` scores."""
     thread_safe: bool = False
     """Its fits may run side by side in threads, each on one BLAS thread."""
 

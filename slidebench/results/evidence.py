@@ -57,11 +57,15 @@ def least_margin(metric: Metric, class_sizes: Sequence[int]) -> float | None:
     sizes = [size for size in class_sizes if size]
     if not metric.weighs_classes_alike or not sizes:
         return None
+    classes = max(len(sizes), 2)
+    if metric.scores_positives and len(class_sizes) == len(sizes) == 2:
+        # A count of nearly all patients would publish that of the few negatives.
+        sizes, classes = [min(sizes[1], max(sum(sizes) - FEWEST_DESCRIBED, 1))], 1
     # One or two patients hardly vary under resampling, yet two encoders may differ on all of them.
     # Three and four count alike, so that the margin does not publish their number.
     fewest = min(sizes) if min(sizes) >= FEWEST_DESCRIBED else 3
     share = 1 - 0.025 ** (1 / fewest) if min(sizes) > 2 else 1.5
-    return float(share) / max(len(sizes), 2)
+    return min(float(share) / classes, 1)
 
 
 def _half_samples(scores: Sequence[EvidencedScore]) -> Floats | None:

@@ -14,14 +14,16 @@ from slidebench.cohort.folds import Indices
 from slidebench.cohort.training_variance import are_one_test, overlap
 from slidebench.cohort.values import follow_up
 from slidebench.files import new_hdf5, open_hdf5, write_csv
-from slidebench.plugin.interface import UNKNOWN
+from slidebench.plugin.interface import RETRIEVED, UNKNOWN
 from slidebench.results.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE
 from slidebench.specs.task import TaskSpec
 
 Outputs = NDArray[np.floating[Any]]
 DEVELOPMENT = "development"
+NO_NEIGHBOUR = -1
 MAX_CSV_ROWS = 1_000_000
 _COLUMNS = ("unit", "patient", "target", "k", "fold", "label", "predicted", "score", "synthetic")
+_NEIGHBOUR_COLUMNS = [f"neighbour_{rank + 1}" for rank in range(RETRIEVED)]
 Row = dict[str, object]
 
 
@@ -37,6 +39,9 @@ class FoldPredictions:
     """A panel has a threshold for each biomarker, chosen on the validation units."""
     cross_check: Outputs | None = None
     """These are the outputs for its fold's `cross_check` units."""
+    neighbours: Indices | None = None
+    """These are the units that were retrieved, as [units, models, ranks]. Where the training set
+    is too small, the last ranks hold `NO_NEIGHBOUR`."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,7 @@ def group_predictions(target: TargetData, fits: Sequence[FoldPredictions]) -> It
         for cohort, units in target.cohorts.items():
             parts = [_restricted(fit, units) for _, fit in whole]
             if is_cross_validation:
-                mean = np.mean([part.outputs for part in parts], axis=0)
-                parts = [FoldPredictions(units, mean, parts[0].trained)]
+                parts = [_ensemble(parts)]
             half_samples = [_restricted(fit, units) for fit in halves]
             yield Predictions(target, parts, k, cohort, half_samples, draw_overlap)
 
@@ -124,7 +128,17 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def _restricted(fit: FoldPredictions, units: Indices) -> FoldPredictions:
-    return replace(fit, units=units, outputs=fit.outputs[np.isin(fit.units, units)])
+    is_kept = np.isin(fit.units, units)
+    neighbours = None if fit.neighbours is None else fit.neighbours[is_kept]
+    return replace(fit, units=units, outputs=fit.outputs[is_kept], neighbours=neighbours)
+
+
+def _ensemble(fits: Sequence[FoldPredictions]) -> FoldPredictions:
+    """Outputs are averaged. Neighbours cannot be, so each model keeps its own."""
+    mean = np.mean([fit.outputs for fit in fits], axis=0)
+    lists = [fit.neighbours for fit in fits if fit.neighbours is not None]
+    neighbours = np.concatenate(lists, axis=1) if lists else None
+    return FoldPredictions(fits[0].units, mean, fits[0].trained, neighbours=neighbours)
 
 
 def _header(task: TaskSpec, predictions: Sequence[Predictions]) -> list[str]:
@@ -135,6 +149,8 @@ def _header(task: TaskSpec, predictions: Sequence[Predictions]) -> list[str]:
         header.append("cohort")
     if task.clinical.survival.time or any(target.kind.has_times for target in targets):
         header += ["time", "event"]
+    if any(p.fits[0].neighbours is not None for p in predictions):
+        header += _NEIGHBOUR_COLUMNS
     classes = (name for target in targets if target.kind.has_classes for name in target.outputs)
     return header + [f"p_{name}" for name in dict.fromkeys(classes)]
 
@@ -148,10 +164,26 @@ def _rows(task: TaskSpec, design: Design, all_predictions: Sequence[Predictions]
         cells_of = _biomarker_cells if target.groups else _target_cells
         for number, fit in enumerate(predictions.fits):
             tags = shared | {"k": predictions.k, "fold": number, "synthetic": task.synthetic}
+            retrieved = _neighbour_cells(design, fit)
             for row, cells in cells_of(target, fit):
                 unit = design.units[row]
+                cells |= retrieved.get(row, {})
                 followed = _follow_up_cells(*times[row]) if times else {}
                 yield {"unit": unit.id, "patient": unit.patient, **tags, **followed, **cells}
+
+
+def _neighbour_cells(design: Design, fit: FoldPredictions) -> dict[int, Row]:
+    """The mean of several models has no one list of neighbours."""
+    if fit.neighbours is None or fit.neighbours.shape[1] > 1:
+        return {}
+    return {
+        row: {
+            column: design.units[neighbour].id
+            for column, neighbour in zip(_NEIGHBOUR_COLUMNS, neighbours, strict=True)
+            if neighbour != NO_NEIGHBOUR
+        }
+        for row, (neighbours,) in zip(fit.units.tolist(), fit.neighbours.tolist(), strict=True)
+    }
 
 
 def _follow_up_cells(time: float, event: float) -> Row:

@@ -154,6 +154,21 @@ class SiteEffect(Spec):
     ci_high: float
 
 
+class Robustness(Spec):
+    """This is a frozen encoder's CRoMa for one target, among the patients of its site effects.
+    It has no figures if too few of them have neighbours of both kinds."""
+
+    column: Literal["site", "scanner"]
+    target: str
+    group: str | None = None
+    median: float | None = Field(None, ge=-1, le=1)
+    """This is the mean over the five or six patients in the middle."""
+    worst_tenth: float | None = Field(None, ge=-1, le=1)
+    """This mean is None unless it is over five patients or more."""
+    share: float | None = Field(None, gt=0, le=1)
+    """This share of the units has neighbours of both kinds, to the nearest 5%."""
+
+
 class Estimate(Spec):
     value: float
     ci_low: float
@@ -287,6 +302,7 @@ class ResultRecord(Spec):
     biomarker_scores: list[BiomarkerScores]
     analyses: list[Analysis]
     site_effects: list[SiteEffect]
+    robustness: list[Robustness] = Field(default_factory=list)
     cost: Cost | None
     """It is None for a baseline that uses no encoder."""
     provenance: Provenance

@@ -18,7 +18,7 @@ def auroc(
     """The AUROC is macro one-vs-rest beyond two classes. With `strata`, only pairs in one count."""
     parts = [slice(None)] if strata is None else [strata == s for s in np.unique(strata)]
     areas = []
-    for positive in [1] if probabilities.shape[1] == 2 else range(probabilities.shape[1]):
+    for positive in scored_classes(probabilities.shape[1]):
         calls, scores = labels[None] == positive, probabilities[None, :, positive]
         wins, pairs = np.sum([_pairs(calls[:, p], scores[:, p], weights[:, p]) for p in parts], 0)
         with np.errstate(invalid="ignore"):
@@ -31,6 +31,50 @@ def row_aurocs(calls: NDArray[Any], scores: NDArray[np.floating]) -> Floats:
     wins, pairs = _pairs(calls, scores, np.ones((1, calls.shape[1])))
     with np.errstate(invalid="ignore"):
         return np.asarray(wins[0] / pairs[0])
+
+
+def auprc(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
+    """This is the average precision, with no interpolation. Tied units enter together."""
+    areas = []
+    for positive in scored_classes(probabilities.shape[1]):
+        negated = -probabilities[:, positive]
+        order = np.argsort(negated)
+        is_positive = labels[order] == positive
+        found, ranked = order[is_positive], negated[order]
+        last_tied = np.searchsorted(ranked, negated[found], "right") - 1
+        called = np.cumsum(weights[:, order], axis=1)[:, last_tied]
+        hits = np.cumsum(weights[:, order] * is_positive, axis=1)[:, last_tied]
+        precisions = hits / np.where(called > 0, called, 1)
+        with np.errstate(invalid="ignore"):
+            areas.append((weights[:, found] * precisions).sum(1) / weights[:, found].sum(1))
+    # Where one class is left, any ranking is perfect.
+    drawn = weights @ (labels[:, None] == np.arange(probabilities.shape[1]))
+    return np.where(np.count_nonzero(drawn, axis=1) > 1, mean_of_defined(np.array(areas)), np.nan)
+
+
+def f1(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
+    """The most probable class is the one that is predicted."""
+    classes = scored_classes(probabilities.shape[1])
+    members, called = labels[:, None] == classes, probabilities.argmax(1)[:, None] == classes
+    sizes = weights @ members
+    sizes[sizes == 0] = np.nan
+    return mean_of_defined((2 * (weights @ (members & called)) / (sizes + weights @ called)).T)
+
+
+def brier(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
+    """This is the squared error of the positive class's probability, or its sum over more than two
+    classes."""
+    classes = scored_classes(probabilities.shape[1])
+    errors = probabilities[:, classes] - (labels[:, None] == classes)
+    return _weighted_mean((errors**2).sum(axis=1), weights)
+
+
+def map_at_5(labels: Labels, _: Floats, weights: Floats, retrieved: Labels) -> Floats:
+    """`retrieved` is [units, models, ranks], the classes of each unit's neighbours, nearest first.
+    As in Patho-Bench, the sum of the precisions at the hits is divided by the number of ranks."""
+    is_hit = retrieved == labels[:, None, None]
+    precisions = is_hit.cumsum(axis=2) / np.arange(1, retrieved.shape[2] + 1)
+    return _weighted_mean((precisions * is_hit).mean(axis=(1, 2)), weights)
 
 
 def balanced_accuracy(labels: Labels, probabilities: Floats, weights: Floats) -> Floats:
@@ -64,8 +108,11 @@ def ppv_at_npv(labels: Labels, probabilities: Floats, weights: Floats, npv: floa
 
 
 def mse(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(weights @ (labels - predicted[:, 0]) ** 2 / weights.sum(1))
+    return _weighted_mean((labels - predicted[:, 0]) ** 2, weights)
+
+
+def mae(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
+    return _weighted_mean(np.abs(labels - predicted[:, 0]), weights)
 
 
 def r2(labels: Floats, predicted: Floats, weights: Floats) -> Floats:
@@ -108,6 +155,11 @@ def c_index(labels: Floats, risks: Floats, weights: Floats) -> Floats:
         with np.errstate(invalid="ignore"):
             indices.append(wins / comparable.weight(part))
     return np.concatenate(indices)
+
+
+def scored_classes(classes: int) -> Labels:
+    """Of two classes only the positive one is scored. Of more, each is, against the rest."""
+    return np.arange(1 if classes == 2 else 0, classes)
 
 
 def mean_of_defined(values: NDArray[np.floating], least: int = 1) -> Floats:
@@ -163,6 +215,11 @@ def _sums(values: Floats, edges: Labels) -> Floats:
     sums, is_filled = np.zeros((len(values), len(edges) - 1)), np.diff(edges) > 0
     sums[:, is_filled] = np.add.reduceat(values, edges[:-1][is_filled], axis=1)
     return sums
+
+
+def _weighted_mean(values: Floats, weights: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(weights @ values / weights.sum(1))
 
 
 def _covariance(first: Floats, second: Floats, weights: Floats) -> Floats:

@@ -66,6 +66,8 @@ class Metric(MetricDefinition):
     classes or 1] outputs and [resamples, units] weights it gives [resamples]."""
     weighs_classes_alike: bool = False
     """Each class carries an equal part of a score from 0 to 1, so a rare one widens intervals."""
+    scores_positives: bool = False
+    """Of two classes that weigh alike, it scores only the positive one, which carries it all."""
     lost_dof: tuple[int, int] = (2, 2)
     """The degrees of freedom that a regression's interval gives up, on one test set and in
     cross-validation. The built-in values were chosen by simulation."""
@@ -89,6 +91,25 @@ BALANCED_ACCURACY = _built_in(
     "metrics:balanced_accuracy", "Balanced accuracy", fits=_CLASSES, weighs_classes_alike=True
 )
 WEIGHTED_KAPPA = _built_in("metrics:weighted_kappa", "Weighted kappa", fits=_CLASSES, range=(-1, 1))
+_BY_CLASS: dict[str, Any] = {
+    "fits": _CLASSES,
+    "weighs_classes_alike": True,
+    "scores_positives": True,
+}
+AUPRC = _built_in("metrics:auprc", "AUPRC", **_BY_CLASS)
+F1 = _built_in("metrics:f1", "F1", **_BY_CLASS)
+# A rare class is a small part of this score, but its few patients move every probability of a model
+# that weighs classes alike. No resample shows that, so the score needs the same least margin.
+BRIER = _built_in(
+    "metrics:brier",
+    "Brier score",
+    fits=_CLASSES,
+    range=(0, 2),
+    lower_is_better=True,
+    weighs_classes_alike=True,
+)
+# It scores the neighbours that a protocol retrieves, and not its probabilities.
+MAP_AT_5 = _built_in("metrics:map_at_5", "mAP@5", fits=_CLASSES)
 PEARSON = _built_in("metrics:pearson", "Pearson r", fits=_VALUES, range=(-1, 1))
 MSE = _built_in(
     "metrics:mse",
@@ -98,6 +119,9 @@ MSE = _built_in(
     lower_is_better=True,
     lost_dof=(4, 4),
     has_tail_margin=True,
+)
+MAE = _built_in(
+    "metrics:mae", "MAE", fits=_VALUES, range=(0, None), lower_is_better=True, lost_dof=(4, 4)
 )
 R2 = _built_in(
     "metrics:r2", "R²", fits=_VALUES, range=(None, 1), lost_dof=(2, 8), divides_by_variance=True
@@ -109,5 +133,18 @@ WITHIN_STRATUM = AUROC.model_copy(
 )
 PPV_AT_NPV = _built_in("metrics:ppv_at_npv", "PPV at NPV", fits=())
 
-RANKABLE = (AUROC, BALANCED_ACCURACY, WEIGHTED_KAPPA, PEARSON, MSE, R2, C_INDEX)
+RANKABLE = (
+    AUROC,
+    BALANCED_ACCURACY,
+    WEIGHTED_KAPPA,
+    AUPRC,
+    F1,
+    BRIER,
+    MAP_AT_5,
+    PEARSON,
+    MSE,
+    MAE,
+    R2,
+    C_INDEX,
+)
 BUILT_IN = {metric.name: metric for metric in (*RANKABLE, WITHIN_STRATUM, PPV_AT_NPV)}

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from made_up import outcome_cohort, run, write_table
+import slidebench
+from made_up import FIXED, normal, outcome_cohort, run, write_table
 from slidebench.cohort.records import read_cohort
 from slidebench.evaluation.design import site_designs
 from slidebench.specs.task import TaskSpec
@@ -72,4 +73,28 @@ def test_a_label_that_only_the_site_explains_is_exposed():
     effects = {effect.question: effect.value for effect in results.records[0].site_effects}
     assert effects.pop("sites held out") < 0.75 < 0.95 < min(effects.values())
     assert effects["sites mixed"] == results.scores.value[0] and len(effects) == 3
+    assert results.records[0].robustness[0].median is None  # No site has both classes.
+    slidebench.leaderboard("results", out="board")
+    for text in (results.table(), *map(Path.read_text, Path("board").glob("*.md"))):
+        assert "The site alone gives the label of 'label' (AUROC 1.00)" in " ".join(text.split())
     assert "clinic" not in (results.folders[0] / "result.json").read_text().replace("clinical", "")
+
+
+def test_croma_tells_an_embedding_of_the_class_from_one_of_the_site():
+    features = {name: f"{name}.npz" for name in ("tissue", "stain")}
+    rows = outcome_cohort(90, columns=SITED, features=features, split=FIXED, metric="f1")
+    labels, sites = np.arange(90) % 2, np.arange(90) // 2 % 3
+    write_table([row | {"site": f"site{site}"} for row, site in zip(rows, sites, strict=True)])
+    is_tested = np.array([row["split"] == "test" for row in rows])
+    for name, groups in ("tissue", labels), ("stain", sites):
+        # Test patients would pull the worst tenth down, if they counted.
+        embedding = np.eye(8)[groups ^ is_tested] + normal(0, 90, 8) / 30
+        np.savez(features[name], slide_id=[row["slide"] for row in rows], embedding=embedding)
+    results = run(["mean:tissue", "mean:stain"], protocol="prototype")
+    (tissue,), (stain,) = (record.robustness for record in results.records)
+    assert tissue.median > tissue.worst_tenth > 0.9 and stain.median < -0.9 and stain.share == 1
+    assert f"{stain.median:.3f}" in results.table() and "alone gives" not in results.table()
+    effects = results.records[0].site_effects
+    assert [e.metric for e in effects if e.question == "label from site"] == ["f1", "auroc"]
+    (drawn,) = slidebench.figures("results", "figures", kinds="robustness", formats="svg")
+    assert "private" not in drawn.parts and "mean:stain" in drawn.read_text()

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from lifelines import KaplanMeierFitter
 from lifelines.statistics import logrank_test
+from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import slidebench
@@ -20,6 +21,7 @@ from made_up_results import made_up_record, made_up_records, write_records
 from slidebench.report.board.build import build_board
 from slidebench.report.figures import write_figures
 from slidebench.report.figures.accuracy import confusion_of, curve_of, draw_roc
+from slidebench.report.figures.calibration import draw_calibration
 from slidebench.report.figures.embeddings import linear_cka
 from slidebench.report.figures.page import looks_of, wrapped
 from slidebench.report.figures.predictions import read_predictions
@@ -84,6 +86,20 @@ def test_the_area_under_each_drawn_curve_is_the_recorded_auroc(by_target):
         areas = [np.trapezoid(line.get_ydata(), line.get_xdata()) for line in drawn]
         recorded = sorted((tested.score(row, "auroc").value for row in tested.frames), reverse=True)
         assert areas == pytest.approx(recorded)
+
+
+@pytest.mark.parametrize("name", ["label", "grade"])
+def test_the_drawn_calibration_is_scikit_learns(by_target, name):
+    target = by_target[name]
+    frame = target.frames["mean:f"].round(1 if name == "label" else 3)  # Some lie on a bin's edge.
+    truth, probabilities = frame["label"], frame["score"]
+    if name == "grade":
+        table = frame[[f"p_{grade}" for grade in target.classes]].to_numpy()
+        truth, probabilities = frame["predicted"] == frame["label"], table.max(axis=1)
+    page = draw_calibration(replace(target, frames={"mean:f": frame}), looks_of(["mean:f"]))
+    points = np.vstack([line.get_xydata() for line in page.figure.axes[0].lines[1:]])
+    observed, predicted = calibration_curve(truth, probabilities, n_bins=10)
+    assert points[points[:, 0].argsort()] == pytest.approx(np.column_stack([predicted, observed]))
 
 
 def test_tied_scores_and_a_fold_with_one_class():
@@ -168,7 +184,13 @@ def test_the_command_keeps_patients_apart_and_names_none(cli, results):
     done = cli("figures --out f --format svg --encoder max:* --target grade", *results.folders)
     paths = [Path(line) for line in done.out.splitlines()]
     assert kinds_in(p for p in paths if "private" not in p.parts) == ["scores"]
-    assert kinds_in(Path("f/private/task").iterdir()) == ["confusion", "members", "roc", "tsne"]
+    assert kinds_in(Path("f/private/task").iterdir()) == [
+        "calibration",
+        "confusion",
+        "members",
+        "roc",
+        "tsne",
+    ]
     assert "show single patients" in done.err
     assert not any("patient-" in path.read_text() for path in paths)
     (tsne,), (members,) = (Path("f").rglob(f"{kind}*") for kind in ("tsne", "members"))

@@ -130,6 +130,7 @@ def test_a_task_shows_scores_site_effects_and_commands(visit, board):
     assert [text[:5] for text in visit.cells("sites", "score")[:4]] == [
         *("0.880", "0.780", "0.700", "0.950")
     ]
+    assert visit.cells("croma", "number")[:3] == ["0.250", "-0.125", "60%"]
     assert visit.cells("commands", "command code") == [result.command for result in task.results]
     page.get_by_role("button", name="Copy").first.click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()

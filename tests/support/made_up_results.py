@@ -14,11 +14,13 @@ from slidebench.results.record import (
     EvidencedScore,
     Provenance,
     ResultRecord,
+    Robustness,
     SiteEffect,
     TargetDesign,
 )
 from slidebench.targets.metrics import BUILT_IN
 
+CROMA = {"median": 0.25, "worst_tenth": -0.125, "share": 0.6}
 GROUPS = {"in-distribution": range(30), "out-of-distribution": range(30, 40), "overall": range(40)}
 
 
@@ -165,6 +167,7 @@ def made_up_record(
         biomarker_scores=tables,
         analyses=[],
         site_effects=site_effects,
+        robustness=[Robustness(column="site", target=targets[0], **CROMA)] if sites else [],
         cost=Cost(parameters=size * 10**7, width=768, tiles_per_second=600 / size, device="cpu"),
         provenance=Provenance(
             source=list(source),

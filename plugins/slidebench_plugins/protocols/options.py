@@ -18,6 +18,24 @@ class Linear(Penalised):
     balanced: bool
 
 
+class Knn(Options):
+    neighbours: Count
+
+
+class Retrieval(Options):
+    centre: bool
+
+
+class Mlp(Options):
+    hidden: Count
+    dropout: float = Field(ge=0, lt=1)
+    epochs: Count
+    patience: Count
+    batch_size: Count
+    learning_rate: PositiveFloat
+    weight_decay: float = Field(ge=0)
+
+
 class ElfAuthors(Options):
     script: Literal["bracs", "ebrains_12", "ebrains_30", "tcga_wgd", "tcga_aneuploidy"]
 

@@ -84,6 +84,13 @@ def site_effects(board: Board) -> Iterator[Line]:
             yield from (about | e.model_dump() | _design(task) for e in result.site_effects)
 
 
+def robustness(board: Board) -> Iterator[Line]:
+    for task in board.tasks.values():
+        for result in task.results:
+            about = {"task": task.name} | _row(board.rows[result.row])
+            yield from (about | r.model_dump() | _design(task) for r in result.record.robustness)
+
+
 def biomarkers(board: Board) -> Iterator[Line]:
     for task in board.tasks.values():
         for pair in task.biomarkers:
@@ -97,7 +104,8 @@ def biomarkers(board: Board) -> Iterator[Line]:
 
 
 LISTS: dict[str, Callable[[Board], Iterator[Line]]] = {
-    lines.__name__: lines for lines in (scores, ranking, comparisons, site_effects, biomarkers)
+    lines.__name__: lines
+    for lines in (scores, ranking, comparisons, site_effects, robustness, biomarkers)
 }
 
 

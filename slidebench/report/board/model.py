@@ -155,7 +155,7 @@ class Result:
         """Each list ends with how well the embedding tells the site, where that is known."""
         of_site = grouped((e for e in self.site_effects if not e.target), lambda e: e.column)
         effects = (effect for effect in self.site_effects if effect.target)
-        by_target = grouped(effects, lambda e: (e.column, e.target, e.group)).values()
+        by_target = grouped(effects, lambda e: (e.column, e.target, e.group, e.metric)).values()
         return [own + of_site.get(own[0].column, []) for own in by_target]
 
 

@@ -10,6 +10,7 @@ from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Suite, Task
 from slidebench.report.figures.page import Drawing, Look, check_formats, looks_of
 from slidebench.report.figures.rank_plot import draw_ranks, mean_ranks
+from slidebench.report.figures.robustness import robustness_drawings
 from slidebench.report.figures.scores import (
     column_points,
     draw_biomarkers,
@@ -21,7 +22,7 @@ from slidebench.report.figures.scores import (
 )
 from slidebench.terminal import log
 
-KINDS = ("scores", "ranks", "heat-map", "curves", "biomarkers", "training")
+KINDS = ("scores", "ranks", "heat-map", "curves", "biomarkers", "training", "robustness")
 MOST_WITH_A_BOARD = 12
 
 
@@ -29,9 +30,12 @@ def write_figures(board: Board, folder: Path, formats: Sequence[str] = ("pdf",))
     """Writes as many figures as keep a leaderboard quick, starting with the larger suites."""
     check_formats(formats)
     suites = sorted(board.suites, key=lambda suite: (suite.synthetic, -len(suite.tasks)))
-    drawings = [*suite_drawings(suites, looks_of(board.rows))]
+    looks = looks_of(board.rows)
+    drawings = [*suite_drawings(suites, looks)]
     for task in board.tasks.values():
         drawings += biomarker_drawings(task, rivals=1)
+    for task in board.tasks.values():
+        drawings += robustness_drawings(task, {column.target for column in task.columns}, looks)
     if len(drawings) > MOST_WITH_A_BOARD:
         message = "Drew %d of %d figures. `slidebench figures` draws them all."
         log.info(message, MOST_WITH_A_BOARD, len(drawings))
@@ -61,6 +65,7 @@ def suite_drawings(suites: list[Suite], looks: dict[str, Look]) -> Iterator[Draw
 def target_drawings(
     task: Task, targets: Collection[str], looks: Mapping[str, Look]
 ) -> Iterator[Drawing]:
+    yield from robustness_drawings(task, targets, looks)
     columns = [column for column in task.columns if column.ranked and column.target in targets]
     for own in grouped(columns, lambda c: (c.target, c.group, c.cohort)).values():
         last = max(own, key=lambda column: column.k or 0)

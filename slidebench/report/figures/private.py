@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slidebench.report.board.model import Task
 from slidebench.report.figures.accuracy import draw_confusion, draw_roc, draw_scatter
+from slidebench.report.figures.calibration import draw_calibration
 from slidebench.report.figures.embeddings import FEWEST_UNITS, Embeddings, draw_members, draw_tsne
 from slidebench.report.figures.page import Drawing, Look
 from slidebench.report.figures.predictions import (
@@ -19,7 +20,7 @@ from slidebench.results.record import EMBEDDINGS_FILE
 from slidebench.terminal import log
 
 PRIVATE_FOLDER = "private"
-PRIVATE_KINDS = ("roc", "confusion", "scatter", "survival", "tsne", "members")
+PRIVATE_KINDS = ("roc", "confusion", "calibration", "scatter", "survival", "tsne", "members")
 
 
 def private_drawings(
@@ -43,6 +44,8 @@ def private_drawings(
         elif not target.kind.has_times:
             yield Drawing("roc", place, target.subject, partial(draw_roc, target, looks))
             yield Drawing("confusion", place, target.subject, partial(draw_confusion, target))
+            draw = partial(draw_calibration, target, looks)
+            yield Drawing("calibration", place, target.subject, draw)
         if splits_of(target):
             yield Drawing(
                 "survival", place, target.subject, partial(draw_survival, target, time_unit)

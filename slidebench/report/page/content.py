@@ -17,6 +17,7 @@ from slidebench.report.board.model import (
 )
 from slidebench.report.p_values import LEAST_P, short_p
 from slidebench.report.score_tables import analysis_tables
+from slidebench.report.sites import CROMA_NOTE, croma_lines, site_warnings
 from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import BUILT_IN
 
@@ -35,6 +36,7 @@ def content_of(board: Board) -> Json:
         "tasks": [*map(packer.task, board.tasks.values())],
         "marks": [vars(mark) for mark in packer.marks],
         "legend": LEGEND,
+        "cromaNote": CROMA_NOTE,
         "metrics": {name: metric.label for name, metric in sorted(metrics.items())},
         "level": LEVEL,
         "leastP": LEAST_P,
@@ -103,6 +105,8 @@ class _Packer:
             "columns": [self.column(task, column) for column in task.columns],
             "commands": [[self.rows[result.row], result.command] for result in task.results],
             "sites": self.sites(task),
+            "siteWarnings": list(site_warnings(records.values())),
+            "croma": [line | {"row": self.rows[line["Encoder"]]} for line in croma_lines(records)],
             "analyses": analysis_tables({row: record.analyses for row, record in records.items()}),
         }
 

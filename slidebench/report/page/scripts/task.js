@@ -53,6 +53,7 @@ function taskView(wanted) {
       ),
       controls(choose, column && columnChoices(task, column), rowFilters()),
       task.caveat && caveat(task.caveat),
+      task.siteWarnings.map((text) => caveat(text)),
     ],
     body() {
       const commands = task.commands.map(([row, command]) => ({ row, command }));
@@ -69,6 +70,7 @@ function taskView(wanted) {
             ]
           : remarks(task.notes),
         task.sites.length > 0 && sitesCard(kept(task.sites)),
+        task.croma.length > 0 && cromaCard(kept(task.croma)),
         task.analyses.length > 0 &&
           card(
             "Clinical analyses",

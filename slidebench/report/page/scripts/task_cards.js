@@ -115,3 +115,21 @@ function sitesCard(lines) {
   const sorted = [...lines].sort((a, b) => byName(a.by + a.target, b.by + b.target));
   return card("Site effects", text, null, table("sites", "Site effects", columns, sorted));
 }
+
+function cromaCard(lines) {
+  const figure = (title) => ({
+    key: title,
+    title,
+    kind: "number",
+    descending: true,
+    by: (line) => (/\d/.test(line[title]) ? parseFloat(line[title]) : undefined),
+    cell: (line) => line[title] || NONE,
+  });
+  const target = (line) => [breakable(line.Target), " ", el("small", `by ${line.By}`)];
+  const columns = [
+    encoderColumn(),
+    textColumn("target", "Target", (line) => line.Target, target),
+    ...["CRoMa", "Worst tenth", "Cases that count"].map(figure),
+  ];
+  return card("Robustness", board.cromaNote, null, table("croma", "Robustness", columns, lines));
+}
