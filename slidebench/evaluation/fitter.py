@@ -361,7 +361,7 @@ def _neighbours(name: str, predictor: object, inputs: Any, data: TrainingData) -
         and np.isin(rows, np.arange(len(data.labels))).all()
         and np.diff(np.sort(rows, axis=1)).all()
     ):
-        raise ContractError(
+        raise UserError(
             f"The protocol {name} `retrieves`, so its predictor needs `neighbours(inputs, count)`, "
             "which gives each input up to `count` different rows of the training data."
         )

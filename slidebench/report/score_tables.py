@@ -8,6 +8,7 @@ from slidebench.cohort.design import title_of
 from slidebench.errors import abbreviate
 from slidebench.grouping import grouped
 from slidebench.report.p_values import p_text
+from slidebench.report.sites import croma_lines, site_warnings
 from slidebench.results.record import (
     Analysis,
     EvidencedScore,
@@ -60,7 +61,7 @@ def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False
             parts = _by_target(scores, metrics_in(of_task))
         parts += analysis_tables({record.encoder: record.analyses for record in of_task})
         parts += site_tables({record.encoder: record for record in of_task})
-        parts += map(printable, omissions(of_task[0]))
+        parts += map(printable, [*site_warnings(of_task), *omissions(of_task[0])])
         heading = printable("\n".join(filter(None, [title, of_task[0].caveat])))
         blocks.append(heading + "\n" + "\n\n".join(parts))
     return "\n\n".join(blocks)
@@ -198,7 +199,11 @@ def site_tables(by_encoder: dict[str, ResultRecord]) -> list[str]:
     header = ["by", "target", "encoder", "metric", "sites\nmixed", "sites\nheld out"]
     header += ["label\nfrom site", "AUROC for the\nsite (sites)"]
     lines = [[*key, *map(cells.get, questions)] for key, cells in sorted(rows.items())]
-    return [table(header, lines)] if lines else []
+    tables = [table(header, lines)] if lines else []
+    if croma := croma_lines(by_encoder):
+        names = [name if name == "CRoMa" else name.lower() for name in croma[0]]
+        tables.append(table(names, [[*line.values()] for line in croma]))
+    return tables
 
 
 def _findings(

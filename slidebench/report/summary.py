@@ -232,6 +232,7 @@ def _warnings(task: Task) -> Iterator[str]:
     record = task.results[0].record
     if task.caveat:
         yield task.caveat
+    yield from task.site_warnings
     yield from omissions(record)
 
 

@@ -336,7 +336,7 @@ class ResultRecord(Spec):
     @model_serializer(mode="wrap")
     def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
         fields = serialise(self)
-        for name in ("plugin_metrics", "fits"):
+        for name in ("plugin_metrics", "fits", "robustness"):
             if not getattr(self, name):
                 fields.pop(name, None)
         return fields

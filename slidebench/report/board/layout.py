@@ -19,6 +19,7 @@ from slidebench.report.board.model import (
 )
 from slidebench.report.board.tasks import worst
 from slidebench.report.p_values import p_text
+from slidebench.report.sites import CROMA_NOTE, croma_lines
 from slidebench.results.record import Cost
 from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import MetricDefinition
@@ -79,7 +80,10 @@ def ranking_table(board: Board, suite: Suite) -> Table:
         )
     if friedman := suite.friedman:
         notes.append(f"Friedman test across {friedman.cohorts} cohorts: p {p_text(friedman.p)}.")
-    caveats = dict.fromkeys(board.tasks[task].caveat for task in suite.tasks)
+    caveats = [*dict.fromkeys(board.tasks[task].caveat for task in suite.tasks)]
+    caveats += [
+        f"{task}: {text}" for task in suite.tasks for text in board.tasks[task].site_warnings
+    ]
     return Table.of(suite.title, lines, suite.synthetic, [*notes, *suite.notes, *caveats])
 
 
@@ -253,4 +257,6 @@ def _sites(task: Task) -> Iterator[Table]:
             lines.append(line)
     if lines:
         lines.sort(key=lambda line: (line["By"], line["Target"]))
-        yield Table.of(f"{task.title}: site effects", lines, task.synthetic)
+        yield Table.of(f"{task.title}: site effects", lines, task.synthetic, task.site_warnings)
+    if croma := croma_lines({result.row: result.record for result in task.results}):
+        yield Table.of(f"{task.title}: robustness", croma, task.synthetic, [CROMA_NOTE])

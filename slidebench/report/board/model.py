@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from slidebench.cohort.design import title_of
 from slidebench.grouping import grouped
+from slidebench.report.sites import site_warnings
 from slidebench.results.record import Cost, ResultRecord, SiteEffect
 from slidebench.targets.metrics import MetricDefinition
 
@@ -175,6 +176,10 @@ class Task:
     columns: list[Column]
     results: list[Result]
     biomarkers: list[BiomarkerComparison]
+
+    @property
+    def site_warnings(self) -> list[str]:
+        return list(site_warnings(result.record for result in self.results))
 
 
 @dataclass(frozen=True)

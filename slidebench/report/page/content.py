@@ -17,7 +17,7 @@ from slidebench.report.board.model import (
 )
 from slidebench.report.p_values import LEAST_P, short_p
 from slidebench.report.score_tables import analysis_tables
-from slidebench.report.sites import CROMA_NOTE, croma_lines, site_warnings
+from slidebench.report.sites import CROMA_NOTE, croma_lines
 from slidebench.stats.paired import LEVEL
 from slidebench.targets.metrics import BUILT_IN
 
@@ -105,7 +105,7 @@ class _Packer:
             "columns": [self.column(task, column) for column in task.columns],
             "commands": [[self.rows[result.row], result.command] for result in task.results],
             "sites": self.sites(task),
-            "siteWarnings": list(site_warnings(records.values())),
+            "siteWarnings": task.site_warnings,
             "croma": [line | {"row": self.rows[line["Encoder"]]} for line in croma_lines(records)],
             "analyses": analysis_tables({row: record.analyses for row, record in records.items()}),
         }
