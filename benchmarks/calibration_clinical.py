@@ -121,7 +121,7 @@ def design_of(columns: dict, count: int, is_fixed: bool, target: dict, seed: int
         cells |= {key: str(texts[key][row]) for key in ("died", "response")}
         like = blank if (row < count) != is_fixed else away
         records.append(replace(like, slide=name, patient=name, unit=name, cells=cells))
-    return task, design_or_reasons(task, Cohort(records), None, seed)
+    return task, design_or_reasons(task, Cohort(records), None, (seed,))
 
 
 def analysed(columns: dict, target: dict, seed: int) -> Iterator[tuple]:

@@ -11,6 +11,7 @@ from slidebench import TrainingData
 from slidebench.cohort.design import Design, TargetData, Unit
 from slidebench.cohort.folds import Fold
 from slidebench.cohort.records import Partition, Record
+from slidebench.cohort.seeds import Seeds
 from slidebench.cohort.splits import Splitter
 from slidebench.cohort.training_variance import with_training_variance
 from slidebench.evaluation.fitter import as_fit
@@ -51,6 +52,10 @@ class Study:
     retrieves: bool = False
     metrics: tuple[str, ...] = ()
     """These are scored beside the usual ones."""
+    seeds: int = 1
+    instability: float = 0
+    """A training sees the signal weakened by a random share of up to this, which is the same for
+    all of a seed's folds: bad starting weights."""
     effort: float = 1
     """Its replicates, as a multiple of the usual number."""
 
@@ -72,15 +77,15 @@ class Simulation:
             spec["clinical"] = {"npv": study.npv}
         self.task = TaskSpec.model_validate(spec)
         self.design = Design([self._unit(i, owner) for i, owner in enumerate(self.owners)])
-        targets = []
+        targets, seeds = [], tuple(range(seed[-1], seed[-1] + study.seeds))
         # Targets correlate at 0.8 on the latent scale.
         common, signals = 2 * self._normal(self.count), []
         for target in range(study.targets):
             labels, signal = self._labels((common + self._normal(self.count)) / np.sqrt(5))
-            target_data = self._target_data(str(target), labels[self.owners], seed[-1])
+            target_data = self._target_data(str(target), labels[self.owners], seeds)
             targets.append(with_training_variance(target_data, self.design))
             signals.append(signal)
-        self.design = Design(self.design.units, targets)
+        self.design = Design(self.design.units, targets, seeds=seeds)
         self.embeddings = self._embeddings(np.mean(signals, axis=0)[self.owners])
 
     def predict(self) -> list[list[Predictions]]:
@@ -138,8 +143,8 @@ class Simulation:
             return labels, latent[:, None] / 2
         return np.exp(SKEW * latent) if kind == "skewed" else latent, latent[:, None] / 2
 
-    def _target_data(self, name: str, labels: np.ndarray, seed: int) -> TargetData:
-        kind, splitter = self.study.kind, Splitter(self.task, self.design, seed)
+    def _target_data(self, name: str, labels: np.ndarray, seeds: Seeds) -> TargetData:
+        kind, splitter = self.study.kind, Splitter(self.task, self.design, seeds)
         strata, outputs = np.zeros(len(labels), np.intp), ("value",)
         if kind in ("binary", "multiclass"):
             strata, outputs = labels, tuple("abcd"[: labels.max() + 1])
@@ -186,11 +191,18 @@ class Simulation:
 
     def _target_predictions(self, target: TargetData, embeddings: np.ndarray) -> list[Predictions]:
         seed = int(self.random.integers(2**30))
-        fits = [
-            as_fit(target, fold, self._predict(target, fold, embeddings, seed))
-            for fold in target.all_folds
-        ]
+        fits = []
+        for fold in target.all_folds:
+            own = seed + fold.training_seed - self.design.seeds[0]
+            seen = self._as_trained(embeddings, own) if self.study.instability else embeddings
+            fits.append(as_fit(target, fold, self._predict(target, fold, seen, own)))
         return list(group_predictions(target, fits))
+
+    def _as_trained(self, embeddings: np.ndarray, seed: int) -> np.ndarray:
+        """Blends the signal's direction with the last one, which is noise and is dropped."""
+        kept = 1 - self.study.instability * np.random.default_rng(seed).random()
+        mixed = kept * embeddings[:, 0] + np.sqrt(1 - kept**2) * embeddings[:, -1]
+        return np.column_stack([mixed, embeddings[:, 1:-1]]).astype(np.float32)
 
     def _predict(self, target: TargetData, fold: Fold, embeddings: np.ndarray, seed: int):
         rows, wanted = fold.train_val, embeddings[target.predicted(fold)]
@@ -199,7 +211,7 @@ class Simulation:
             target.labels[rows],
             target.classes,
             fold.inner_folds,
-            seed + fold.half_sample,
+            seed,
             fold.refit,
             kind=target.kind.label_kind,
         )

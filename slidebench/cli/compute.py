@@ -30,6 +30,7 @@ from slidebench.terminal import SIMULATED, log, printable, table
 Texts = list[str] | None
 
 _ENCODER = "SLIDE[:TILE[+TILE...]], such as elf or mean:resnet50."
+_SEED = "Chooses the folds and the starting weights. Repeat to pool seeds. Default: 0."
 _TASK = "A built-in task's name, or a YAML file."
 
 
@@ -39,7 +40,7 @@ def run(
     data: Data = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where results go.")] = Path("results"),
     protocol: Annotated[str | None, Option(metavar="P", help="Default: the encoder's.")] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the folds.")] = 0,
+    seed: Annotated[list[int] | None, Option(min=0, metavar="N", help=_SEED)] = None,
     weights: WeightFiles = None,
     settings: Settings = None,
     plugin: Plugins = None,
@@ -54,7 +55,7 @@ def run(
 ) -> None:
     """Score encoders on tasks."""
     arguments = model_choices(weights, plugin, settings)
-    arguments |= {"data": data, "protocol": protocol, "seed": seed}
+    arguments |= {"data": data, "protocol": protocol, "seed": seed or 0}
     arguments |= {"exact": exact, "fast": fast, "device": device}
     if dry_run:
         if cluster:  # The device is then the workers', which this machine need not have.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from slidebench.cohort.folds import Fold, Indices
 from slidebench.cohort.records import Cohort, Record
+from slidebench.cohort.seeds import Seeds
 from slidebench.grouping import grouped
 from slidebench.targets.kinds import TargetKind
 
@@ -55,6 +56,7 @@ class TargetData:
     labels: NDArray[Any]
     """Each unit of the design has one, as in `TrainingData`. A missing number is NaN."""
     folds: list[Fold]
+    """Where a run has several seeds, each has as many, and the lowest seed's come first."""
     groups: dict[str, Indices] = field(default_factory=dict)
     """The biomarkers that count, in the groups that are averaged."""
     cohorts: dict[str, Indices] = field(default_factory=dict)
@@ -110,6 +112,7 @@ class Design:
     skipped: Mapping[str, TargetSkipped] = field(default_factory=dict)
     """Why a target cannot be scored, by its name."""
     notes: Sequence[str] = ()
+    seeds: Seeds = (0,)
 
     @property
     def patients(self) -> list[str]:

@@ -35,6 +35,18 @@ class Fold:
     """Training units that the next fold tests. Their predictions are never scored."""
     half_sample: int = 0
     """A fold that trains on half of another's patients is numbered from 1. Others have 0."""
+    seed: int = 0
+    """The run's seed that made this fold, and that its pretraining starts from."""
+
+    @property
+    def training_seed(self) -> int:
+        """Half-samples differ in their seed too, so that they show the luck of training itself."""
+        return self.seed + self.half_sample
+
+    @property
+    def pretraining(self) -> tuple[bytes, int]:
+        """Folds in which this is equal share one pretrained encoder."""
+        return self.pretrain.tobytes(), self.seed
 
     @property
     def validation(self) -> Indices:

@@ -5,6 +5,7 @@ that it returns are defined in `design.py`.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -25,6 +26,7 @@ from slidebench.cohort.folds import (
 from slidebench.cohort.labels import meaning
 from slidebench.cohort.records import Cohort, Partition, resolve_given_partitions
 from slidebench.cohort.samples import Genomics
+from slidebench.cohort.seeds import Seeds
 from slidebench.cohort.training_variance import with_training_variance
 from slidebench.cohort.values import groups_of, is_known, labels_of
 from slidebench.errors import UserError, abbreviate, suggest
@@ -44,7 +46,7 @@ _MIN_REGRESSION_FOLD = 3
 
 
 def make_design(
-    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int, to_fit: bool = True
+    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seeds: Seeds, to_fit: bool = True
 ) -> Design:
     """Returns each target's labels and folds, and stops if no target can be scored. A design that
     is not `to_fit` lacks the half-samples and cross-checks, which only intervals need."""
@@ -53,7 +55,7 @@ def make_design(
             f"The task '{task.name}' has only external cohorts ({abbreviate(task.table)}). Name "
             "the table to train on `train`, or list the files without names to pool them."
         )
-    design = design_or_reasons(task, cohort, genomics, seed, to_fit)
+    design = design_or_reasons(task, cohort, genomics, seeds, to_fit)
     if not design.targets and not design.skipped:
         raise UserError(
             f"No value of '{task.by}' has {_MIN_GROUP} patients or more. "
@@ -66,11 +68,11 @@ def make_design(
 
 
 def design_or_reasons(
-    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seed: int, to_fit: bool = True
+    task: TaskSpec, cohort: Cohort, genomics: Genomics | None, seeds: Seeds, to_fit: bool = True
 ) -> Design:
     """Does the work of `make_design`, but may return a design whose targets are all skipped."""
     design = Design(units_of(cohort))
-    splitter = Splitter(task, design, seed)
+    splitter = Splitter(task, design, seeds)
     targets, skipped = [], {}
     groups = _large_groups(task.by, design, splitter.notes) if task.by else None
     for target in task.targets:
@@ -95,14 +97,14 @@ def design_or_reasons(
             skipped[panel_shift.NAME] = reason
     if to_fit:
         targets = [with_training_variance(target, design) for target in targets]
-    return Design(design.units, targets, skipped, splitter.notes)
+    return Design(design.units, targets, skipped, list(dict.fromkeys(splitter.notes)), seeds)
 
 
 class Splitter:
     """A splitter makes the folds of one target at a time, as the task's `split` asks."""
 
-    def __init__(self, task: TaskSpec, design: Design, seed: int) -> None:
-        self.task, self.design, self.seed = task, design, seed
+    def __init__(self, task: TaskSpec, design: Design, seeds: Seeds) -> None:
+        self.task, self.design, self.seeds = task, design, seeds
         self.notes: list[str] = []
         firsts = [unit.records[0] for unit in design.units]
         self._patients = np.array([record.patient for record in firsts], object)
@@ -114,16 +116,22 @@ class Splitter:
 
     def folds(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
         """Returns a target's folds. For a target without classes, `labels` are only strata."""
+        by_seed = {seed: self._of_seed(labels, classes, title, seed) for seed in self.seeds}
+        # Where the seed holds out the test set, it may leave too few patients for the largest k.
+        sizes = set.intersection(*({fold.k for fold in own} for own in by_seed.values()))
+        return [replace(f, seed=seed) for seed, own in by_seed.items() for f in own if f.k in sizes]
+
+    def _of_seed(self, labels: Indices, classes: Classes, title: str, seed: int) -> list[Fold]:
         match self.task.split.kind:
             case "fixed":
-                return [self._fixed(labels, classes, self._partitions)]
+                return [self._fixed(labels, classes, self._partitions, seed)]
             case "given":
-                return list(self._given(labels, classes))
+                return list(self._given(labels, classes, seed))
             case "few_shot":
-                return self._few_shot(labels, classes, title)
+                return self._few_shot(labels, classes, title, seed)
         repeats = range(self.task.split.repeats)
-        seeds = [f"{self.seed}:repeat {number}" if number else self.seed for number in repeats]
-        return [fold for seed in seeds for fold in self._kfold(labels, classes, seed)]
+        shuffles = [f"{seed}:repeat {number}" if number else seed for number in repeats]
+        return [fold for shuffle in shuffles for fold in self._kfold(labels, classes, shuffle)]
 
     def cohorts(self, known: NDArray[np.bool_]) -> dict[str, Indices]:
         """Returns the units that every fold's model predicts, by cohort."""
@@ -169,7 +177,7 @@ class Splitter:
             folds.append(Fold(train_val, test, inner, pretrain=train_val))
         return folds
 
-    def _fixed(self, labels: Indices, classes: Classes, partitions: Indices) -> Fold:
+    def _fixed(self, labels: Indices, classes: Classes, partitions: Indices, seed: int) -> Fold:
         known = labels != UNKNOWN
         train_val = np.flatnonzero(known & np.isin(partitions, [Partition.TRAIN, Partition.VAL]))
         test = np.flatnonzero(known & (partitions == Partition.TEST))
@@ -186,17 +194,17 @@ class Splitter:
         pretrain = np.flatnonzero(partitions == Partition.TRAIN)
         if len(set(labels[train_val[val]].tolist())) >= min_classes:
             return Fold(train_val, test, [(train, val)], pretrain, given_validation=len(val))
-        return Fold(train_val, test, self._inner(labels, train_val), pretrain)
+        return Fold(train_val, test, self._inner(labels, train_val, seed), pretrain)
 
-    def _given(self, labels: Indices, classes: Classes) -> Iterator[Fold]:
+    def _given(self, labels: Indices, classes: Classes, seed: int) -> Iterator[Fold]:
         for column, partitions in zip(self.task.split.columns, self._given_partitions, strict=True):
             try:
-                yield self._fixed(labels, classes, partitions)
+                yield self._fixed(labels, classes, partitions, seed)
             except TargetSkipped as why:
                 raise TargetSkipped(f"under '{column}', {why.reason}", why.classes) from None
 
-    def _inner(self, labels: Indices, train: Indices) -> list[tuple[Indices, Indices]]:
-        return tuning_folds(labels[train], [self._patients[train].tolist()], self.seed)
+    def _inner(self, labels: Indices, train: Indices, seed: int) -> list[tuple[Indices, Indices]]:
+        return tuning_folds(labels[train], [self._patients[train].tolist()], seed)
 
     @cached_property
     def _given_partitions(self) -> list[Indices]:
@@ -220,11 +228,11 @@ class Splitter:
             )
         return found
 
-    def _few_shot(self, labels: Indices, classes: Classes, title: str) -> list[Fold]:
+    def _few_shot(self, labels: Indices, classes: Classes, title: str, seed: int) -> list[Fold]:
         """Each fold trains on k units of each class. The sizes of one draw are nested."""
         split = self.task.split
-        partitions = self._partitions if self.task.has_partitions else self._held_out(labels)
-        whole = self._fixed(labels, classes, partitions)
+        partitions = self._partitions if self.task.has_partitions else self._held_out(labels, seed)
+        whole = self._fixed(labels, classes, partitions, seed)
         val = whole.validation if whole.given_validation else whole.train_val[:0]
         pool = np.flatnonzero((labels != UNKNOWN) & (partitions == Partition.TRAIN))
         fewest = np.bincount(labels[pool]).min()
@@ -234,7 +242,7 @@ class Splitter:
                 raise TargetSkipped(f"{why}, and k is {abbreviate(split.k)}")
             self.notes.append(f"'{title}': k = {abbreviate(too_large)} is left out, as {why}.")
         names = [self.design.units[row].id for row in pool.tolist()]
-        orders = [pool[shuffled(names, f"{self.seed}:draw {d}")] for d in range(split.draws)]
+        orders = [pool[shuffled(names, f"{seed}:draw {d}")] for d in range(split.draws)]
         folds = []
         for k in sorted(set(split.k) - set(too_large)):
             for order in orders:
@@ -242,16 +250,14 @@ class Splitter:
                 train = np.sort(np.concatenate(shots))
                 train_val, inner = join_train_val(train, val)
                 if refit := not len(val):
-                    inner = self._inner(labels, train)
+                    inner = self._inner(labels, train, seed)
                 folds.append(Fold(train_val, whole.test, inner, whole.pretrain, refit, k, len(val)))
         return folds
 
-    def _held_out(self, labels: Indices) -> Indices:
+    def _held_out(self, labels: Indices, seed: int) -> Indices:
         known, share = np.flatnonzero(labels != UNKNOWN), self.task.split.test
         share = share if share < 1 else share / len(known)
-        part = stratified_folds(
-            labels[known], self._patients[known].tolist(), _TEST_PARTS, self.seed
-        )
+        part = stratified_folds(labels[known], self._patients[known].tolist(), _TEST_PARTS, seed)
         # Spread over the parts, since a small class fills only neighbouring ones.
         is_test = np.floor((part + 1) * share) > np.floor(part * share)
         partitions = np.full(len(labels), _LEFT_OUT)
@@ -359,7 +365,11 @@ def _varies(kind: TargetKind, labels: NDArray[Any]) -> bool:
 def _biomarker_folds(design: Design, genomics: Genomics, splitter: Splitter) -> list[Fold]:
     split, everyone = splitter.task.split, np.ones(len(design.units), bool)
     if split.kind == "panel_shift":
-        return panel_shift.panel_shift_folds(design, genomics, split, splitter.seed, splitter.notes)
+        return [
+            replace(fold, seed=seed)
+            for seed in splitter.seeds
+            for fold in panel_shift.panel_shift_folds(design, genomics, split, seed, splitter.notes)
+        ]
     if splitter.cohorts(everyone):
         raise TargetSkipped("external cohorts need each `gene` named under `targets`")
     # No folds could be stratified by hundreds of labels at once.

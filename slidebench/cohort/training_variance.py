@@ -30,9 +30,13 @@ _MOST_DRAW_OVERLAP = 0.5
 
 
 def with_training_variance(target: TargetData, design: Design) -> TargetData:
-    folds, half_samples = target.folds, list(_half_samples(target, design))
-    if not are_one_test([fold.test for fold in folds]):
-        folds = list(map(_with_cross_check, folds, folds[1:] + folds[:1]))
+    """Gives each seed the folds that it would have alone. Only the first gets half-samples, since
+    the variance that they measure is the same under every seed."""
+    by_seed, folds = list(grouped(target.folds, lambda fold: fold.seed).values()), list[Fold]()
+    for own in by_seed:
+        is_one_test = are_one_test([fold.test for fold in own])
+        folds += own if is_one_test else map(_with_cross_check, own, own[1:] + own[:1])
+    half_samples = list(_half_samples(replace(target, folds=by_seed[0]), design))
     return replace(target, folds=folds, half_samples=half_samples)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.cluster.dispatch import check_device
+from slidebench.cohort.seeds import Seeds, as_seeds, seeds_text
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError
 from slidebench.evaluation.checks import plan_scoring
@@ -89,7 +90,7 @@ def dry_run(
     *,
     data: Path | str | None = None,
     protocol: str | None = None,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
@@ -98,12 +99,12 @@ def dry_run(
     device: str = "auto",
 ) -> Forecast:
     """Say what `run` would do with these arguments."""
-    mode = Mode.of(exact, fast)
+    mode, seeds = Mode.of(exact, fast), as_seeds(seed)
     with Cache() as cache, reader_pool():
         resolver = Resolver(cache, plugins, weights, options)
-        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seed)
+        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seeds)
         check_device(device)
-        forecast = Forecast([_task_forecast(plan, seed, device) for plan in plans])
+        forecast = Forecast([_task_forecast(plan, seeds, device) for plan in plans])
         needed = unseen_checkpoints(model for plan in plans for model in plan.models)
         for plan, task in zip(plans, forecast.tasks, strict=True):
             busy = {work.tile_encoder for work in task.extraction if work.missing_slides}
@@ -122,11 +123,15 @@ def _note_download(forecast: Forecast, checkpoint: Checkpoint) -> None:
         forecast.problems.append(str(error))
 
 
-def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
+def _task_forecast(plan: Plan, seeds: Seeds, device: str) -> TaskForecast:
     cohort = settle_tissue_rule(CohortData(plan, plan.cohort)).cohort
-    design = make_design(plan.task.spec, cohort, plan.genomics, seed, to_fit=False)
+    design = make_design(plan.task.spec, cohort, plan.genomics, seeds, to_fit=False)
     inputs = {tile.name: tile for encoder in plan.encoders for tile in encoder.inputs}
     counts: dict[object, tuple[int, int]] = {}
+    notes = [*cohort.notes, *design.notes]
+    if len(seeds) > 1:
+        folds = sum(len(target.folds) for target in design.targets)
+        notes.append(f"Each encoder's score pools {seeds_text(seeds)}, in {folds:,} fits.")
     return TaskForecast(
         task=plan.task.spec.name,
         synthetic=plan.task.spec.synthetic,
@@ -134,7 +139,7 @@ def _task_forecast(plan: Plan, seed: int, device: str) -> TaskForecast:
         units=len(design.units),
         excluded=dict(Counter(exclusion.reason for exclusion in cohort.excluded)),
         skipped_targets={name: str(why) for name, why in design.skipped.items()},
-        notes=[*cohort.notes, *design.notes],
+        notes=notes,
         imported=[name for name, tile in inputs.items() if tile.model is None],
         extraction=[_work(source, cohort.slide_ids, device, counts) for source in plan.extracted],
     )

@@ -96,8 +96,8 @@ def _trained(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the weights, and what the file is to say of them."""
     plan = data.plan
-    trainable = Trainable(data, plan.encoders[0], design, seed, device)
-    trained = trainable.pretrained(np.arange(len(design.units)))
+    trainable = Trainable(data, plan.encoders[0], design, device)
+    trained = trainable.pretrained(np.arange(len(design.units)), seed)
     if ranks.rank() == 0:
         for note in trained.notes:
             log.info("%s", note)

@@ -7,6 +7,7 @@ from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.cluster.executor import open_executor
+from slidebench.cohort.seeds import as_seeds
 from slidebench.evaluation.checks import plan_scoring, refuse_seen_slides
 from slidebench.evaluation.design import make_designs
 from slidebench.evaluation.encoders import Resolver
@@ -27,7 +28,7 @@ def run(
     data: Path | str | None = None,
     out: Path | str = "results",
     protocol: str | None = None,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
     plugins: Sequence[Path | str] = (),
@@ -38,15 +39,16 @@ def run(
 ) -> Results:
     """Score each encoder on each task, and write a result folder for each pair below `out`.
 
-    The arguments are those of `slidebench run`, with `options` for --set.
+    The arguments are those of `slidebench run`, with `options` for --set. Several seeds, as in
+    `seed=[0, 1, 2]`, give one result that pools them.
     """
-    mode, out = Mode.of(exact, fast), Path(out).expanduser()
+    mode, seeds, out = Mode.of(exact, fast), as_seeds(seed), Path(out).expanduser()
     records, folders = [], []
     with Cache() as cache, reader_pool(), open_executor(cluster, device, cache) as executor:
         resolver = Resolver(cache, plugins, weights, options)
-        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seed)
-        for prepared in prepare(plans, executor, out, partial(refuse_seen_slides, seed=seed)):
-            designs = make_designs(prepared, seed)
+        plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seeds)
+        for prepared in prepare(plans, executor, out, partial(refuse_seen_slides, seeds=seeds)):
+            designs = make_designs(prepared, seeds)
             for fitted in fit(prepared, designs, executor):
                 scores = score(prepared.plan.task, fitted)
                 described = make_record(prepared, fitted, scores)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from slidebench.cohort.design import Design
 from slidebench.cohort.panel_shift import on_panels
+from slidebench.cohort.seeds import Seeds
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError, abbreviate, attempt_all
 from slidebench.evaluation.clinical import check_clinical
@@ -37,19 +38,19 @@ def plan_scoring(
     data: Path | str | None,
     protocol: str | None,
     mode: Mode,
-    seed: int,
+    seeds: Seeds,
 ) -> list[Plan]:
     """Returns the plans of tasks that are to be scored, with only the slides that can be."""
-    adapt = partial(_checked, seed=seed, registry=resolver.registry)
+    adapt = partial(_checked, seeds=seeds, registry=resolver.registry)
     return make_plans(resolver, encoders, tasks, data, mode, adapt, protocol)
 
 
-def refuse_seen_slides(data: CohortData, seed: int) -> CohortData:
+def refuse_seen_slides(data: CohortData, seeds: Seeds) -> CohortData:
     """Refuses weights that have seen a tested slide now, and not after its extraction."""
     plan = data.plan
     if any(map(provenance_of, _weight_files(plan))):
         data = fingerprint_rest(data)
-        design = make_design(plan.task.spec, data.cohort, plan.genomics, seed, to_fit=False)
+        design = make_design(plan.task.spec, data.cohort, plan.genomics, seeds, to_fit=False)
         refuse_seen_patients(plan, design, data)
     return data
 
@@ -111,13 +112,13 @@ def _weight_files(plan: Plan) -> list[Path]:
     return list(dict.fromkeys(file for file in files if file))
 
 
-def _checked(plan: Plan, seed: int, registry: Registry) -> Plan:
+def _checked(plan: Plan, seeds: Seeds, registry: Registry) -> Plan:
     task = plan.task.spec
     if not task.targets and not task.genomics:
         raise UserError(f"The task '{task.name}' has no `targets` and no `genomics`.")
     _check_metric(plan.task, registry)
     plan = only_scorable(plan)
-    design = make_design(task, plan.cohort, plan.genomics, seed, to_fit=False)
+    design = make_design(task, plan.cohort, plan.genomics, seeds, to_fit=False)
     check_clinical(task.clinical, design)
     attempt_all(partial(_check_encoder, plan, design), plan.encoders)
     refuse_seen_patients(plan, design, None)

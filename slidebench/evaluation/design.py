@@ -10,6 +10,7 @@ from typing import Literal
 from slidebench.cohort.design import Design, TargetData, units_of
 from slidebench.cohort.records import Cohort, Partition, Record, resolve_given_partitions
 from slidebench.cohort.samples import Genomics
+from slidebench.cohort.seeds import Seeds
 from slidebench.cohort.splits import design_or_reasons, make_design
 from slidebench.errors import abbreviate
 from slidebench.evaluation.checks import overlap_notes, refuse_seen_patients
@@ -54,20 +55,22 @@ class SiteDesigns:
 
 @dataclass(frozen=True)
 class Designs:
-    """Every encoder of a task is fitted on these designs, under this seed."""
+    """Every encoder of a task is fitted on these designs."""
 
     main: Design
     by_site: Sequence[SiteDesigns]
-    seed: int
 
 
-def make_designs(data: CohortData, seed: int) -> Designs:
+def make_designs(data: CohortData, seeds: Seeds) -> Designs:
     """Splits the cohort, and stops if an encoder's weights have seen a tested patient."""
     plan, task = data.plan, data.plan.task.spec
-    design = make_design(task, data.cohort, plan.genomics, seed)
+    design = make_design(task, data.cohort, plan.genomics, seeds)
     refuse_seen_patients(plan, design, data)
     notes = [*design.notes, *dict.fromkeys(overlap_notes(plan))]
-    by_site = list(site_designs(task, data.cohort, plan.genomics, seed))
+    # Site effects are a check on the task, and not worth many more trainings for each seed.
+    by_site = list(site_designs(task, data.cohort, plan.genomics, seeds[0]))
+    if by_site and len(seeds) > 1:
+        notes.append(f"Site effects are those of seed {seeds[0]} alone.")
     for designs in by_site:
         scored = {target.title for target in designs.held_out.targets}
         if lost := [f"'{t.title}'" for t in designs.mixed.targets if t.title not in scored]:
@@ -76,7 +79,7 @@ def make_designs(data: CohortData, seed: int) -> Designs:
     _log_first(log.info, notes, "notes")
     skips = [f"Skipped '{name}': {why}." for name, why in design.skipped.items()]
     _log_first(log.warning, skips, "skipped targets")
-    return Designs(replace(design, notes=notes), by_site, seed)
+    return Designs(replace(design, notes=notes), by_site)
 
 
 def site_designs(
@@ -87,7 +90,7 @@ def site_designs(
 
     def design(records: list[Record], split: Split, **changes: object) -> Design:
         changed = task.model_copy(update={"split": split, **changes})
-        return design_or_reasons(changed, Cohort(records), genomics, seed)
+        return design_or_reasons(changed, Cohort(records), genomics, (seed,))
 
     developed = _not_only_tested(cohort.records)
     columns: tuple[Column, ...] = ("site", "scanner")
@@ -136,7 +139,8 @@ def _mixed_and_held_out(
         if found and count < folds:
             mixed |= {t.title: t for t in design(Split(folds=count)).targets if t.title in found}
     in_order = [held_out[title] for title in mixed if title in held_out]
-    return Design(whole.units, [*mixed.values()]), Design(whole.units, in_order)
+    empty = Design(whole.units, seeds=whole.seeds)
+    return replace(empty, targets=[*mixed.values()]), replace(empty, targets=in_order)
 
 
 def _labelled_by_site(records: list[Record], column: Column) -> list[Record]:

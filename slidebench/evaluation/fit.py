@@ -52,26 +52,26 @@ _PRIOR_UNITS = 5
 
 def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitted]:
     """Yields each encoder's predictions as soon as they are made, and last any baseline's."""
-    plan, design, seed = data.plan, designs.main, designs.seed
+    plan, design = data.plan, designs.main
     pairs = [(encoder, design) for encoder in plan.encoders]
     for encoder, by_site in product(plan.encoders, designs.by_site):
         pairs += [(encoder, other) for other in by_site.to_fit(encoder).values()]
-    timings = _Jobs(data, pairs, seed, executor).run_ahead()
+    timings = _Jobs(data, pairs, executor).run_ahead()
     for encoder in plan.encoders:
-        fitted = Fitter(data, encoder, design, seed, executor.own_device).fit()
+        fitted = Fitter(data, encoder, design, executor.own_device).fit()
         by_sites = list(_fit_sites(data, encoder, designs, executor.own_device))
         yield replace(fitted, by_site=by_sites, timings={**fitted.timings, **timings[encoder.name]})
     # The baseline retrieves nothing, so it would have no score to be ranked by.
     if plan.task.spec.columns.stratum and plan.task.metric != MAP_AT_5:
         predictions = _from_strata(design, design.strata())
-        yield Fitted("stratum-only", "prevalence", design, seed, predictions)
+        yield Fitted("stratum-only", "prevalence", design, predictions)
 
 
 def embed_cohort(
     data: CohortData, encoder: Encoder, design: Design, executor: Executor
 ) -> Embedded:
     """Embeds the design's units with a frozen encoder, and fits nothing."""
-    _Jobs(data, [(encoder, design)], 0, executor).run_ahead()
+    _Jobs(data, [(encoder, design)], executor).run_ahead()
     plan, inputs = data.plan, data.inputs(encoder, design.units)
     embedded = embed_units(encoder.model, inputs, plan.cache, executor.own_device, plan.exact)
     warn_if_alike(encoder.model, embedded)
@@ -131,7 +131,7 @@ def _fit_sites(
                 cost = f"takes up to {folds} more trainings. `site_effects: false` saves them"
                 log.info("%s: '%s' by %s %s.", encoder.name, question, column, cost)
             try:
-                fitted = Fitter(data, encoder, design, designs.seed, device).fit()
+                fitted = Fitter(data, encoder, design, device).fit()
             except UserError as error:  # The task's own scores must not be lost to it.
                 log.warning("%s has no '%s' by %s. %s", encoder.name, question, column, error)
             else:
@@ -145,16 +145,15 @@ class _Worker:
 
     data: CohortData
     pairs: Pairs
-    seed: int
     device: str
     _last: tuple[int, Fitter] | None = None
 
-    def pretrain(self, pair: int, rows: Indices) -> None:
-        self._fitter(pair).pretrained(rows)
+    def pretrain(self, pair: int, rows: Indices, seed: int) -> None:
+        self._fitter(pair).pretrained(rows, seed)
 
-    def embed(self, pair: int, offered: Indices | None, rows: Sequence[int]) -> None:
+    def embed(self, pair: int, offered: Indices | None, seed: int, rows: Sequence[int]) -> None:
         fitter, plan = self._fitter(pair), self.data.plan
-        model = fitter.encoder.model if offered is None else fitter.pretrained(offered)
+        model = fitter.encoder.model if offered is None else fitter.pretrained(offered, seed)
         embed_rows(model, fitter.inputs, rows, plan.cache, self.device, plan.exact)
 
     def predict(self, pair: int, target: int, fold: Fold) -> None:
@@ -163,7 +162,7 @@ class _Worker:
 
     def _fitter(self, pair: int) -> Fitter:
         if self._last is None or self._last[0] != pair:
-            self._last = pair, Fitter(self.data, *self.pairs[pair], self.seed, self.device)
+            self._last = pair, Fitter(self.data, *self.pairs[pair], self.device)
         return self._last[1]
 
 
@@ -176,23 +175,27 @@ class _Start:
     offered: Indices | None
     folds: Sequence[tuple[int, Fold]]
     """Each fold comes with its target's position."""
+    seed: int = 0
+    """Pretraining starts from this seed."""
 
     @cached_property
     def entry(self) -> PretrainedEntry | None:
-        return None if self.offered is None else self.fitter.pretrained_entry(self.offered)
+        return (
+            None if self.offered is None else self.fitter.pretrained_entry(self.offered, self.seed)
+        )
 
     def model(self) -> Model[SlideEncoderSpec]:
         if self.offered is None:
             return self.fitter.encoder.model
-        return (self.entry and self.entry.read()) or self.fitter.pretrained(self.offered)
+        return (self.entry and self.entry.read()) or self.fitter.pretrained(self.offered, self.seed)
 
 
 class _Jobs:
     """This lists the jobs of encoders on designs. Each step's keys follow from the step before."""
 
-    def __init__(self, data: CohortData, pairs: Pairs, seed: int, executor: Executor) -> None:
+    def __init__(self, data: CohortData, pairs: Pairs, executor: Executor) -> None:
         self._plan, self._executor = data.plan, executor
-        self._worker = _Worker(data, pairs, seed, executor.device)
+        self._worker = _Worker(data, pairs, executor.device)
 
     def run_ahead(self) -> dict[str, dict[str, float]]:
         """Returns the workers' seconds, by encoder and step."""
@@ -215,11 +218,12 @@ class _Jobs:
     def _starts(self) -> list[_Start]:
         starts, worker = [], self._worker
         for pair, (encoder, design) in enumerate(worker.pairs):
-            fitter = Fitter(worker.data, encoder, design, worker.seed, "cpu")
+            fitter = Fitter(worker.data, encoder, design, "cpu")
             folds = [(i, fold) for i, t in enumerate(fitter.targets) for fold in t.all_folds]
             if encoder.pretrains:
-                for alike in grouped(folds, lambda entry: entry[1].pretrain.tobytes()).values():
-                    starts.append(_Start(pair, fitter, alike[0][1].pretrain, alike))
+                for alike in grouped(folds, lambda entry: entry[1].pretraining).values():
+                    first = alike[0][1]
+                    starts.append(_Start(pair, fitter, first.pretrain, alike, first.seed))
             elif folds or not design.targets:  # A design without targets is only embedded.
                 starts.append(_Start(pair, fitter, None, folds))
         # Training takes longest, so it goes first.
@@ -229,7 +233,7 @@ class _Jobs:
         for start in self._starts:
             if start.entry and start.offered is not None:
                 encoder, entry = start.fitter.encoder, start.entry
-                run = partial(self._worker.pretrain, start.pair, start.offered)
+                run = partial(self._worker.pretrain, start.pair, start.offered, start.seed)
                 yield Job(entry.key, bool(entry.read()), run, self._needs(encoder), encoder.name)
 
     def _embedding(self, in_one_precision: bool = False) -> Iterator[Job]:
@@ -246,7 +250,7 @@ class _Jobs:
             taken[state].update(inputs.keys)
             count = math.ceil(len(rows) / _UNITS_A_JOB)
             for part in (rows[first::count] for first in range(count)):
-                run = partial(self._worker.embed, start.pair, start.offered, part)
+                run = partial(self._worker.embed, start.pair, start.offered, start.seed, part)
                 key = key_of(state, [inputs.keys[row] for row in part])
                 yield Job(key, False, run, needs, encoder.name)
 

@@ -74,7 +74,6 @@ class Fitted:
     name: str
     protocol_name: str
     design: Design
-    seed: int
     predictions: list[Predictions]
     encoder: Encoder | None = None
     by_site: Sequence[SiteFit] = ()
@@ -89,10 +88,8 @@ class Fitted:
 
 
 class Fitter(Trainable):
-    def __init__(
-        self, data: CohortData, encoder: Encoder, design: Design, seed: int, device: str
-    ) -> None:
-        super().__init__(data, encoder, design, seed, device)
+    def __init__(self, data: CohortData, encoder: Encoder, design: Design, device: str) -> None:
+        super().__init__(data, encoder, design, device)
         protocol = encoder.protocol
         self.targets = encoder.fitted_targets(design)
         self.finetunes = bool(self.targets) and protocol.trains_encoder
@@ -105,7 +102,7 @@ class Fitter(Trainable):
         self._reports: dict[str, list[FitReport | None]] = {}
         self.states: list[str] = []
         """A key for each state of the encoder that has been prepared."""
-        self._offered: bytes | None = None
+        self._offered: tuple[bytes, int] | None = None
         self._embeddings = np.empty((len(design.units), 0), np.float32)
         self._precision: str | None = None
 
@@ -121,7 +118,6 @@ class Fitter(Trainable):
             name=encoder.name,
             protocol_name=encoder.protocol_name,
             design=self.design,
-            seed=self.seed,
             predictions=predictions,
             encoder=encoder,
             embeddings=self._embeddings if self._embeddings.size else None,
@@ -180,7 +176,7 @@ class Fitter(Trainable):
         if (outputs := self.cached(key)) is not None:
             kept = (self._namespace.metadata(key) or {}).get("report")
             return FoldFit(outputs, FitReport(**kept) if kept else None)
-        fit = self._fit_fold(target, fold, key, partial(self.new_encoder, target, fold.half_sample))
+        fit = self._fit_fold(target, fold, key, partial(self.new_encoder, target, fold))
         refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
         metadata = {"report": fit.report.model_dump(mode="json")} if fit.report else {}
         self._namespace.put(key, {"probabilities": fit.outputs}, metadata)
@@ -208,7 +204,7 @@ class Fitter(Trainable):
         ]
         precision = self.plan.exact and self.encoder.protocol.trains_encoder
         content = [digest_of(array.tobytes()) for array in arrays]
-        seed = self.seed + fold.half_sample
+        seed = fold.training_seed
         return key_of(self._namespace.folder.name, state, seed, fold.refit, precision, content)
 
     def cached(self, key: str) -> Outputs | None:
@@ -220,8 +216,7 @@ class Fitter(Trainable):
     ) -> FoldFit:
         labels, wanted = target.labels[fold.train_val], target.predicted(fold)
         embeddings = self._embeddings[fold.train_val]
-        # Half-samples differ in their seed too, so that they show how much training itself varies.
-        seed = self.seed + fold.half_sample
+        seed = fold.training_seed
         data = TrainingData(
             embeddings,
             labels,
@@ -252,21 +247,21 @@ class Fitter(Trainable):
             # A protocol may need more patients than a half has, which must not cost the score.
             return FoldFit(np.full(shape, np.nan))
 
-    def new_encoder(self, target: TargetData, half_sample: int = 0) -> "nn.Module":
+    def new_encoder(self, target: TargetData, fold: Fold) -> "nn.Module":
         """Returns the encoder that the last prepared split starts from."""
         arguments = self._model.spec.arguments(self.inputs.widths, len(target.outputs))
-        return self._model.start(*arguments, seed=self.seed + half_sample)
+        return self._model.start(*arguments, seed=fold.training_seed)
 
     def prepare(self, fold: Fold) -> None:
-        """Pretrains and embeds, unless the split before offered pretraining the same units."""
-        offered = fold.pretrain.tobytes() if self.encoder.pretrains else b""
+        """Pretrains and embeds, unless the split before had the same pretraining units and seed."""
+        offered = fold.pretraining if self.encoder.pretrains else (b"", 0)
         if offered == self._offered:
             return
         self._offered = offered
         self._model: Model[SlideEncoderSpec] = self.encoder.model
         if self.encoder.pretrains:
             with self._timed("pretrain_s"):
-                self._model = pretrained = self.pretrained(fold.pretrain)
+                self._model = pretrained = self.pretrained(fold.pretrain, fold.seed)
             for note in pretrained.notes:
                 if note not in self._notes:
                     self._notes.append(note)
@@ -344,7 +339,7 @@ def as_fit(target: TargetData, fold: Fold, outputs: Outputs) -> FoldPredictions:
         calls = target.labels[fold.validation][:, counted]
         thresholds = youden_thresholds(calls, outputs[checked:, counted])
     own, cross_check = outputs[: len(tested), counted], outputs[len(tested) : checked, counted]
-    fit = FoldPredictions(tested, own, len(fold.train), thresholds, cross_check)
+    fit = FoldPredictions(tested, own, len(fold.train), thresholds, cross_check, seed=fold.seed)
     rows = outputs[: len(tested), None, len(target.outputs) :].astype(np.intp)
     if not rows.size:
         return fit

@@ -105,14 +105,13 @@ class PretrainedEntry:
 class Trainable:
     """This is an encoder with all that training it on a design's units needs."""
 
-    def __init__(
-        self, data: CohortData, encoder: Encoder, design: Design, seed: int, device: str
-    ) -> None:
-        self.plan, self.encoder, self.design, self.seed = data.plan, encoder, design, seed
+    def __init__(self, data: CohortData, encoder: Encoder, design: Design, device: str) -> None:
+        self.plan, self.encoder, self.design = data.plan, encoder, design
         self.inputs, self.device = data.inputs(encoder, design.units), device
 
     @cached_property
     def context(self) -> "TrainContext":
+        """Each training replaces the seed with its own."""
         import torch
 
         from slidebench.models.device import half_types, pick_device
@@ -121,7 +120,7 @@ class Trainable:
         device = pick_device(self.device)
         # Unlike float16 it has float32's range, so gradients need no scaling.
         is_mixed = not self.plan.exact and torch.bfloat16 in half_types(device, "bfloat16")
-        return TrainContext(device, torch.bfloat16 if is_mixed else torch.float32, self.seed)
+        return TrainContext(device, torch.bfloat16 if is_mixed else torch.float32, 0)
 
     @cached_property
     def cases(self) -> "StoredCases":
@@ -140,15 +139,15 @@ class Trainable:
     def snapshot(self, key: str) -> Path:
         return self.plan.cache.folder / _SNAPSHOTS / f"{key}.pt"
 
-    def pretrained_entry(self, rows: Indices) -> PretrainedEntry:
+    def pretrained_entry(self, rows: Indices, seed: int) -> PretrainedEntry:
         """Says where the cache has, or will have, the encoder as pretrained on these units."""
-        return self._set_up(rows)[1]
+        return self._set_up(rows, seed)[1]
 
-    def pretrained(self, rows: Indices) -> Pretrained:
+    def pretrained(self, rows: Indices, seed: int) -> Pretrained:
         """Returns the encoder as pretrained on these units, from the cache if it has it."""
         from slidebench.training import ranks
 
-        trainer, entry = self._set_up(rows)
+        trainer, entry = self._set_up(rows, seed)
         cached = entry.read()
         ranks.wait_for_all()  # All must have looked before any writes.
         if cached:
@@ -164,7 +163,7 @@ class Trainable:
             self.snapshot(entry.key).unlink(missing_ok=True)
         return entry.model(state, epochs)
 
-    def _set_up(self, rows: Indices) -> tuple["Pretrainer", PretrainedEntry]:
+    def _set_up(self, rows: Indices, seed: int) -> tuple["Pretrainer", PretrainedEntry]:
         from slidebench.training import ranks
         from slidebench.training.pretraining import Pretrainer
 
@@ -174,11 +173,11 @@ class Trainable:
         data = replace(data, widths=inputs.widths, tiles=[inputs.tiles[row] for row in rows])
         patients = [self.design.units[row].patient for row in rows]
         with ranks.first_goes_first():
-            trainer = Pretrainer(spec, data, self.context)
+            trainer = Pretrainer(spec, data, replace(self.context, seed=seed))
         recipe = key_of(spec_key(spec), spec_key(spec.pretrain), self.plan.exact)
         namespace = self.plan.cache.namespace("pretrained", recipe, spec.name)
         seen = [[inputs.keys[row] for row in rows], patients, data.columns, repr(data.profiles)]
-        key = key_of(recipe, self.seed, ranks.count(), trainer.fingerprint, seen)
+        key = key_of(recipe, seed, ranks.count(), trainer.fingerprint, seen)
         return trainer, PretrainedEntry(spec, namespace, key, len(rows), trainer.notes)
 
 

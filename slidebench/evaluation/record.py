@@ -12,6 +12,7 @@ from typing import Any
 from slidebench.cache.keys import key_of
 from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.identity import NO_SIGN
+from slidebench.cohort.seeds import Seeds
 from slidebench.errors import abbreviate
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.fit_reports import fold_reports, unreported_notes, used_sizes
@@ -68,7 +69,7 @@ class Described:
 
 def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Described:
     # A baseline comes with every run, so any encoder's command gives it.
-    request = _request(data, fitted.encoder or data.plan.encoders[0], fitted.seed, scores)
+    request = _request(data, fitted.encoder or data.plan.encoders[0], fitted.design.seeds, scores)
     plan, cohort, design, task = data.plan, data.cohort, fitted.design, data.plan.task.spec
     slides = cohort.slide_ids
     names = [_published_outputs(target, design) for target in design.targets]
@@ -84,7 +85,8 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
         protocol=fitted.protocol_name,
         synthetic=task.synthetic,
         plugin_metrics=scores.plugin_metrics,
-        seed=fitted.seed,
+        seed=request.seed,
+        seeds=request.seeds,
         exact=plan.exact,
         fast=plan.mode == Mode.FAST and bool(extracted),
         features=features,
@@ -140,7 +142,7 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
     return Described(record, request)
 
 
-def _request(data: CohortData, encoder: Encoder, seed: int, scores: Evaluation) -> Request:
+def _request(data: CohortData, encoder: Encoder, seeds: Seeds, scores: Evaluation) -> Request:
     plan, arithmetic = data.plan, {}
     for source in plan.sources_of(encoder):
         if isinstance(source, Extracted):
@@ -151,7 +153,8 @@ def _request(data: CohortData, encoder: Encoder, seed: int, scores: Evaluation) 
         task=plan.task.reference,
         data=plan.task.data,
         protocol=encoder.protocol.name,
-        seed=seed,
+        seed=seeds[0],
+        seeds=list(seeds) if len(seeds) > 1 else [],
         exact=plan.exact,
         fast=plan.mode == Mode.FAST,
         arithmetic=arithmetic,

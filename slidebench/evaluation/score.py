@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from slidebench.cache.keys import files_digest, helper_digests, key_of
 from slidebench.cohort.design import Design, TargetData, title_of
-from slidebench.cohort.training_variance import overlap
+from slidebench.cohort.training_variance import are_one_test, overlap
 from slidebench.errors import UserError
 from slidebench.evaluation.clinical import analyse
 from slidebench.evaluation.fitter import Fitted, SiteFit
@@ -40,6 +40,7 @@ from slidebench.specs.task import Split, TaskSpec
 from slidebench.stats.biomarkers import PerBiomarker, score_biomarkers
 from slidebench.stats.intervals import FOLD_REPLICATES, REPLICATES, error_dof, tail_margin
 from slidebench.stats.metrics import Floats, mean_of_defined
+from slidebench.stats.paired import seed_means
 from slidebench.targets.kinds import KINDS, TargetKind
 from slidebench.targets.metrics import (
     BUILT_IN,
@@ -103,10 +104,15 @@ def score(task: Task, fitted: Fitted) -> Evaluation:
             "which leaves nothing to rank by. Its function must give a number on every fold, also "
             "for constant predictions and for probabilities of 0 and 1."
         )
+    # A patient's mean prediction over the seeds would be an ensemble's, which was not scored.
+    first_seed = [predictions.by_seed[0] for predictions in fitted.predictions]
+    analyses = analyse(spec.clinical, design, first_seed) if fitted.encoder else []
+    if analyses and len(design.seeds) > 1:
+        scored.notes.append(f"Clinical analyses are those of seed {design.seeds[0]} alone.")
     return Evaluation(
         scores=scored.scores,
         by_biomarker=scored.by_biomarker,
-        analyses=analyse(spec.clinical, design, fitted.predictions) if fitted.encoder else [],
+        analyses=analyses,
         site_effects=[effect for fit in fitted.by_site for effect in _site_effects(task, fit)],
         robustness=[found for fit in fitted.by_site for found in robustness_of(fit)],
         plugin_metrics=plugin_metrics,
@@ -198,13 +204,13 @@ class Scorer:
         # vary under resampling. Only the folds then tell the error.
         if self._task.split.group == "site" or _has_few_in_a_fold(predictions):
             return ratio | {"interval": "corrected resampled t"}
-        share = round(training_share(predictions), 2)
+        share = round(float(np.mean([training_share(own) for own in predictions.by_seed])), 2)
         return ratio | {"interval": "corrected patient bootstrap", "training_share": share}
 
     def _measure_target(
         self, predictions: Predictions, resamples: Resamples, metrics: list[Metric]
     ) -> Iterator[_Measurement]:
-        target, tested = predictions.target, predictions.tested
+        target, tested = predictions.target, predictions.by_seed[0].tested
         fits, is_one_test = predictions.fits, predictions.is_one_test
         count = REPLICATES if is_one_test else FOLD_REPLICATES
         members = target.kind.members(target.labels[tested], target.classes)
@@ -237,7 +243,7 @@ class Scorer:
             values = [scored(metric, fit)[0] for fit in fits]
             by_fit = [resampled(metric, fit, v) for fit, v in zip(fits, values, strict=True)]
             halves = np.array([scored(metric, fit)[0] for fit in predictions.half_samples])
-            mean = mean_of_defined(np.array(by_fit))
+            mean = _mean_replicates(predictions, np.array(by_fit), np.array(values))
             yield _Measurement(metric, target.group, values, mean, halves, sizes)
 
     def _options(self, metric: Metric, target: TargetData, fit: FoldPredictions) -> dict[str, Any]:
@@ -252,7 +258,7 @@ class Scorer:
         self, predictions: Predictions, resamples: Resamples
     ) -> tuple[list[_Measurement], list[BiomarkerScores]]:
         """Measures the mean of each group of biomarkers, and each biomarker on its own."""
-        target, tested = predictions.target, predictions.tested
+        target, tested = predictions.target, predictions.by_seed[0].tested
 
         def scored(fits: list[FoldPredictions], weights: Floats) -> list[PerBiomarker]:
             labels = target.labels[fits[0].units][:, target.counted]
@@ -262,7 +268,7 @@ class Scorer:
             return list(score_biomarkers(labels, scores, thresholds, weights, strata))
 
         if predictions.is_one_test:  # The draws' mean is resampled over their one test set.
-            count, test_sets = REPLICATES, [predictions.fits]
+            count, test_sets = REPLICATES, [own.fits for own in predictions.by_seed]
         else:
             count, test_sets = FOLD_REPLICATES, [[fit] for fit in predictions.fits]
         by_test_set = [
@@ -278,7 +284,8 @@ class Scorer:
             by_half = halves[place].by_fit if halves else by_fit[:0]
             # A fold may lose a rare biomarker's positives, which leaves its score where it was.
             changes = [np.nan_to_num(part.resampled - part.by_fit.mean(axis=0)) for part in parts]
-            evidence = [*_biomarker_evidence(metric, by_fit, np.mean(changes, 0), by_half, sizes)]
+            change = _mean_replicates(predictions, np.array(changes), np.zeros(len(changes)))
+            evidence = [*_biomarker_evidence(metric, by_fit, change, by_half, sizes)]
             table = [_rounded(row, 4) for row in by_fit]
             tables.append(
                 BiomarkerScores(
@@ -289,7 +296,8 @@ class Scorer:
                 columns = np.isin(target.counted, members)
                 values = mean_of_defined(by_fit[:, columns].T).tolist()
                 means = [mean_of_defined(part.resampled[:, columns].T) for part in parts]
-                resampled = mean_of_defined(np.array(means))
+                centres = seed_means(np.array(values), len(parts))
+                resampled = _mean_replicates(predictions, np.array(means), centres)
                 half_samples = mean_of_defined(by_half[:, columns].T)
                 class_sizes = sizes[:, columns].ravel().tolist()
                 measurements.append(
@@ -425,8 +433,9 @@ def _with_interval(
     predictions: Predictions, measured: _Measurement, **about: Any
 ) -> EvidencedScore:
     target, metric, values = predictions.target, measured.metric, measured.by_fit
+    first, seeds = predictions.by_seed[0], len(predictions.by_seed)
     if target.kind.is_continuous:
-        about |= _long_tail_fields(predictions, metric)
+        about |= _long_tail_fields(first, metric)
     value = float(np.mean(values))
     score = EvidencedScore(
         **about,
@@ -438,14 +447,31 @@ def _with_interval(
         value=value,
         ci_low=value,
         ci_high=value,
-        n=len(predictions.tested),
+        n=len(first.tested),
         folds=list(values) if len(values) > 1 else None,
+        by_seed=seed_means(np.array(values), seeds).tolist() if seeds > 1 else None,
         replicates=_rounded(measured.resampled, 5),
         half_samples=_filled(measured.half_samples, 5),
         least_margin=least_margin(metric, measured.class_sizes),
     )
     low, high = interval_of(score, metric)
     return score.model_copy(update={"ci_low": low, "ci_high": high})
+
+
+def _mean_replicates(predictions: Predictions, replicates: Floats, values: Floats) -> Floats:
+    """Averages [test sets, resamples, ...], whose scores are `values`, over the test sets.
+
+    Where each seed holds out other patients, the mean would vary less with every seed, as if no
+    tested patient had trained another seed's model. The seeds then take turns at the resamples,
+    which keeps the error of one test set.
+    """
+    by_seed = predictions.by_seed
+    if are_one_test([own.tested for own in by_seed]):
+        return mean_of_defined(replicates)
+    parts = np.split((replicates.T - values).T, len(by_seed))
+    changes = np.array([mean_of_defined(part) for part in parts])
+    turns = np.arange(replicates.shape[1])
+    return np.asarray(values.mean() + changes[turns % len(by_seed), turns])
 
 
 def _long_tail_fields(predictions: Predictions, metric: Metric) -> dict[str, float | None]:

@@ -93,7 +93,7 @@ class StoredResult:
         resolver = Resolver(cache, asked.plugins, asked.weights, asked.options)
         mode = Mode.of(asked.exact, asked.fast)
         (plan,) = plan_scoring(
-            resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.seed
+            resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.all_seeds
         )
         known = {(exclusion.slide, exclusion.reason) for exclusion in plan.cohort.excluded}
         cohort = plan.cohort.without(e for e in self.excluded if (e.slide, e.reason) not in known)
@@ -108,7 +108,7 @@ class StoredResult:
         fetch_all(unseen_checkpoints(plan.models))
         data = fingerprint_rest(fingerprint(plan, executor))
         use_tissue_rule(plan, TISSUE_RULE if TISSUE in self.record.digests else FIRST_TISSUE_RULE)
-        design = make_design(plan.task.spec, data.cohort, plan.genomics, self.request.seed)
+        design = make_design(plan.task.spec, data.cohort, plan.genomics, self.request.all_seeds)
         digests = {
             design_digest(target, design, cohort)
             for target in design.targets

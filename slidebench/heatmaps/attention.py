@@ -83,7 +83,7 @@ def attention_on(
         )
     if tested:
         data = reopened.with_features(executor)
-        fitter = Fitter(data, encoder, design, result.request.seed, device)
+        fitter = Fitter(data, encoder, design, device)
         module, note = _model_of_fold(fitter, result, *tested)
         notes.append(note)
     grids = _grids(plan, slide, steps, device)
@@ -115,16 +115,18 @@ def _model_of_fold(
 ) -> tuple[nn.Module, str]:
     """Returns the model, made by the run's own steps, and a sentence that says which it is."""
     for fitted in fitter.targets:
-        for fold in fitted.folds:
+        for fold in fitted.all_folds:
             fitter.prepare(fold)
     result.check_encoder(fitter.states)
     fitter.prepare(fold := target.folds[number])
-    module, protocol, plan = fitter.new_encoder(target), fitter.encoder.protocol, fitter.plan
+    module, protocol, plan = fitter.new_encoder(target, fold), fitter.encoder.protocol, fitter.plan
     which = f"The model is that of fold {number} of '{target.title}', which tested this patient"
+    if len(fitter.design.seeds) > 1:
+        which += f" under seed {fold.seed}"
     if not protocol.trains_encoder:
         return module, f"{which}, as it was pretrained there."
     namespace = plan.cache.namespace("finetuned", spec_key(protocol), protocol.name)
-    key = key_of(result.record.digests, fitter.seed, plan.exact, target.title, number)
+    key = key_of(result.record.digests, fold.seed, plan.exact, target.title, number)
     state, metadata = namespace.arrays(key), namespace.metadata(key)
     if state is None or metadata is None:
         log.info("A run keeps no fine-tuned weights, so fold %d is fitted again.", number)
@@ -140,7 +142,7 @@ def _refit(
     made: list[nn.Module] = []
 
     def new_encoder() -> nn.Module:
-        made.append(fitter.new_encoder(target))
+        made.append(fitter.new_encoder(target, fold))
         return made[-1]
 
     found, earlier = fitter.refit(target, fold, new_encoder)

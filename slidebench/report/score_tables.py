@@ -52,6 +52,8 @@ def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False
     for task, of_task in grouped(records, lambda record: record.task).items():
         scores = [score for record in of_task for score in record.scores]
         title = f"{task}  [{SIMULATED}]" if of_task[0].synthetic else task
+        if (seeds := len(of_task[0].all_seeds)) > 1:
+            title += f"\nEach score is the mean over {seeds} seeds."
         is_panel_by_k = (
             any(target.groups for target in of_task[0].targets) and scores[0].k is not None
         )

@@ -32,6 +32,7 @@ def evidence_of(scores: Sequence[EvidencedScore]) -> Evidence:
         training_shares=np.array(shares) if is_paired and None not in shares else None,
         dof=min(dofs, default=None),
         is_paired=is_paired,
+        seeds=len(first.by_seed) if first.by_seed else 1,
     )
 
 

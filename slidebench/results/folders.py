@@ -11,6 +11,7 @@ from typing import Any
 
 from slidebench.cache.keys import files_digest, key_of
 from slidebench.cohort.records import files_of
+from slidebench.cohort.seeds import seeds_text
 from slidebench.files import folder_name, new_folder, write_json
 from slidebench.results.record import (
     EMBEDDINGS_FILE,
@@ -29,14 +30,16 @@ _ORIGIN_FILE = ".origin.json"
 _PREDICTIONS = (PREDICTIONS_FILE, PREDICTION_ARRAYS_FILE)
 _OWN = (*_PREDICTIONS, EMBEDDINGS_FILE, EXCLUDED_FILE, REQUEST_FILE, _ORIGIN_FILE, RESULT_FILE)
 _OUTGOING = "earlier-"
+_LONGEST_SEEDS = 60
 
 
 def folder_for(record: ResultRecord, task: Task, out: Path) -> Path:
     """Another task of the same name gets `NAME-2`, so that neither replaces the other's results."""
     mode = "-exact" if record.exact else "-fast" if record.fast else ""
-    inner = Path(
-        folder_name(record.encoder), f"{folder_name(record.protocol)}-seed{record.seed}{mode}"
-    )
+    seeds = seeds_text(record.all_seeds).replace(" ", "")
+    if len(seeds) > _LONGEST_SEEDS:
+        seeds = f"seeds-{key_of(seeds)[:8]}"
+    inner = Path(folder_name(record.encoder), f"{folder_name(record.protocol)}-{seeds}{mode}")
     origins = _origins(task, out)
     top = next(
         top

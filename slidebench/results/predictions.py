@@ -3,6 +3,7 @@ them to a result folder. They name patients, so the files are private."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cohort.design import Design, TargetData
-from slidebench.cohort.folds import Indices
+from slidebench.cohort.folds import Fold, Indices
 from slidebench.cohort.training_variance import are_one_test, overlap
 from slidebench.cohort.values import follow_up
 from slidebench.files import new_hdf5, open_hdf5, write_csv
+from slidebench.grouping import grouped
 from slidebench.plugin.interface import RETRIEVED, UNKNOWN
 from slidebench.results.record import PREDICTION_ARRAYS_FILE, PREDICTIONS_FILE
 from slidebench.specs.task import TaskSpec
@@ -42,11 +44,15 @@ class FoldPredictions:
     neighbours: Indices | None = None
     """These are the units that were retrieved, as [units, models, ranks]. Where the training set
     is too small, the last ranks hold `NO_NEIGHBOUR`."""
+    seed: int = 0
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """These give one score: the folds of a cross-validation, the draws of one k, or one fit."""
+    """These give one score: the folds of a cross-validation, the draws of one k, or one fit.
+
+    `fits` has those of one seed after another. Only the first seed has half-samples.
+    """
 
     target: TargetData
     fits: list[FoldPredictions]
@@ -67,12 +73,29 @@ class Predictions:
 
     @property
     def is_one_test(self) -> bool:
-        return are_one_test([fit.units for fit in self.fits])
+        """This says whether a seed's fits all have one test set. Another seed may have another."""
+        return are_one_test([fit.units for fit in self.fits if fit.seed == self.fits[0].seed])
+
+    @cached_property
+    def by_seed(self) -> list["Predictions"]:
+        """Each seed has its own fits, with the target cut to its folds."""
+        folds = grouped(self.target.folds, lambda fold: fold.seed)
+        return [
+            replace(self, target=replace(self.target, folds=folds[seed]), fits=fits)
+            for seed, fits in grouped(self.fits, lambda fit: fit.seed).items()
+        ]
 
 
 def group_predictions(target: TargetData, fits: Sequence[FoldPredictions]) -> Iterator[Predictions]:
     """Groups by k and cohort. `fits` predicts `target.tested(fold)` for `target.all_folds`."""
-    pairs = list(zip(target.all_folds, fits, strict=True))
+    by_seed = grouped(zip(target.all_folds, fits, strict=True), lambda pair: pair[0].seed)
+    for alike in zip(*(_of_one_seed(target, own) for own in by_seed.values()), strict=True):
+        yield replace(alike[0], fits=[fit for predictions in alike for fit in predictions.fits])
+
+
+def _of_one_seed(
+    target: TargetData, pairs: Sequence[tuple[Fold, FoldPredictions]]
+) -> Iterator[Predictions]:
     for k in dict.fromkeys(fold.k for fold in target.folds):
         whole = [(fold, fit) for fold, fit in pairs if fold.k == k and not fold.half_sample]
         halves = [fit for fold, fit in pairs if fold.k == k and fold.half_sample]
@@ -92,7 +115,7 @@ def group_predictions(target: TargetData, fits: Sequence[FoldPredictions]) -> It
         for cohort, units in target.cohorts.items():
             parts = [_restricted(fit, units) for _, fit in whole]
             if is_cross_validation:
-                parts = [_ensemble(parts)]
+                parts = [replace(_ensemble(parts), seed=folds[0].seed)]
             half_samples = [_restricted(fit, units) for fit in halves]
             yield Predictions(target, parts, k, cohort, half_samples, draw_overlap)
 
@@ -105,7 +128,7 @@ def write_predictions(
         _write_arrays(folder / PREDICTION_ARRAYS_FILE, design, panels, task.synthetic)
         predictions = [p for p in predictions if not p.target.groups]
     if predictions:
-        header = _header(task, predictions)
+        header = _header(task, predictions) + (["seed"] if len(design.seeds) > 1 else [])
         rows = ([row.get(name) for name in header] for row in _rows(task, design, predictions))
         write_csv(folder / PREDICTIONS_FILE, header, rows)
 
@@ -114,7 +137,9 @@ def read_arrays(path: Path) -> dict[str, Any]:
     """Reads the HDF5 file as the columns that the CSV file would have had."""
     parts = []
     with open_hdf5(path) as file:
-        targets = file["targets"].asstr()[()]
+        targets, names = file["targets"].asstr()[()], list[str](_COLUMNS)
+        if has_seeds := "seeds" in file.attrs:
+            names.append("seed")
         for fit in file["fits"].values():
             labels, scores = fit["label"][()], fit["score"][()]
             rows, columns = np.nonzero(labels != UNKNOWN)
@@ -123,8 +148,9 @@ def read_arrays(path: Path) -> dict[str, Any]:
             k, number, synthetic = (np.full(len(rows), value) for value in constants)
             who = [fit[name].asstr()[()][rows] for name in ("unit", "patient")]
             found = [table[rows, columns] for table in (labels, called, scores)]
-            parts.append([*who, targets[columns], k, number, *found, synthetic])
-    return dict(zip(_COLUMNS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+            seed = [np.full(len(rows), fit.attrs["seed"])] if has_seeds else []
+            parts.append([*who, targets[columns], k, number, *found, synthetic, *seed])
+    return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
 
 def _restricted(fit: FoldPredictions, units: Indices) -> FoldPredictions:
@@ -165,6 +191,7 @@ def _rows(task: TaskSpec, design: Design, all_predictions: Sequence[Predictions]
         for number, fit in enumerate(predictions.fits):
             tags = shared | {"k": predictions.k, "fold": number, "synthetic": task.synthetic}
             retrieved = _neighbour_cells(design, fit)
+            tags["seed"] = fit.seed
             for row, cells in cells_of(target, fit):
                 unit = design.units[row]
                 cells |= retrieved.get(row, {})
@@ -214,10 +241,14 @@ def _write_arrays(
     fits = [(panel.k, number, fit) for panel in panels for number, fit in enumerate(panel.fits)]
     with new_hdf5(path) as file:
         file.attrs["synthetic"] = synthetic
+        if has_seeds := len(design.seeds) > 1:
+            file.attrs["seeds"] = design.seeds
         file["targets"] = [target.outputs[column] for column in target.counted]
         for i, (k, number, fit) in enumerate(fits):
             group = file.create_group(f"fits/{i:03}")
             group.attrs.update({"fold": number} | ({"k": k} if k else {}))
+            if has_seeds:
+                group.attrs["seed"] = fit.seed
             group["unit"] = [design.units[row].id for row in fit.units]
             group["patient"] = [design.units[row].patient for row in fit.units]
             group["label"] = target.labels[fit.units][:, target.counted]

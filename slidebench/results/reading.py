@@ -14,6 +14,7 @@ from slidebench.errors import UserError, abbreviate, attempt_all
 from slidebench.results.evidence import interval_of
 from slidebench.results.record import RESULT_FILE, EvidencedScore, ResultRecord
 from slidebench.stats.intervals import REPLICATES
+from slidebench.stats.paired import seed_means
 from slidebench.version import VERSION
 
 Folders = Path | str | Sequence[Path | str]
@@ -109,6 +110,8 @@ def _omissions(record: ResultRecord) -> Iterator[str]:
         yield "it has no score to rank by"
     for name in sorted(set(record.metric_names) - record.metrics.keys()):
         yield f"it does not define its metric '{name}'"
+    if record.seeds and record.seeds != sorted({record.seed, *record.seeds}):
+        yield "its seeds repeat, are out of order or lack its first"
     if len({score.key for score in record.scores}) < len(record.scores):
         yield "a score is there twice"
     for score in record.scores:
@@ -116,6 +119,8 @@ def _omissions(record: ResultRecord) -> Iterator[str]:
             yield f"{_named(score)} differs from the record in one of {', '.join(_SHARED_FIELDS)}"
         if not _has_evidence(score):
             yield f"{_named(score)} lacks its folds or replicates"
+        elif not _has_seeds(score, len(record.all_seeds)):
+            yield f"{_named(score)} lacks a score, or as many folds, for each seed"
     if not _biomarkers_fit(record):
         yield "its biomarkers' scores do not fit its biomarkers and draws"
 
@@ -147,6 +152,11 @@ def _has_evidence(score: EvidencedScore) -> bool:
     return ratio is None and len(replicates or ()) == REPLICATES
 
 
+def _has_seeds(score: EvidencedScore, seeds: int) -> bool:
+    each, rest = divmod(len(score.folds or [0]), seeds)
+    return len(score.by_seed or [0]) == seeds and not rest and each > bool(score.test_to_train)
+
+
 def _contradictions(record: ResultRecord) -> Iterator[str]:
     """Yields each score that does not follow from its own folds and replicates."""
     metrics = record.metrics
@@ -160,6 +170,10 @@ def _contradictions(record: ResultRecord) -> Iterator[str]:
             yield f"{_named(score)} is out of range"
         elif not np.isclose(score.value, np.mean(values), rtol=1e-6):
             yield f"{_named(score)} is not the mean of its folds"
+        elif score.by_seed and not np.allclose(
+            score.by_seed, seed_means(np.array(values), len(score.by_seed))
+        ):
+            yield f"the seeds' scores for {_named(score)} are not the means of their folds"
         elif not np.allclose((score.ci_low, score.ci_high), interval, rtol=0, atol=slack):
             yield f"the interval of {_named(score)} does not follow from its evidence"
         elif replicates is not None and not (

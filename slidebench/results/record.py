@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer
 
+from slidebench.cohort.seeds import Seeds
 from slidebench.errors import UserError
 from slidebench.plugin.interface import FitReport
 from slidebench.specs.base import Spec
@@ -61,7 +62,9 @@ class EvidencedScore(Score):
     """It is true for the metric that its task ranks by."""
     interval: Literal["corrected resampled t", "patient bootstrap", "corrected patient bootstrap"]
     folds: list[float] | None = None
-    """There is a value for each fold or draw."""
+    """There is a value for each fold or draw, of one seed after another."""
+    by_seed: list[float] | None = Field(None, min_length=2)
+    """A result that pools several seeds has each one's score, in the order of its `seeds`."""
     test_to_train: float | None = None
     replicates: list[float | None] | None = None
     """These are `value` under resamples of the tested patients, with the models held fixed."""
@@ -88,6 +91,13 @@ class EvidencedScore(Score):
     def population(self) -> str:
         """In versions 1 and 2, `resamples` was a longer form of the same digest."""
         return self.patients or self.resamples[:8]
+
+    @model_serializer(mode="wrap")
+    def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        fields = serialise(self)
+        if not self.by_seed:
+            fields.pop("by_seed", None)
+        return fields
 
     def plain(self) -> dict[str, JsonValue]:
         return self.model_dump(include=set(Score.model_fields), exclude_none=True)
@@ -284,6 +294,8 @@ class ResultRecord(Spec):
     encoder: str
     protocol: str
     seed: int
+    seeds: list[int] = Field(default_factory=list)
+    """They came with version 5. A result that pools several lists them, and `seed` is the first."""
     exact: bool
     fast: bool = False
     features: list[TileFeatures] = Field(default_factory=list)
@@ -323,6 +335,10 @@ class ResultRecord(Spec):
     timings: dict[str, JsonValue]
 
     @property
+    def all_seeds(self) -> Seeds:
+        return tuple(self.seeds or [self.seed])
+
+    @property
     def metrics(self) -> dict[str, MetricDefinition]:
         """These are all the metrics that its scores may name."""
         return {**BUILT_IN, **{metric.name: metric for metric in self.plugin_metrics}}
@@ -336,7 +352,7 @@ class ResultRecord(Spec):
     @model_serializer(mode="wrap")
     def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
         fields = serialise(self)
-        for name in ("plugin_metrics", "fits", "robustness"):
+        for name in ("seeds", "plugin_metrics", "fits", "robustness"):
             if not getattr(self, name):
                 fields.pop(name, None)
         return fields

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from slidebench.cohort.seeds import Seeds
 from slidebench.plugin.local import is_plugin_file
 from slidebench.results.record import publishable
 from slidebench.specs.base import Spec
@@ -22,6 +23,8 @@ class Request(Spec):
     data: str | None
     protocol: str
     seed: int
+    seeds: list[int] = Field(default_factory=list)
+    """A result that pools several seeds lists them all, and `seed` is the first."""
     weights: dict[str, str]
     options: dict[str, Any]
     plugins: list[str]
@@ -31,6 +34,10 @@ class Request(Spec):
     """For each input, this lists the slides that had each precision and decoding."""
     designs: list[str] = Field(default_factory=list)
     """These digest its units, labels and splits. The digests in `result.json` may need a key."""
+
+    @property
+    def all_seeds(self) -> Seeds:
+        return tuple(self.seeds or [self.seed])
 
     def command(self) -> list[str]:
         """Returns the arguments that give this result, with files by their names alone."""
@@ -46,8 +53,10 @@ class Request(Spec):
             words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
         for file in self.plugins:
             words += ["--plugin", PurePath(file).name]
+        for seed in self.all_seeds:
+            words += ["--seed", str(seed)]
         mode = ["--exact"] if self.exact else ["--fast"] if self.fast else []
-        return [*words, "--seed", str(self.seed), *mode]
+        return [*words, *mode]
 
 
 def _public(part: Part) -> str:

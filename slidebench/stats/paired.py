@@ -69,6 +69,16 @@ class Evidence:
     """The bootstrap's variance has these degrees of freedom where a few patients carry it."""
     is_paired: bool = True
     """Replicates from other resamples are independent, which only widens a difference's error."""
+    seeds: int = 1
+    """`folds` has an equal part for each seed, and `replicates` are of the mean over the seeds."""
+
+    @property
+    def is_over_folds(self) -> bool:
+        return bool(self.test_to_train) and self.training_shares is None
+
+    @property
+    def has_draws(self) -> bool:
+        return self.folds is not None and self.folds.shape[1] > self.seeds
 
     @property
     def has_training_variance(self) -> bool:
@@ -78,14 +88,19 @@ class Evidence:
 
     @property
     def test(self) -> str:
-        if self.test_to_train and self.training_shares is None:
+        name = self._test_of_one_seed
+        return f"{name}, over {self.seeds} seeds" if self.seeds > 1 else name
+
+    @property
+    def _test_of_one_seed(self) -> str:
+        if self.is_over_folds:
             return FOLD_TEST
         name = f"{'paired' if self.is_paired else 'unpaired'} bootstrap over patients"
         if self.test_to_train:
             return f"{name}, corrected for cross-validation"
         if not self.has_training_variance:
             return f"{name}, with the training set as given"
-        return f"{name} and {'half-samples' if self.folds is None else 'draws'}"
+        return f"{name} and {'draws' if self.has_draws else 'half-samples'}"
 
     def deviations(self, contrasts: Floats) -> Floats:
         """Returns the centred replicates of each contrast, with 0 where one gave no score."""
@@ -109,6 +124,10 @@ class Evidence:
             parts = self._fold_variances(contrasts)
         else:
             parts = self._cross_validation_variances(contrasts)
+        if self.seeds > 1:
+            assert self.folds is not None
+            between, seed_dof = _variance(seed_means(contrasts @ self.folds, self.seeds))
+            parts.append((between / self.seeds, seed_dof))
         variances = np.array([variance for variance, _ in parts])
         dofs = np.array([np.full(len(contrasts), dof) for _, dof in parts], float)
         return Estimates(contrasts @ self.values, *_independent_sum(np.sqrt(variances), dofs))
@@ -122,11 +141,12 @@ class Evidence:
         parts = [self._bootstrap_variance(contrasts)]
         if self.half_samples is not None:
             parts.append(_variance(contrasts @ np.nan_to_num(self.half_samples)))
-        if self.folds is not None:
-            variance, dof = _variance(contrasts @ self.folds)
+        if self.has_draws:
+            variance, dof = self._within_seeds(contrasts)
             # The draws share one pool, so some variance from the training set never averages out.
             shared = self.draw_overlap or 0
-            parts.append((variance * (1 / (dof + 1) + shared / (1 - shared)), dof))
+            draws = (dof + 1) * self.seeds
+            parts.append((variance * (1 / draws + shared / (1 - shared)), dof * self.seeds))
         return parts
 
     def _cross_validation_variances(self, contrasts: Floats) -> list[_Variance]:
@@ -136,18 +156,24 @@ class Evidence:
         trained = _TRAINING_WEIGHT * contrasts**2 @ (self.training_shares * own)
         variance = np.minimum(tested + trained, _MOST_INFLATION * tested)
         # A training that goes astray in one fold shows only between the folds.
-        between, fold_dof = _variance(contrasts @ self.folds)
+        between, fold_dof = _variance(_by_seed(contrasts @ self.folds, self.seeds).mean(axis=1))
         return [(variance, dof), (np.maximum(between / (fold_dof + 1) - variance, 0), fold_dof)]
 
     def _fold_variances(self, contrasts: Floats) -> list[_Variance]:
-        assert self.folds is not None
-        between, dof = _variance(contrasts @ self.folds)
-        variance = between * fold_factor(self.folds.shape[1], self.test_to_train)
+        # Other seeds bring no new patients or sites, so they add no degrees of freedom.
+        between, dof = self._within_seeds(contrasts)
+        variance = between * fold_factor(int(dof) + 1, self.test_to_train)
         # Small folds may agree exactly by chance, which does not make the mean certain.
         is_flat = between <= 1e-24 * (contrasts @ self.values) ** 2
         if self.replicates is not None and is_flat.any():
             variance[is_flat] = _sum_of_squares(self.deviations(contrasts[is_flat]))
         return [(variance, min(dof, self.dof or dof))]
+
+    def _within_seeds(self, contrasts: Floats) -> _Variance:
+        """Returns the mean variance among a seed's folds or draws, with one seed's dof."""
+        assert self.folds is not None
+        folds = _by_seed(contrasts @ self.folds, self.seeds)
+        return folds.var(axis=2, ddof=1).mean(axis=1), folds.shape[2] - 1
 
     def _with_least_margin(self, estimates: Estimates, contrasts: Floats) -> Estimates:
         """The margin becomes a standard error, so that p and pooled means agree with it."""
@@ -204,6 +230,11 @@ def pair_contrasts(count: int) -> Floats:
     return np.asarray(np.eye(count)[first] - np.eye(count)[second])
 
 
+def seed_means(folds: Floats, seeds: int) -> Floats:
+    """Returns each seed's score, from a last axis that has the folds of one seed after another."""
+    return np.asarray(_by_seed(folds, seeds).mean(axis=-1))
+
+
 def holm(p: Floats) -> Floats:
     order, adjusted = np.argsort(p, kind="stable"), np.empty_like(p)
     adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
@@ -228,7 +259,7 @@ def one_sided_verdicts(differences: Floats, test_to_train: float | None) -> Floa
 def _with_shared_resamples(terms: Sequence[Term], contrasts: Floats) -> tuple[Floats, Floats]:
     """Each term has the error of its own test, and the replicates give only the correlations."""
     own = [term.evidence.estimate(contrasts) for term in terms]
-    scales = [t.weight * (_FOLD_MARGIN if t.evidence.test == FOLD_TEST else 1) for t in terms]
+    scales = [t.weight * (_FOLD_MARGIN if t.evidence.is_over_folds else 1) for t in terms]
     standard_errors = np.array([s * e.standard_errors for s, e in zip(scales, own, strict=True)])
     dofs = np.array([estimates.dof for estimates in own])
     if len(terms) == 1:
@@ -247,6 +278,10 @@ def _with_shared_resamples(terms: Sequence[Term], contrasts: Floats) -> tuple[Fl
         independent_terms = np.fmax((standard_errors.sum(axis=0) / error) ** 2, 1)
     most_dof = independent_terms * dofs.min(axis=0)
     return error, np.minimum(_independent_sum(standard_errors, dofs)[1], most_dof)
+
+
+def _by_seed(folds: Floats, seeds: int) -> Floats:
+    return folds.reshape(*folds.shape[:-1], seeds, folds.shape[-1] // seeds)
 
 
 def _variance(rows: Floats) -> _Variance:

@@ -49,7 +49,7 @@ class InitReport:
 
     def count(self, task: TaskSpec, cohort: Cohort) -> None:
         cohort = keep_scorable(task, cohort, needs_labels=True)
-        design = design_or_reasons(task, cohort, None, seed=0, to_fit=False)
+        design = design_or_reasons(task, cohort, None, seeds=(0,), to_fit=False)
         self.patients = len({record.patient for record in cohort.records})
         self.slides = len(cohort.records)
         self.targets = {target.name: _summary(target, task.unit) for target in design.targets}

@@ -31,7 +31,7 @@ def design_of(registry):
             task = load_task(name, registry, data, cache)
         cohort = read_cohort(task.spec, task.path)
         cohort = keep_scorable(task.spec, cohort, needs_labels=True)
-        return make_design(task.spec, cohort, None, 0), cohort
+        return make_design(task.spec, cohort, None, (0,)), cohort
 
     return design
 

@@ -32,7 +32,12 @@ def test_no_option_silently_keeps_its_last_value(cli, monkeypatch):
                 outcome = cli(f"{line} {flag} 1 {flag}=2")
                 assert outcome.code == 2 and f"{flag} takes one value" in outcome.err
                 tried.add(f"{line} {flag}")
-    assert tried > {"run --seed", "run --protocol", "embed --encoder", "cache prune --unused-for"}
+    assert tried > {
+        "run --out",
+        "run --protocol",
+        "embed --encoder",
+        "cache prune --unused-for",
+    }
 
 
 @pytest.mark.parametrize("option", ["--set", "--weights"])

@@ -39,7 +39,7 @@ def test_tables_that_are_all_external_are_explained():
     # Loading the task would refuse it sooner.
     task = read_yaml(Path("task.yaml")).parse(TaskSpec, name="task")
     with pytest.raises(slidebench.UserError, match="only external cohorts"):
-        make_design(task, read_cohort(task, Path), None, 0)
+        make_design(task, read_cohort(task, Path), None, (0,))
 
 
 def test_a_dash_is_no_status():

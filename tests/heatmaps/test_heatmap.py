@@ -3,6 +3,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
@@ -228,6 +229,19 @@ def test_an_encoder_that_is_pretrained_and_then_finetuned_gives_the_runs_predict
         assert "gives the run's predictions" in slidebench.heatmap(folder, slide).notes[1]
     shutil.rmtree("cache")
     assert "were not compared" in slidebench.heatmap(folder, "s00").notes[1]
+
+
+@pytest.mark.heavy
+def test_with_several_seeds_each_pretrains_as_alone_and_the_first_is_drawn(pictures):
+    imported_cohort(split={"kind": "fixed", "column": "split"})
+    asked = {"protocol": "finetune", "options": {"epochs": 1, "min_batches": 1}}
+    folder = run("elf-scratch:f", seed=[2, 3], **asked)
+    note = slidebench.heatmap(folder, "s00").notes[1]
+    assert "under seed 2" in note and "gives the run's predictions" in note
+    shutil.rmtree("cache")
+    alone = pd.read_csv(run("elf-scratch:f", seed=3, **asked) / "predictions.csv").score.tolist()
+    first, second = (rows for _, rows in pd.read_csv(folder / "predictions.csv").groupby("seed"))
+    assert first.score.tolist() != second.score.tolist() == alone
 
 
 def test_pretiled_tiles_are_ranked_by_name(pictures):

@@ -48,7 +48,7 @@ def cohort():
 
 
 def design():
-    return make_design(spec(), cohort(), None, 0)
+    return make_design(spec(), cohort(), None, (0,))
 
 
 def labels():

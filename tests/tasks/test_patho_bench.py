@@ -38,7 +38,7 @@ def write_folder(config=CONFIG, features="panda", classes=4):
 
 def design_of(folder):
     spec, folder = read_patho_bench(folder, None)
-    return make_design(spec, read_cohort(spec, folder.joinpath), None, 0)
+    return make_design(spec, read_cohort(spec, folder.joinpath), None, (0,))
 
 
 def test_a_folder_runs_on_its_own_folds_with_grades_in_order(cli):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from slidebench.cohort.seeds import Seeds, seeds_text
 from slidebench.errors import UserError, abbreviate
 from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Row, Suite, Task
@@ -33,8 +34,8 @@ def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False)
     return Board(rows, tasks, suites, list(_notes(list(tasks.values()))), metrics)
 
 
-def _design_of(record: ResultRecord) -> tuple[bool, str, int, str]:
-    return record.synthetic, record.task, record.seed, record.digests["design"]
+def _design_of(record: ResultRecord) -> tuple[bool, str, Seeds, str]:
+    return record.synthetic, record.task, record.all_seeds, record.digests["design"]
 
 
 def _row_of(record: ResultRecord) -> tuple[str, str, bool]:
@@ -75,16 +76,21 @@ def _tagged(name: str, tags: Sequence[str]) -> str:
     return f"{name} ({', '.join(tags)})" if tags else name
 
 
-def _task_titles(designs: Sequence[tuple[bool, str, int, str]]) -> Iterator[str]:
+def _task_titles(designs: Sequence[tuple[bool, str, Seeds, str]]) -> Iterator[str]:
     namesakes = grouped(designs, lambda design: design[1])
-    for synthetic, name, seed, digest in designs:
-        seeds = [other[2] for other in namesakes[name] if other[0] == synthetic]
-        tags = ["simulated"] if synthetic and len(seeds) < len(namesakes[name]) else []
-        if len(set(seeds)) > 1:
-            tags.append(f"seed {seed}")
-        if seeds.count(seed) > 1:
+    for synthetic, name, seeds, digest in designs:
+        all_seeds = [other[2] for other in namesakes[name] if other[0] == synthetic]
+        tags = ["simulated"] if synthetic and len(all_seeds) < len(namesakes[name]) else []
+        tags += _seed_tags(seeds, has_rivals=len(set(all_seeds)) > 1)
+        if all_seeds.count(seeds) > 1:
             tags.append(f"design {digest[:8]}")
         yield _tagged(name, tags)
+
+
+def _seed_tags(seeds: Seeds, has_rivals: bool) -> list[str]:
+    if has_rivals:
+        return [seeds_text(seeds)]
+    return [f"{len(seeds)} seeds"] if len(seeds) > 1 else []
 
 
 def _cost(records: Sequence[ResultRecord]) -> Cost | None:
@@ -98,21 +104,21 @@ def _cost(records: Sequence[ResultRecord]) -> Cost | None:
 def _suites(built: Sequence[_Built], paper_statistics: bool) -> Iterator[Suite]:
     named = [{name for r in task.results for name in r.record.suites} for task, _ in built]
     unnamed = "other tasks" if any(named) else "all tasks"
-    suites: dict[tuple[bool, str, int], list[_Built]] = {}
+    suites: dict[tuple[bool, str, Seeds], list[_Built]] = {}
     for names, (task, scored) in zip(named, built, strict=True):
         for name in names or [unnamed]:
-            suites.setdefault((task.synthetic, name, task.seed), []).append((task, scored))
-    for synthetic, name, seed in sorted(suites):
+            suites.setdefault((task.synthetic, name, task.seeds), []).append((task, scored))
+    for synthetic, name, seeds in sorted(suites):
         tags = ["simulated"] if synthetic else []
-        if sum(other[:2] == (synthetic, name) for other in suites) > 1:
-            tags.append(f"seed {seed}")
+        has_rivals = sum(other[:2] == (synthetic, name) for other in suites) > 1
+        tags += _seed_tags(seeds, has_rivals)
         # Where a task has several designs, the suite takes the one with most rows.
         usual, apart = [], []
-        for designs in grouped(suites[synthetic, name, seed], lambda pair: pair[0].name).values():
+        for designs in grouped(suites[synthetic, name, seeds], lambda pair: pair[0].name).values():
             (_, scored), *others = sorted(designs, key=lambda pair: -len(pair[0].results))
             usual += scored
             apart += others
-        about = {"name": name, "seed": seed, "synthetic": synthetic}
+        about = {"name": name, "seeds": seeds, "synthetic": synthetic}
         about["paper_statistics"] = paper_statistics
         yield from _rankings(usual, _tagged(name, tags), about)
         for task, scored in apart:
@@ -141,8 +147,11 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
                 "class, results must also come from one release and one SLIDEBENCH_KEY."
             )
     for synthetic in (False, True):
-        if len(seeds := sorted({t.seed for t in tasks if t.synthetic == synthetic})) > 1:
-            yield f"Each seed ({abbreviate(seeds)}) has its own rankings."
+        if len(sets := sorted({t.seeds for t in tasks if t.synthetic == synthetic})) > 1:
+            yield (
+                f"Each set of seeds ({abbreviate(map(seeds_text, sets))}) has its own rankings. "
+                "To pool seeds, give them all to one run, which finds their fits in the cache."
+            )
     results = [result for task in tasks for result in task.results]
     if old := dict.fromkeys(r.record.task for r in results if r.record.schema_version < 3):
         yield (

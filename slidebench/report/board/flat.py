@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from slidebench.cohort.seeds import Seeds
 from slidebench.report.board.model import Board, Column, Row, Suite, Task
 from slidebench.results.record import Cost
 
@@ -21,8 +22,12 @@ def _tags(place: object) -> Line:
     return {tag: value for tag in _TAGS if (value := getattr(place, tag, None)) is not None}
 
 
+def _seeds(seeds: Seeds) -> Line:
+    return {"seed": seeds[0]} | ({"seeds": " ".join(map(str, seeds))} if len(seeds) > 1 else {})
+
+
 def _design(task: Task) -> Line:
-    return {"synthetic": task.synthetic, "seed": task.seed, "design": task.design[:8]}
+    return {"synthetic": task.synthetic, **_seeds(task.seeds), "design": task.design[:8]}
 
 
 def _column(task: Task, column: Column) -> Line:
@@ -31,7 +36,7 @@ def _column(task: Task, column: Column) -> Line:
 
 def _suite(suite: Suite) -> Line:
     about = {"suite": suite.name, "table": suite.title, "metric": suite.metric}
-    return about | _tags(suite) | {"synthetic": suite.synthetic, "seed": suite.seed}
+    return about | _tags(suite) | {"synthetic": suite.synthetic, **_seeds(suite.seeds)}
 
 
 def scores(board: Board) -> Iterator[Line]:

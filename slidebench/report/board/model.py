@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidebench.cohort.design import title_of
+from slidebench.cohort.seeds import Seeds
 from slidebench.grouping import grouped
 from slidebench.report.sites import site_warnings
 from slidebench.results.record import Cost, ResultRecord, SiteEffect
@@ -162,13 +163,14 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """This is a task under one design: the same patients, labels, splits and seed."""
+    """This is a task under one design: the same patients, labels, splits and seeds."""
 
     title: str
-    """The title is unique on the board. It adds the seed or design where there are several."""
+    """The title is unique on the board. It says how many seeds are pooled, and names the seeds or
+    the design where the task has several."""
     name: str
     description: str
-    seed: int
+    seeds: Seeds
     design: str
     synthetic: bool
     caveat: str
@@ -216,7 +218,7 @@ class Friedman:
 
 @dataclass(frozen=True, eq=False)
 class Suite:
-    """This is one ranking, of a suite's tasks that share a metric, k, biomarker group and seed."""
+    """This is one ranking, of a suite's tasks that share a metric, k, biomarker group and seeds."""
 
     title: str
     """The title is unique on the board."""
@@ -224,7 +226,7 @@ class Suite:
     metric: str
     k: int | None
     group: str | None
-    seed: int
+    seeds: Seeds
     synthetic: bool
     tasks: list[str]
     columns: list[Column]

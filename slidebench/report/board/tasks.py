@@ -61,7 +61,7 @@ def build_task(
         title=title,
         name=first.task,
         description=str(spec.get("description", "")) if isinstance(spec, dict) else "",
-        seed=first.seed,
+        seeds=first.all_seeds,
         design=first.digests["design"],
         synthetic=first.synthetic,
         caveat=" ".join(dict.fromkeys(r.caveat for r in records.values() if r.caveat)),

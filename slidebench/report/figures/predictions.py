@@ -36,9 +36,11 @@ class TargetPredictions:
 
     @property
     def fits(self) -> str:
-        """An example is "5 folds". It is empty for one model on one test set."""
-        count = next(iter(self.frames.values()))["fold"].nunique()
-        return f"{count} {'draws' if self.k else 'folds'}" if count > 1 else ""
+        """An example is "5 folds x 3 seeds". It is empty for one model on one test set."""
+        seeds = len(self.task.seeds)
+        each = next(iter(self.frames.values()))["fold"].nunique() // seeds
+        counts = {"draws" if self.k else "folds": each, "seeds": seeds}
+        return " x ".join(f"{count} {name}" for name, count in counts.items() if count > 1)
 
     def page(self, note: str) -> FigurePage:
         tags = (title_of(self.name, self.group), self.cohort, self.k and f"k={self.k}")

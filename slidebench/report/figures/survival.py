@@ -32,6 +32,8 @@ def splits_of(target: TargetPredictions) -> dict[str, MedianSplit]:
 
 def halves_of(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Returns each half's patients, with their `time` and `event`."""
+    if "seed" in frame:  # The record's analyses are of the first seed.
+        frame = frame[frame["seed"] == frame["seed"].min()]
     patients, scores = patient_scores(frame["patient"], frame["fold"], frame["score"])
     by_patient = frame.groupby("patient")[["time", "event"]]
     # As in the record, a patient whose slides disagree has no follow-up.
@@ -47,6 +49,8 @@ def draw_survival(target: TargetPredictions, time_unit: str | None = None) -> Fi
         f"Patients are split at the median held-out {score}. Ticks mark censoring, and bands "
         "are pointwise 95% intervals. HR is the hazard ratio of high to low, with its 95% interval."
     )
+    if len(target.task.seeds) > 1:
+        page.note += f" Curves and figures are those of seed {target.task.seeds[0]} alone."
     titles = [
         f"{row}\n{_findings(split) if analyses[row].errors else 'Run again for HR and p'}"
         for row, split in splits.items()

@@ -5,6 +5,7 @@ from math import floor, isfinite, log10
 from typing import Any
 
 from slidebench.cohort.design import title_of
+from slidebench.cohort.seeds import seeds_text
 from slidebench.grouping import grouped
 from slidebench.report.board.model import (
     LEGEND,
@@ -99,7 +100,8 @@ class _Packer:
             notes += record.notes
             notes += [f"{n} slide(s) left out: {why}." for why, n in record.excluded.items()]
             notes += [f"Skipped {name}: {why}." for name, why in record.skipped_targets.items()]
-        return _picked(task, "title description seed synthetic caveat source") | {
+        return _picked(task, "title description synthetic caveat source") | {
+            "seeds": seeds_text(task.seeds).capitalize(),
             "patients": task.results[0].record.counts.get("patients"),
             "notes": list(dict.fromkeys(notes)),
             "columns": [self.column(task, column) for column in task.columns],

@@ -35,7 +35,7 @@ function taskView(wanted) {
   const facts = [
     task.patients && count(task.patients, "patient"),
     task.source.length ? `From ${task.source.join(", ")}` : "Source not stated",
-    `Seed ${task.seed}`,
+    task.seeds,
   ];
   const choose = choice("Task", taskOptions(), task.title, (next) => ({
     view: "task",
