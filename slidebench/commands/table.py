@@ -39,7 +39,7 @@ def table(
     records = [record for record in everything if record.task in task_names]
     kept = set(matching("encoder", encoders, sorted({record.encoder for record in records})))
     kept |= {record.encoder for record in records if reference in _row_names(record)}
-    board = build_board(record for record in records if record.encoder in kept)
+    board = build_board((record for record in records if record.encoder in kept), rank_tests=False)
     for note in board.notes:
         log.warning("%s", note)
 

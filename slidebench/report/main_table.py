@@ -288,6 +288,7 @@ def _column_notes(column: Column, task: Task, name: str) -> Iterator[str]:
         yield f"{name}: the tests of {abbreviate(old)} are older, and less well calibrated."
     if task.caveat:
         yield f"{name}: {task.caveat}"
+    yield from (f"{name}: {warning}" for warning in task.site_warnings)
 
 
 def _cell(column: TableColumn, row: str) -> Cell:

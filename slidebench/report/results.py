@@ -97,7 +97,7 @@ class Results:
             return score_tables(self.records, paper_statistics)
         rest = "--full prints every score and analysis, and `leaderboard --full` every test."
         try:
-            return summary(build_board(self.records), rest)
+            return summary(build_board(self.records, rank_tests=False), rest)
         except UserError as error:  # Results that cannot be compared can still be shown.
             return f"{score_tables(self.records)}\n\nNot ranked: {printable(str(error))}"
 

@@ -4,8 +4,8 @@ from itertools import combinations, product
 from string import ascii_letters
 
 import numpy as np
+import scipy  # It loads scipy.stats on first use, which a run never comes to.
 from numpy.typing import NDArray
-from scipy import stats
 
 from slidebench.stats.metrics import Floats
 from slidebench.stats.paired import LEVEL
@@ -20,7 +20,9 @@ def wilcoxon_p(differences: Floats) -> Floats:
     sizes, p = np.abs(differences), np.ones(len(differences))
     if sizes.shape[1] <= _ENUMERATED:
         # SciPy takes seconds over this where there are ties.
-        ranks = np.where(sizes > 0, stats.rankdata(sizes, axis=1) - (sizes == 0).sum(1)[:, None], 0)
+        ranks = np.where(
+            sizes > 0, scipy.stats.rankdata(sizes, axis=1) - (sizes == 0).sum(1)[:, None], 0
+        )
         signs = np.array(list(product((-1.0, 1.0), repeat=sizes.shape[1])))
         observed = np.abs((ranks * np.sign(differences)).sum(axis=1))
         return np.asarray((np.abs(signs @ ranks.T) >= observed).mean(axis=0))
@@ -28,7 +30,7 @@ def wilcoxon_p(differences: Floats) -> Floats:
     is_tied = (np.diff(np.sort(sizes), prepend=0) == 0).any(axis=1)
     for rows in (~is_tied, is_tied & sizes.any(axis=1)):
         if rows.any():
-            p[rows] = stats.wilcoxon(differences[rows], axis=1).pvalue
+            p[rows] = scipy.stats.wilcoxon(differences[rows], axis=1).pvalue
     return p
 
 
@@ -48,19 +50,20 @@ def friedman(scores: Floats) -> tuple[float, float]:
     """Returns Friedman's statistic and its p, for scores that are [encoders, tasks]."""
     if (scores == scores[0]).all():
         return 0.0, 1.0
-    statistic, p = stats.friedmanchisquare(*scores)
+    statistic, p = scipy.stats.friedmanchisquare(*scores)
     return float(statistic), float(p)
 
 
 def critical_difference(encoders: int, tasks: float) -> float:
     """Returns Nemenyi's critical difference of mean ranks."""
-    q = stats.studentized_range.ppf(1 - LEVEL, encoders, np.inf)
+    q = scipy.stats.studentized_range.ppf(1 - LEVEL, encoders, np.inf)
     return float(q * np.sqrt(encoders * (encoders + 1) / (12 * tasks)))
 
 
 def mean_ranks(scores: Floats, weights: Floats) -> Floats:
     """Ranks [encoders, tasks] so that the highest score is 1, and ties share their mean rank."""
-    return np.asarray((stats.rankdata(-scores, axis=0) * weights).sum(axis=1))
+    above, tied = (scores > scores[:, None]).sum(axis=1), (scores == scores[:, None]).sum(axis=1)
+    return np.asarray(((above + (tied + 1) / 2) * weights).sum(axis=1))
 
 
 def letter_groups(count: int, differ: NDArray[np.bool_]) -> list[str]:
@@ -97,7 +100,7 @@ def _critical_rank_sum(tasks: int) -> int:
     """Returns the largest sum of ranks that the test rejects."""
     most = tasks * (tasks + 1) // 2
     if tasks > _EXACT:
-        return int(stats.norm.ppf(LEVEL / 2, most / 2, np.sqrt(most * (2 * tasks + 1) / 12)))
+        return int(scipy.stats.norm.ppf(LEVEL / 2, most / 2, np.sqrt(most * (2 * tasks + 1) / 12)))
     probabilities = np.eye(1, most + 1)[0]
     for rank in range(1, tasks + 1):
         probabilities = (probabilities + np.roll(probabilities, rank)) / 2

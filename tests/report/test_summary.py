@@ -1,9 +1,12 @@
 """What `run` and `leaderboard` print: a screenful, with the scores, letters and warnings."""
 
+import subprocess
+import sys
+
 import pytest
 
 from made_up import feature_cohort
-from made_up_results import made_up_record, made_up_records
+from made_up_results import made_up_record, made_up_records, write_records
 from slidebench.report.board.build import build_board
 from slidebench.report.results import Results
 from slidebench.report.summary import summary
@@ -43,6 +46,19 @@ def test_results_that_cannot_be_ranked_are_still_shown():
     other = first.model_copy(update={"digests": first.digests | {"encoder": "other"}})
     shown = Results([first, other], []).table()
     assert f"{first.scores[0].value:.3f}" in shown and "Not ranked: Two results" in shown
+
+
+@pytest.mark.heavy
+def test_a_runs_summary_does_not_wait_for_scipy_stats():
+    write_records(made_up_records(3, 7), "results")
+    program = (
+        "import sys; from slidebench.report.results import Results;"
+        "from slidebench.results.reading import read_records;"
+        "print(Results([*read_records('results').values()], []));"
+        "assert 'scipy.stats' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0 and "Ranking of" in done.stdout, done.stderr
 
 
 def test_run_prints_letters_and_with_full_every_table(cli):

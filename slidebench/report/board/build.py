@@ -15,8 +15,13 @@ from slidebench.results.record import Cost, ResultRecord, metrics_in
 _Built = tuple[Task, list[ScoredColumn]]
 
 
-def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False) -> Board:
-    """Builds the board, whatever the records' order. `paper_statistics` adds papers' own tests."""
+def build_board(
+    records: Iterable[ResultRecord], paper_statistics: bool = False, rank_tests: bool = True
+) -> Board:
+    """Builds the board, whatever the records' order. `paper_statistics` adds papers' own tests.
+
+    Without `rank_tests` it has no Wilcoxon or Friedman test, whose library is slow to import.
+    """
     unique = _latest_runs(records)
     names = _row_names(unique)
     metrics = metrics_in(unique)
@@ -30,7 +35,7 @@ def build_board(records: Iterable[ResultRecord], paper_statistics: bool = False)
         for name, own in sorted(grouped(unique, lambda record: names[_row_of(record)]).items())
     }
     tasks = {task.title: task for task, _ in built}
-    suites = list(_suites(built, paper_statistics))
+    suites = list(_suites(built, paper_statistics, rank_tests))
     return Board(rows, tasks, suites, list(_notes(list(tasks.values()))), metrics)
 
 
@@ -101,7 +106,7 @@ def _cost(records: Sequence[ResultRecord]) -> Cost | None:
     return sorted(usual, key=lambda c: c.tiles_per_second or 0)[len(usual) // 2] if usual else None
 
 
-def _suites(built: Sequence[_Built], paper_statistics: bool) -> Iterator[Suite]:
+def _suites(built: Sequence[_Built], paper_statistics: bool, rank_tests: bool) -> Iterator[Suite]:
     named = [{name for r in task.results for name in r.record.suites} for task, _ in built]
     unnamed = "other tasks" if any(named) else "all tasks"
     suites: dict[tuple[bool, str, Seeds], list[_Built]] = {}
@@ -119,7 +124,7 @@ def _suites(built: Sequence[_Built], paper_statistics: bool) -> Iterator[Suite]:
             usual += scored
             apart += others
         about = {"name": name, "seeds": seeds, "synthetic": synthetic}
-        about["paper_statistics"] = paper_statistics
+        about |= {"paper_statistics": paper_statistics, "with_rank_tests": rank_tests}
         yield from _rankings(usual, _tagged(name, tags), about)
         for task, scored in apart:
             yield from _rankings(scored, _tagged(name, [*tags, f"only {task.title}"]), about)

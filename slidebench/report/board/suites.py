@@ -19,7 +19,9 @@ from slidebench.stats.paired import POOLED_TEST, Term, pair_contrasts, pooled_es
 _FEWEST_FOR_FRIEDMAN = 3
 
 
-def build_suite(scored: Sequence[ScoredColumn], paper_statistics: bool, **about: Any) -> Suite:
+def build_suite(
+    scored: Sequence[ScoredColumn], paper_statistics: bool, with_rank_tests: bool, **about: Any
+) -> Suite:
     """Ranks the rows by a mean in which each task counts once. Its columns share that weight."""
     columns = [s.column for s in scored]
     sizes = Counter(column.task for column in columns)
@@ -78,8 +80,8 @@ def build_suite(scored: Sequence[ScoredColumn], paper_statistics: bool, **about:
         standings=standings,
         test=test,
         comparisons=comparisons,
-        wilcoxon=list(wilcoxon) if len(rows) > 1 else [],
-        friedman=_friedman_test(by_cohort, shares),
+        wilcoxon=list(wilcoxon) if with_rank_tests and len(rows) > 1 else [],
+        friedman=_friedman_test(by_cohort, shares) if with_rank_tests else None,
         notes=list(_notes(scored, cohorts, standings)),
     )
 
