@@ -287,7 +287,7 @@ def _head_height(table: LatexTable, block: _Block) -> float:
         for span, places in _spanned(table, block.widths)
         if span
     )
-    return max(headings) + max(spans, default=0) + 2.5  # The rules take room too.
+    return max(headings) + max(spans, default=0) + 1.8  # The rules take room too.
 
 
 def _row_height(table: LatexTable, block: _Block, row: int) -> float:
@@ -401,7 +401,7 @@ def _notes(table: LatexTable, blocks: Sequence[_Block]) -> tuple[str, str]:
 def _caption_height(table: LatexTable, blocks: Sequence[_Block]) -> float:
     """A caption is in the paper's own type, which is a quarter larger."""
     text = f"Table 10: {table.title} (1 of 2). {_notes(table, blocks)[0]}"
-    return 1.25 * ceil(_width(text) / (_TEXT_WIDTH / 1.2)) + 1.5
+    return 1.25 * ceil(_width(text) / (_TEXT_WIDTH / 1.2)) + 1
 
 
 def _paragraph(text: str) -> str:
