@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from slidebench.errors import UserError
+from slidebench.errors import ContractError, UserError
 from slidebench.features.bags import BagSource, StoredBag, views_of
+from slidebench.models.calls import output_of
 from slidebench.models.device import cosines, pick_device
 from slidebench.models.model import Model
 from slidebench.parallel import map_ahead, thread_pool
@@ -73,17 +74,15 @@ class SlideModel:
         autocast = torch.autocast(self.device.type, torch.float16) if half else nullcontext()
         try:
             with torch.inference_mode(), autocast:
-                output = self.module([as_bag(bag, torch.float32, self.device) for bag in bags])
+                inputs = [as_bag(bag, torch.float32, self.device) for bag in bags]
+                output = output_of(self.module, inputs)
+        except ContractError as error:
+            raise ContractError(f"{self.spec.name}: {error}") from error
         except UserError:
             raise
         except Exception as error:
             shapes = [list(bag.features.shape) for bag in bags]
             raise UserError(f"{self.spec.name} fails on bags of {shapes}: {error!r}") from error
-        if not isinstance(output, torch.Tensor) or output.ndim != 1:
-            found = (
-                list(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-            )
-            raise UserError(f"{self.spec.name} must give one vector for a case, not {found}.")
         # A copy, so that a view does not keep the whole bag alive.
         return np.array(output.float().cpu().numpy())
 

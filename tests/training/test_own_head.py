@@ -107,6 +107,20 @@ def test_a_regression_is_predicted_in_its_own_units_under_either_loss(loss):
     assert results.predictions.score.between(9.5, 11.5).all()
 
 
+def test_a_spatial_model_has_a_loss_for_each_slide_and_their_mean_is_reported():
+    rows = feature_cohort(10, split=FIXED, features={"f": "bags"})
+    Path("bags").mkdir()
+    for i, row in enumerate(rows):
+        with h5py.File(f"bags/{row['slide']}.h5", "w") as file:
+            file["features"] = np.random.default_rng(i).normal(size=(3, 8))
+            file["features"][0, 1] = i % 2
+            file["coords"] = [[256 * x, 0] for x in range(3)]
+    loss = f"0 * {STANDARD} + bags[0].features[0, 1]"
+    results = run(plugin(loss, needs_coords=True))
+    assert len(seen_labels(results)) == 2 * 12
+    assert results.curves.train_loss.tolist() == [0.5, 0.5]
+
+
 def test_a_result_keeps_each_folds_report_also_from_the_cache():
     outcome_cohort(45, split={"folds": 3})
     first = run(plugin(), options={"epochs": 3})
