@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from slidebench.commands.leaderboard import leaderboard
     from slidebench.commands.pretrain import pretrain
     from slidebench.commands.run import run
+    from slidebench.commands.score import score
+    from slidebench.commands.splits import splits
     from slidebench.commands.table import table
     from slidebench.slides.blocks import UnreadableRegion
     from slidebench.slides.slide import Level, Slide
@@ -82,6 +84,8 @@ __all__ = [
     "leaderboard",
     "pretrain",
     "run",
+    "score",
+    "splits",
     "table",
 ]
 _FOR_READERS = {

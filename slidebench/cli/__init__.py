@@ -9,7 +9,7 @@ import sys
 import typer
 
 from slidebench.allocator import reuse_freed_memory
-from slidebench.cli import cache, compute, plugins, reports
+from slidebench.cli import cache, compute, plugins, reports, submitted
 from slidebench.cli.options import Command
 from slidebench.errors import UserError
 from slidebench.terminal import log, printable
@@ -29,6 +29,8 @@ app.command(cls=Command)(reports.leaderboard)
 app.command("table", cls=Command)(reports.main_table)
 app.command(cls=Command)(reports.figures)
 app.command(cls=Command)(reports.heatmap)
+app.command(cls=Command)(submitted.splits)
+app.command(cls=Command)(submitted.score)
 app.command(cls=Command)(compute.extract)
 app.command(cls=Command)(compute.embed)
 app.command(cls=Command)(compute.pretrain)

@@ -70,9 +70,7 @@ def run(
     results = slidebench.run(encoder, task, out=out, cluster=cluster, **arguments)
     log.info("Results are in %s.", out)
     if json:
-        scores = [score.plain() for record in results.records for score in record.scores]
-        caveats = {record.task: record.caveat for record in results.records if record.caveat}
-        print_json({"scores": scores} | ({"caveats": caveats} if caveats else {}))
+        print_json(results.plain())
     else:
         print(results.table(paper_statistics, full=full))
 

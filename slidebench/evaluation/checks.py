@@ -41,7 +41,7 @@ def plan_scoring(
     seeds: Seeds,
 ) -> list[Plan]:
     """Returns the plans of tasks that are to be scored, with only the slides that can be."""
-    adapt = partial(_checked, seeds=seeds, registry=resolver.registry)
+    adapt = partial(checked_plan, seeds=seeds, registry=resolver.registry)
     return make_plans(resolver, encoders, tasks, data, mode, adapt, protocol)
 
 
@@ -112,7 +112,8 @@ def _weight_files(plan: Plan) -> list[Path]:
     return list(dict.fromkeys(file for file in files if file))
 
 
-def _checked(plan: Plan, seeds: Seeds, registry: Registry) -> Plan:
+def checked_plan(plan: Plan, seeds: Seeds, registry: Registry) -> Plan:
+    """Returns the plan with only the slides that can be scored, or says why it cannot be."""
     task = plan.task.spec
     if not task.targets and not task.genomics:
         raise UserError(f"The task '{task.name}' has no `targets` and no `genomics`.")

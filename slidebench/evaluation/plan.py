@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ from slidebench.grouping import grouped
 from slidebench.models.model import Model, unseen_checkpoints
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.interface import LabelKind
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import Tiling
 from slidebench.slides.discover import discover
 from slidebench.slides.known import KnownSlide, each_slide
 from slidebench.slides.masks.attach import (
@@ -38,6 +41,7 @@ from slidebench.slides.masks.attach import (
     without_masks,
 )
 from slidebench.slides.reader_choice import SlideReaders
+from slidebench.tasks.in_python import TaskLike, task_reference
 from slidebench.tasks.loading import Task, missing_files, missing_labels
 from slidebench.tasks.suites import Suites
 from slidebench.terminal import log
@@ -100,7 +104,7 @@ class TooManyFailures(UserError):
 def make_plans(
     resolver: Resolver,
     encoders: Sequence[str] | str,
-    tasks: Sequence[Path | str] | Path | str,
+    tasks: Sequence[TaskLike] | TaskLike,
     data: Path | str | None,
     mode: Mode,
     adapt: Callable[[Plan], Plan],
@@ -109,7 +113,8 @@ def make_plans(
     """Returns a plan for each task, which `adapt` checks and narrows for the command's purpose.
     All problems found are raised together."""
     texts = as_list(encoders, "encoder")
-    suites = Suites(as_list(tasks, "task"), resolver.registry)
+    references = [task_reference(task, resolver.cache) for task in as_list(tasks, "task")]
+    suites = Suites(references, resolver.registry)
     loaded = suites.load(texts, data, resolver.cache)
     names = [task.spec.name for task in loaded]
     raise_all([f"Two tasks are called '{n}'. Rename one." for n in names if names.count(n) > 1])
@@ -135,6 +140,29 @@ def make_plans(
             problems = problems + problems_of(no_access)
         raise_all(problems)
         raise
+
+
+def plan_of_table(task: Task, cache: Cache, registry: Registry) -> Plan:
+    """Returns a plan without encoders, which has every slide that the task's table lists."""
+    return _Planner(task, cache, Mode.of(False, False), SlideReaders.of(registry)).plan([])
+
+
+def plans_of_files(task: Task, cache: Cache, registry: Registry) -> list[tuple[str, Plan]]:
+    """Returns a plan without encoders for the task's slides and for each of its features, as far
+    as they are here. With none of them, it returns the table's."""
+    spec, plans = task.spec, []
+
+    def planner() -> _Planner:
+        return _Planner(task, cache, Mode.of(False, False), SlideReaders.of(registry))
+
+    for name, features in spec.features.items():
+        if task.path(features.path).exists() and not spec.masks:
+            plans.append((f"the features '{name}'", planner().plan([], [Input(name, None)])))
+    if spec.slides:
+        with suppress(DataAbsent):
+            (of_slides := planner()).find_slides(spec.slides, Tiling())
+            plans.append(("slide files", of_slides.plan([])))
+    return plans or [("the table", plan_of_table(task, cache, registry))]
 
 
 def as_list(items: Sequence[Item] | str | Path, what: str) -> list[Item]:
@@ -239,11 +267,12 @@ class _Planner:
         self.slides: dict[str, KnownSlide] = {}
         self.unlisted = 0
 
-    def plan(self, encoders: Sequence[Encoder]) -> Plan:
+    def plan(self, encoders: Sequence[Encoder], others: Sequence[Input] = ()) -> Plan:
         inputs = {_identity(wanted): wanted for encoder in encoders for wanted in encoder.inputs}
+        inputs |= {_identity(wanted): wanted for wanted in others}
         sources = {identity: self._source(wanted) for identity, wanted in inputs.items()}
         if extracted := [source for source in sources.values() if isinstance(source, Extracted)]:
-            self._find_slides(extracted)
+            self._find_slides_for(extracted)
         asked = self.task, encoders, self.cache, self.mode, self.readers
         plan = Plan(*asked, self.cohort, self.slides, sources, self.listed, self.unlisted)
         check_inputs(plan, {})
@@ -291,14 +320,19 @@ class _Planner:
             log.warning("%d in %s have no row: %s.", len(unlisted), where, abbreviate(unlisted, 3))
         self.unlisted = max(self.unlisted, len(unlisted))
 
-    def _find_slides(self, extracted: Sequence[Extracted]) -> None:
+    def _find_slides_for(self, extracted: Sequence[Extracted]) -> None:
         spec = self.task.spec
         if spec.slides is None:
             raise UserError(
                 f"The task '{spec.name}' has no `slides` for {extracted[0].name} "
                 f"to read. Add them, or use its features: {abbreviate(spec.features)}."
             )
-        root, stated = self.task.path(spec.slides), {r.slide: r.mpp for r in self.cohort.records}
+        tilings = (source.tiling for source in extracted)
+        self.find_slides(spec.slides, min(tilings, key=lambda tiling: tiling.mpp))
+
+    def find_slides(self, folder: str, finest: Tiling) -> None:
+        spec = self.task.spec
+        root, stated = self.task.path(folder), {r.slide: r.mpp for r in self.cohort.records}
         listed = Names(self.listed)
         found = discover(root, lambda name: bool(listed.find(name)), self.readers)
         if spec.masks:
@@ -330,7 +364,6 @@ class _Planner:
             self.cohort = self.cohort.with_notes(
                 "Pre-tiled images are used at their own scale, not a model's."
             )
-        finest = min((source.tiling for source in extracted), key=lambda tiling: tiling.mpp)
         self._fail(
             each_slide("Checking", self.cohort.slide_ids, lambda s: self.slides[s].check(finest))[1]
         )

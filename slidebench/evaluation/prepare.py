@@ -92,7 +92,7 @@ def prepare(
             # The pictures tell why, as when a whole cohort has no tissue.
             _show_slides(data.plan, error.cohort, out)
             raise
-        _report_exclusions(final.cohort)
+        report_exclusions(final.cohort)
         _show_slides(data.plan, final.cohort, out)
         yield final
 
@@ -257,7 +257,7 @@ def _read_metadata(data: CohortData, source: BagSource) -> CohortData:
     return data.without(implausible(values, width=next(iter(examples))))
 
 
-def _report_exclusions(cohort: Cohort) -> None:
+def report_exclusions(cohort: Cohort) -> None:
     for reason, alike in grouped(cohort.excluded, lambda exclusion: exclusion.reason).items():
         slides = abbreviate((exclusion.slide or exclusion.detail for exclusion in alike), 3)
         log.warning("Left out %d (%s): %s.", len(alike), reason, slides)

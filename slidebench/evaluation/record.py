@@ -29,6 +29,7 @@ from slidebench.models.model import Model
 from slidebench.parallel import core_count
 from slidebench.results.record import (
     FEWEST_DESCRIBED,
+    SUBMITTED,
     TISSUE,
     Cost,
     Provenance,
@@ -69,7 +70,8 @@ class Described:
 
 def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Described:
     # A baseline comes with every run, so any encoder's command gives it.
-    request = _request(data, fitted.encoder or data.plan.encoders[0], fitted.design.seeds, scores)
+    asked_for = fitted.encoder or next(iter(data.plan.encoders), None)
+    request = _request(data, asked_for, fitted.design.seeds, scores)
     plan, cohort, design, task = data.plan, data.cohort, fitted.design, data.plan.task.spec
     slides = cohort.slide_ids
     names = [_published_outputs(target, design) for target in design.targets]
@@ -142,9 +144,12 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
     return Described(record, request)
 
 
-def _request(data: CohortData, encoder: Encoder, seeds: Seeds, scores: Evaluation) -> Request:
+def _request(data: CohortData, encoder: Encoder | None, seeds: Seeds, scores: Evaluation) -> Request:
     plan, arithmetic = data.plan, {}
-    for source in plan.sources_of(encoder):
+    asked = (
+        encoder.asked if encoder else {"encoder": SUBMITTED, "weights": {}, "options": {}, "plugins": []}
+    )
+    for source in plan.sources_of(encoder) if encoder else ():
         if isinstance(source, Extracted):
             groups = grouped(data.cohort.slide_ids, source.arithmetic)
             arithmetic[source.name] = {how: slides for how, slides in groups.items() if how}
@@ -152,14 +157,14 @@ def _request(data: CohortData, encoder: Encoder, seeds: Seeds, scores: Evaluatio
         folder=str(Path.cwd()),
         task=plan.task.reference,
         data=plan.task.data,
-        protocol=encoder.protocol.name,
+        protocol=encoder.protocol.name if encoder else SUBMITTED,
         seed=seeds[0],
         seeds=list(seeds) if len(seeds) > 1 else [],
         exact=plan.exact,
         fast=plan.mode == Mode.FAST,
         arithmetic=arithmetic,
         designs=scores.design_digests,
-        **encoder.asked,
+        **asked,
     )
 
 
@@ -171,6 +176,8 @@ def _unfit(fitted: Fitted) -> dict[str, str]:
             kind = target.kind.label_kind
             name = fitted.encoder and fitted.encoder.unfit_for(kind)
             unfit[target.title] = f"{name or fitted.protocol_name} does not fit {kind}"
+    if fitted.encoder is None:
+        unfit = dict.fromkeys(unfit, "no predictions were submitted")
     for why in dict.fromkeys(unfit.values()):
         log.warning("Skipped %s: %s.", abbreviate(f"'{t}'" for t in unfit if unfit[t] == why), why)
     return unfit

@@ -180,8 +180,10 @@ class Scorer:
             about["design"] = self.digests(target, predictions.external)[1]
             has_refits = predictions.half_samples or predictions.draw_overlap is not None
             if predictions.is_one_test and not has_refits:
+                why = "could not be fitted on half of its training patients"
+                why = "has submitted predictions" if predictions.is_submitted else why
                 result.notes.append(
-                    f"'{target.title}' could not be fitted on half of its training patients, so "
+                    f"'{target.title}' {why}, so "
                     "its intervals and tests leave out the variance from the training set."
                 )
             for measured in measurements:

@@ -95,13 +95,24 @@ class StoredResult:
         (plan,) = plan_scoring(
             resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.all_seeds
         )
-        known = {(exclusion.slide, exclusion.reason) for exclusion in plan.cohort.excluded}
-        cohort = plan.cohort.without(e for e in self.excluded if (e.slide, e.reason) not in known)
         for source in plan.extracted:
             stated = (made.precision for made in self.record.features if made.input == source.name)
             groups = asked.arithmetic.get(source.name, {}).items()
             source.pin(next(stated, None), {s: how for how, slides in groups for s in slides})
+        return self.without_excluded(plan)
+
+    def without_excluded(self, plan: Plan) -> Plan:
+        known = {(exclusion.slide, exclusion.reason) for exclusion in plan.cohort.excluded}
+        cohort = plan.cohort.without(e for e in self.excluded if (e.slide, e.reason) not in known)
         return replace(plan, cohort=cohort, keeps_copies=True)
+
+    def has_design(self, design: Design) -> bool:
+        digests = {
+            design_digest(target, design, cohort)
+            for target in design.targets
+            for cohort in (None, *target.cohorts)
+        }
+        return digests.issuperset(self.request.designs or (s.design for s in self.record.scores))
 
     def reopen(self, plan: Plan, executor: Executor) -> Reopened:
         """Checks that the cohort and its features are the run's. It extracts nothing."""
@@ -109,12 +120,7 @@ class StoredResult:
         data = fingerprint_rest(fingerprint(plan, executor))
         use_tissue_rule(plan, TISSUE_RULE if TISSUE in self.record.digests else FIRST_TISSUE_RULE)
         design = make_design(plan.task.spec, data.cohort, plan.genomics, self.request.all_seeds)
-        digests = {
-            design_digest(target, design, cohort)
-            for target in design.targets
-            for cohort in (None, *target.cohorts)
-        }
-        if not digests.issuperset(self.request.designs or (s.design for s in self.record.scores)):
+        if not self.has_design(design):
             raise self.changed("The task's patients, labels or splits")
         sources = plan.sources_of(plan.encoders[0])
         metadata = [
@@ -144,8 +150,8 @@ def _only_result_in(given: Path) -> Path:
         return given
     if (given / RESULT_FILE).is_file():
         raise UserError(
-            f"{given} has no {REQUEST_FILE}: it is a baseline without an encoder, or a published "
-            "copy. Name the folder that `run` wrote for an encoder."
+            f"{given} has no {REQUEST_FILE}: it is a baseline, submitted predictions or a "
+            "published copy. Name the folder that `run` wrote for an encoder."
         )
     found = [
         file.parent

@@ -36,6 +36,7 @@ AnySpec = (
     | SlideReaderSpec
     | BuiltinTask
 )
+Plugin = Path | str
 SpecT = TypeVar("SpecT", bound=AnySpec | CodeSpec)
 
 _HOOKS: dict[str, tuple[type, ...]] = {

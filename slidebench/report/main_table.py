@@ -21,6 +21,7 @@ from slidebench.report.board.model import LEGEND, MARKS, Board, Column, Entry, T
 from slidebench.report.board.texts import markdown_table, markdown_text
 from slidebench.report.latex import Cell, LatexTable, latex_file
 from slidebench.results.predictions import DEVELOPMENT
+from slidebench.results.record import SUBMITTED
 from slidebench.stats.paired import LEVEL, holm
 from slidebench.terminal import SIMULATED
 
@@ -172,6 +173,9 @@ def make_main_table(
     """`reference` is a row of the board, and `names` gives display names."""
     present = {entry.row for column in columns for entry in column.entries}
     rows = {row: _display(row, board.rows[row].encoder, names) for row in sorted(present)}
+    for row, name in rows.items():  # No new name hides what a row is.
+        if board.rows[row].protocol == SUBMITTED and SUBMITTED not in name:
+            rows[row] = f"{name} ({SUBMITTED})"
     tasks = {c.task: _display(c.task, board.tasks[c.task].name, names) for c in columns}
     _refuse_namesakes(rows)
     is_simulated = all(board.tasks[title].synthetic for title in tasks)

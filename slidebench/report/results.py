@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from slidebench.errors import UserError
 from slidebench.files import as_written
+from slidebench.grouping import grouped
 from slidebench.report.board.build import build_board
 from slidebench.report.score_tables import score_tables
 from slidebench.report.summary import summary
@@ -18,6 +19,7 @@ from slidebench.results.record import (
     PREDICTION_ARRAYS_FILE,
     PREDICTIONS_FILE,
     ResultRecord,
+    caveat_of,
 )
 from slidebench.targets.kinds import KINDS
 from slidebench.terminal import printable
@@ -90,6 +92,13 @@ class Results:
             for frame in read(record, folder)
         ]
         return pd.concat(frames, ignore_index=True)
+
+    def plain(self) -> dict[str, Any]:
+        """Returns what --json prints."""
+        scores = [score.plain() for record in self.records for score in record.scores]
+        by_task = grouped(self.records, lambda record: record.task)
+        caveats = {task: caveat_of(own) for task, own in by_task.items() if caveat_of(own)}
+        return {"scores": scores} | ({"caveats": caveats} if caveats else {})
 
     def table(self, paper_statistics: bool = False, *, full: bool = False) -> str:
         """Returns what `slidebench run` prints."""

@@ -24,7 +24,7 @@ Outputs = NDArray[np.floating[Any]]
 DEVELOPMENT = "development"
 NO_NEIGHBOUR = -1
 MAX_CSV_ROWS = 1_000_000
-_COLUMNS = ("unit", "patient", "target", "k", "fold", "label", "predicted", "score", "synthetic")
+COLUMNS = ("unit", "patient", "target", "k", "fold", "label", "predicted", "score", "synthetic")
 _NEIGHBOUR_COLUMNS = [f"neighbour_{rank + 1}" for rank in range(RETRIEVED)]
 Row = dict[str, object]
 
@@ -61,6 +61,8 @@ class Predictions:
     half_samples: list[FoldPredictions] = field(default_factory=list)
     """These predict the same test set with models that saw half of the training patients."""
     draw_overlap: float | None = None
+    is_submitted: bool = False
+    """They were made elsewhere, so nothing could be fitted again."""
 
     @property
     def external(self) -> str | None:
@@ -137,7 +139,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
     """Reads the HDF5 file as the columns that the CSV file would have had."""
     parts = []
     with open_hdf5(path) as file:
-        targets, names = file["targets"].asstr()[()], list[str](_COLUMNS)
+        targets, names = file["targets"].asstr()[()], list[str](COLUMNS)
         if has_seeds := "seeds" in file.attrs:
             names.append("seed")
         for fit in file["fits"].values():
@@ -168,7 +170,7 @@ def _ensemble(fits: Sequence[FoldPredictions]) -> FoldPredictions:
 
 
 def _header(task: TaskSpec, predictions: Sequence[Predictions]) -> list[str]:
-    header, targets = list[str](_COLUMNS), [p.target for p in predictions]
+    header, targets = list[str](COLUMNS), [p.target for p in predictions]
     if task.by:
         header.append("group")
     if any(p.cohort for p in predictions):

@@ -2,7 +2,7 @@
 or a local path, or describes a single patient."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -25,6 +25,11 @@ REQUEST_FILE = "request.json"
 TISSUE = "tissue"
 """This key in a record's `digests` is for the tissue rule and the masks that chose its tiles.
 Records of the first rule have none, nor have those that cut no tiles."""
+SUBMITTED = "submitted"
+"""This stands in the place of a protocol, for predictions that were made elsewhere."""
+SUBMITTED_CAVEAT = (
+    "Rows marked as submitted are submitted predictions, whose training could not be checked."
+)
 FEWEST_DESCRIBED = 5
 """A class, a biomarker or a clinical group with fewer patients is not described on its own."""
 
@@ -303,6 +308,8 @@ class ResultRecord(Spec):
     embedding_precision: str | None = None
     """Only a frozen slide encoder has one."""
     synthetic: bool
+    submitted: bool = False
+    """Its predictions were made elsewhere, and only scored here. It came with version 5."""
     caveat: str
     suites: list[str]
     command: list[str]
@@ -352,10 +359,17 @@ class ResultRecord(Spec):
     @model_serializer(mode="wrap")
     def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
         fields = serialise(self)
-        for name in ("seeds", "plugin_metrics", "fits", "robustness"):
+        for name in ("seeds", "plugin_metrics", "fits", "robustness", "submitted"):
             if not getattr(self, name):
                 fields.pop(name, None)
         return fields
+
+
+def caveat_of(records: Sequence[ResultRecord]) -> str:
+    """Returns what must stand beside these records' scores, wherever they are shown."""
+    caveats = [record.caveat for record in records if record.caveat]
+    caveats += [SUBMITTED_CAVEAT for record in records if record.submitted]
+    return " ".join(dict.fromkeys(caveats))
 
 
 def metrics_in(records: Iterable[ResultRecord]) -> dict[str, MetricDefinition]:

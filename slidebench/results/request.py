@@ -39,14 +39,14 @@ class Request(Spec):
     def all_seeds(self) -> Seeds:
         return tuple(self.seeds or [self.seed])
 
+    def task_words(self) -> list[str]:
+        return ["--task", PurePath(self.task).name, *(["--data", "DATA"] if self.data else [])]
+
     def command(self) -> list[str]:
         """Returns the arguments that give this result, with files by their names alone."""
         slide, tiles = parse_encoder(self.encoder)
         encoder = _public(slide) + (":" + "+".join(map(_public, tiles)) if tiles else "")
-        words = ["run", "--encoder", encoder, "--task", PurePath(self.task).name]
-        if self.data:
-            words += ["--data", "DATA"]
-        words += ["--protocol", self.protocol]
+        words = ["run", "--encoder", encoder, *self.task_words(), "--protocol", self.protocol]
         for name, file in self.weights.items():
             words += ["--weights", f"{name}={PurePath(file).name}"]
         for key, value in publishable(self.options).items():

@@ -21,6 +21,7 @@ from slidebench.plugin.specs import BuiltinTask
 from slidebench.specs.task import WHOLE_TABLE, Features, Table, TaskSpec
 from slidebench.specs.yaml_file import YamlFile, read_yaml
 from slidebench.targets.metrics import Metric
+from slidebench.tasks.in_python import read_saved_task
 from slidebench.tasks.patho_bench import TABLE, is_patho_bench, read_patho_bench
 from slidebench.terminal import log
 
@@ -50,11 +51,11 @@ def load_task(name: Path | str, registry: Registry, data: Path | str | None, cac
     return replace(task, reference=str(name), metric=metric)
 
 
-def parse_task(file: YamlFile) -> TaskSpec:
-    spec = file.parse(TaskSpec, name=file.path.stem)
+def parse_task(file: YamlFile, name: str = "") -> TaskSpec:
+    spec = file.parse(TaskSpec, name=name or file.path.stem)
     if problem := next(_table_name_problems(spec), None):
-        name, message = problem
-        raise UserError(f"{file.at('table', name)}: {message}")
+        table, message = problem
+        raise UserError(f"{file.at('table', table)}: {message}")
     return spec
 
 
@@ -84,6 +85,8 @@ def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: 
         return Task(*read_patho_bench(file, data), data=str(data) if data else None)
     if file.is_file() and file.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise UserError(f"{file} is a table. `slidebench init` writes a task for it.")
+    if file.is_file() and (text := read_saved_task(file)):
+        return Task(parse_task(text, file.stem), Path(), named_at=text.naming)
     if file.is_file():
         text = read_yaml(file)
         return Task(parse_task(text), file.parent, named_at=text.naming)

@@ -10,7 +10,7 @@ from slidebench.grouping import grouped
 from slidebench.report.board.model import Board, Row, Suite, Task
 from slidebench.report.board.suites import build_suite
 from slidebench.report.board.tasks import ScoredColumn, build_task
-from slidebench.results.record import Cost, ResultRecord, metrics_in
+from slidebench.results.record import SUBMITTED, Cost, ResultRecord, metrics_in
 
 _Built = tuple[Task, list[ScoredColumn]]
 
@@ -70,7 +70,7 @@ def _row_names(records: Sequence[ResultRecord]) -> dict[tuple[str, str, bool], s
     twice = {key[1:] for key, count in runs.items() if count > 1}
     names = {}
     for encoder, protocol, exact in map(_row_of, records):
-        tags = [protocol] if protocols[encoder] > 1 else []
+        tags = [protocol] if protocols[encoder] > 1 or protocol == SUBMITTED else []
         if exact and (encoder, protocol) in twice:
             tags.append("exact")
         names[encoder, protocol, exact] = _tagged(encoder, tags)

@@ -21,7 +21,7 @@ from slidebench.report.board.model import (
 )
 from slidebench.results.evidence import evidence_of
 from slidebench.results.predictions import DEVELOPMENT
-from slidebench.results.record import TISSUE, EvidencedScore, Provenance, ResultRecord
+from slidebench.results.record import TISSUE, EvidencedScore, Provenance, ResultRecord, caveat_of
 from slidebench.stats.paired import Evidence, pair_contrasts
 
 _ALIASES = {
@@ -64,7 +64,7 @@ def build_task(
         seeds=first.all_seeds,
         design=first.digests["design"],
         synthetic=first.synthetic,
-        caveat=" ".join(dict.fromkeys(r.caveat for r in records.values() if r.caveat)),
+        caveat=caveat_of(list(records.values())),
         source=list(dict.fromkeys(source for s in scored for source in s.sources)),
         columns=columns,
         results=[

@@ -1,0 +1,113 @@
+"""These stages serve `splits` and `score`, whose model runs elsewhere: they find the cohort that
+`run` would have, and describe predictions that were not fitted here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slidebench.cache.keys import digest_of, key_of
+from slidebench.cache.store import Cache
+from slidebench.cluster.executor import Executor
+from slidebench.cohort.design import Design
+from slidebench.cohort.splits import make_design
+from slidebench.errors import UserError, abbreviate, raise_all
+from slidebench.evaluation.checks import checked_plan
+from slidebench.evaluation.clinical import analyse
+from slidebench.evaluation.fitter import Fitted
+from slidebench.evaluation.plan import Plan, plan_of_table, plans_of_files
+from slidebench.evaluation.prepare import CohortData, fingerprint, report_exclusions
+from slidebench.evaluation.record import Described, make_record
+from slidebench.evaluation.score import score
+from slidebench.evaluation.stored import StoredResult
+from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import BuiltinTask
+from slidebench.results.predictions import Predictions
+from slidebench.results.record import SUBMITTED
+from slidebench.tasks.in_python import TaskLike, task_reference
+from slidebench.tasks.loading import load_task, missing_labels, suites
+from slidebench.terminal import log
+
+
+@dataclass(frozen=True)
+class SplitTask:
+    data: CohortData
+    design: Design
+    seed: int
+
+
+def split_task(
+    name: TaskLike,
+    data: Path | str | None,
+    seed: int | None,
+    like: Path | str | None,
+    registry: Registry,
+    cache: Cache,
+) -> SplitTask:
+    """Splits a task as `run` would, or as it did for the result `like`. It extracts nothing."""
+    reference = task_reference(name, cache)
+    members = suites(registry).get(str(reference))
+    if members and not registry.find(BuiltinTask, str(reference)) and not Path(reference).is_file():
+        raise UserError(f"'{reference}' is a suite. Name one of its tasks: {abbreviate(members)}.")
+    task = load_task(reference, registry, data, cache)
+    if missing := missing_labels(task):
+        raise_all([*missing, task.spec.get] if task.spec.get else missing)
+    stored = StoredResult.read(Path(like).expanduser()) if like else None
+    if seed is None:
+        seed = stored.request.seed if stored else 0
+    if stored:
+        plan = plan_of_table(task, cache, registry)
+        plan = checked_plan(stored.without_excluded(plan), seed, registry)
+        cohort = CohortData(plan, plan.cohort)
+    else:
+        plans = plans_of_files(task, cache, registry)
+        cohort = _only_cohort({by: checked_plan(plan, seed, registry) for by, plan in plans})
+    report_exclusions(cohort.cohort)
+    design = make_design(cohort.plan.task.spec, cohort.cohort, cohort.plan.genomics, seed)
+    if stored and not stored.has_design(design):
+        raise UserError(
+            f"The result in {stored.folder} has other patients, labels or splits than "
+            f"'{task.spec.name}' has now. Give its task and seed, or run it again."
+        )
+    for title, why in design.skipped.items():
+        log.warning("Skipped '%s': %s.", title, why)
+    return SplitTask(cohort, design, seed)
+
+
+def describe(
+    split: SplitTask, name: str, predictions: list[Predictions], file_name: str
+) -> tuple[Fitted, Described]:
+    """Scores submitted predictions, and makes a record that says what they are."""
+    task, design = split.data.plan.task, split.design
+    fitted = Fitted(name, SUBMITTED, design, split.seed, predictions)
+    scores = score(task, fitted)
+    scores = replace(scores, analyses=analyse(task.spec.clinical, design, predictions))
+    # With the private digests in it, nobody can try out predictions against this one.
+    digest = key_of(scores.design_digests, list(_digests(predictions)))
+    fitted = replace(fitted, digests={"predictions": digest})
+    described = make_record(split.data, fitted, scores)
+    record = described.record
+    words = ["--predictions", file_name, "--name", name, "--seed", str(split.seed)]
+    changes = {
+        "submitted": True,
+        "command": ["score", *described.request.task_words(), *words],
+        "provenance": record.provenance.model_copy(update={"trained_on": {name: None}}),
+    }
+    return fitted, replace(described, record=record.model_copy(update=changes))
+
+
+def _only_cohort(plans: dict[str, Plan]) -> CohortData:
+    """A run keeps the slides that its encoders can read, so all of a task's files must agree."""
+    found = {by: fingerprint(plan, Executor("cpu")) for by, plan in plans.items()}
+    if len({tuple(data.cohort.slide_ids) for data in found.values()}) > 1:
+        sizes = (f"{len(data.cohort.records)} with {by}" for by, data in found.items())
+        raise UserError(
+            f"The task's files do not cover the same slides ({abbreviate(sizes)}), so its split "
+            "depends on the encoder. Run one to compare with, and name its result with --like."
+        )
+    return next(iter(found.values()))
+
+
+def _digests(predictions: Sequence[Predictions]) -> Iterator[str]:
+    for fit in (fit for own in predictions for fit in own.fits):
+        arrays = (array for array in (fit.outputs, fit.thresholds) if array is not None)
+        yield from (digest_of(array.tobytes()) for array in arrays)
