@@ -147,7 +147,9 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
 def _request(data: CohortData, encoder: Encoder | None, seeds: Seeds, scores: Evaluation) -> Request:
     plan, arithmetic = data.plan, {}
     asked = (
-        encoder.asked if encoder else {"encoder": SUBMITTED, "weights": {}, "options": {}, "plugins": []}
+        encoder.asked
+        if encoder
+        else {"encoder": SUBMITTED, "weights": {}, "options": {}, "plugins": []}
     )
     for source in plan.sources_of(encoder) if encoder else ():
         if isinstance(source, Extracted):

@@ -277,7 +277,7 @@ def _class_columns(
     """Returns the column of each class that has one, as in p_LUAD, prob_0_LUAD, LUAD or p_0."""
     found: dict[int, str] = {}
     unnamed = []
-    for column in sheet.find_all(*sheet.header, filled_in=entries[:1]):
+    for column in sheet.find_all(*sheet.header, filled_in=entries):
         prefixed = _CLASS_COLUMN.fullmatch(normalise_name(column))
         text = prefixed[1] if prefixed else column
         if not prefixed and normalise_name(column) in (*COLUMNS, *_LABELS, "time", "event"):
