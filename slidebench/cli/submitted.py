@@ -11,7 +11,8 @@ from slidebench.terminal import log, printable
 
 Task = Annotated[str, Option(metavar="NAME|FILE", help="A built-in task's name, or a YAML file.")]
 Seed = Annotated[
-    int | None, Option(min=0, metavar="N", help="Chooses the folds. Default: 0, or that of --like.")
+    list[int] | None,
+    Option(min=0, metavar="N", help="As for `run`. Default: 0, or that of --like."),
 ]
 Like = Annotated[
     Path | None, Option(metavar="RESULT", help="Take exactly the slides of this result of `run`.")
@@ -27,7 +28,9 @@ def splits(
     plugin: Plugins = None,
 ) -> None:
     """Write who is in train, val and test, to train a model elsewhere."""
-    rows = slidebench.splits(task, out, data=data, seed=seed, like=like, plugins=plugin or ())
+    rows = slidebench.splits(
+        task, out, data=data, seed=seed or None, like=like, plugins=plugin or ()
+    )
     fits = len(rows.drop_duplicates(["target", "group", "k", "fold"]))
     done = f"{rows['unit'].nunique():,} units in {fits:,} split(s)"
     print(printable(f"{out}: {done} (private: it names patients)"))
@@ -49,7 +52,14 @@ def score(
 ) -> None:
     """Score predictions that were made elsewhere."""
     results = slidebench.score(
-        task, predictions, name, data=data, out=out, seed=seed, like=like, plugins=plugin or ()
+        task,
+        predictions,
+        name,
+        data=data,
+        out=out,
+        seed=seed or None,
+        like=like,
+        plugins=plugin or (),
     )
     log.info("Results are in %s.", out)
     if json:

@@ -197,11 +197,13 @@ class Splitter:
         return Fold(train_val, test, self._inner(labels, train_val, seed), pretrain)
 
     def _given(self, labels: Indices, classes: Classes, seed: int) -> Iterator[Fold]:
-        for column, partitions in zip(self.task.split.columns, self._given_partitions, strict=True):
+        for number, partitions in enumerate(self._given_partitions):
+            columns = self.task.split.columns
+            name = f"'{columns[number]}'" if columns else f"the file of fold {number}"
             try:
                 yield self._fixed(labels, classes, partitions, seed)
             except TargetSkipped as why:
-                raise TargetSkipped(f"under '{column}', {why.reason}", why.classes) from None
+                raise TargetSkipped(f"under {name}, {why.reason}", why.classes) from None
 
     def _inner(self, labels: Indices, train: Indices, seed: int) -> list[tuple[Indices, Indices]]:
         return tuning_folds(labels[train], [self._patients[train].tolist()], seed)
@@ -210,7 +212,7 @@ class Splitter:
     def _given_partitions(self) -> list[Indices]:
         units, found, moved = self.design.units, [], set()
         records = [record for unit in units for record in unit.records]
-        for fold in range(len(self.task.split.columns)):
+        for fold in range(len(records[0].given_partitions)):
             resolved = resolve_given_partitions(records, fold)
             partitions = np.full(len(units), _LEFT_OUT)
             for row, unit in enumerate(units):

@@ -33,7 +33,7 @@ def score(
     *,
     data: Path | str | None = None,
     out: Path | str = "results",
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     like: Path | str | None = None,
     plugins: Sequence[Plugin] = (),
 ) -> Results:
@@ -78,7 +78,7 @@ def _warn_if_unpaired(record: ResultRecord, task_folder: Path) -> None:
         runs = {
             file.parent: other.digests["design"]
             for file, other in read_records(task_folder).items()
-            if other.cost and other.seed == record.seed
+            if other.cost and other.all_seeds == record.all_seeds
         }
         if runs and record.digests["design"] not in runs.values():
             log.warning(

@@ -30,6 +30,7 @@ _HEADER = (
     "fold",
     "split",
     "cohort",
+    "seed",
     "synthetic",
 )
 
@@ -39,7 +40,7 @@ def splits(
     out: Path | str | None = None,
     *,
     data: Path | str | None = None,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     like: Path | str | None = None,
     plugins: Sequence[Plugin] = (),
 ) -> "DataFrame":
@@ -87,7 +88,16 @@ def _rows(design: Design, target: TargetData) -> Iterator[list[object]]:
             # In the order of their IDs, which tells nothing of their labels.
             for unit in (design.units[row] for row in np.sort(units).tolist()):
                 who = [unit.id, unit.patient, "|".join(unit.slides)]
-                yield [*who, target.name, target.group, fold.k, number, partition, cohort]
+                yield [
+                    *who,
+                    target.name,
+                    target.group,
+                    fold.k,
+                    number,
+                    partition,
+                    cohort,
+                    fold.seed,
+                ]
 
 
 def _request(target: TargetData) -> str:

@@ -11,6 +11,7 @@ from slidebench.cache.store import Cache
 from slidebench.cohort.matching import Names, match
 from slidebench.cohort.records import Cohort, Exclusion, keep_scorable, read_cohort
 from slidebench.cohort.samples import Genomics
+from slidebench.cohort.split_files import with_split_files
 from slidebench.errors import (
     DataAbsent,
     SlideError,
@@ -262,6 +263,7 @@ class _Planner:
     def __init__(self, task: Task, cache: Cache, mode: Mode, readers: SlideReaders) -> None:
         self.task, self.cache, self.mode, self.readers = task, cache, mode, readers
         self.cohort = read_cohort(task.spec, task.path, task.named_at)
+        self.cohort = with_split_files(self.cohort, [*map(task.path, task.spec.split.files)])
         self.listed = self.cohort.slide_ids
         self.patient_of = {record.slide: record.patient for record in self.cohort.records}
         self.slides: dict[str, KnownSlide] = {}

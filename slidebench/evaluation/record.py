@@ -144,7 +144,9 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
     return Described(record, request)
 
 
-def _request(data: CohortData, encoder: Encoder | None, seeds: Seeds, scores: Evaluation) -> Request:
+def _request(
+    data: CohortData, encoder: Encoder | None, seeds: Seeds, scores: Evaluation
+) -> Request:
     plan, arithmetic = data.plan, {}
     asked = (
         encoder.asked

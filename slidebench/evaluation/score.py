@@ -106,7 +106,8 @@ def score(task: Task, fitted: Fitted) -> Evaluation:
         )
     # A patient's mean prediction over the seeds would be an ensemble's, which was not scored.
     first_seed = [predictions.by_seed[0] for predictions in fitted.predictions]
-    analyses = analyse(spec.clinical, design, first_seed) if fitted.encoder else []
+    is_baseline = not fitted.encoder and not first_seed[0].is_submitted
+    analyses = [] if is_baseline else analyse(spec.clinical, design, first_seed)
     if analyses and len(design.seeds) > 1:
         scored.notes.append(f"Clinical analyses are those of seed {design.seeds[0]} alone.")
     return Evaluation(

@@ -9,10 +9,10 @@ from slidebench.cache.keys import digest_of, key_of
 from slidebench.cache.store import Cache
 from slidebench.cluster.executor import Executor
 from slidebench.cohort.design import Design
+from slidebench.cohort.seeds import as_seeds
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError, abbreviate, raise_all
 from slidebench.evaluation.checks import checked_plan
-from slidebench.evaluation.clinical import analyse
 from slidebench.evaluation.fitter import Fitted
 from slidebench.evaluation.plan import Plan, plan_of_table, plans_of_files
 from slidebench.evaluation.prepare import CohortData, fingerprint, report_exclusions
@@ -23,6 +23,7 @@ from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import BuiltinTask
 from slidebench.results.predictions import Predictions
 from slidebench.results.record import SUBMITTED
+from slidebench.targets.metrics import MAP_AT_5
 from slidebench.tasks.in_python import TaskLike, task_reference
 from slidebench.tasks.loading import load_task, missing_labels, suites
 from slidebench.terminal import log
@@ -32,13 +33,12 @@ from slidebench.terminal import log
 class SplitTask:
     data: CohortData
     design: Design
-    seed: int
 
 
 def split_task(
     name: TaskLike,
     data: Path | str | None,
-    seed: int | None,
+    seed: int | Sequence[int] | None,
     like: Path | str | None,
     registry: Registry,
     cache: Cache,
@@ -52,17 +52,25 @@ def split_task(
     if missing := missing_labels(task):
         raise_all([*missing, task.spec.get] if task.spec.get else missing)
     stored = StoredResult.read(Path(like).expanduser()) if like else None
-    if seed is None:
-        seed = stored.request.seed if stored else 0
+    seeds = (
+        stored.request.all_seeds
+        if stored and seed is None
+        else as_seeds(0 if seed is None else seed)
+    )
+    if task.metric == MAP_AT_5:
+        raise UserError(
+            f"'{task.spec.name}' ranks by {MAP_AT_5.name}, which scores retrieved slides and not "
+            "predictions. Give the task another `metric`."
+        )
     if stored:
         plan = plan_of_table(task, cache, registry)
-        plan = checked_plan(stored.without_excluded(plan), seed, registry)
+        plan = checked_plan(stored.without_excluded(plan), seeds, registry)
         cohort = CohortData(plan, plan.cohort)
     else:
         plans = plans_of_files(task, cache, registry)
-        cohort = _only_cohort({by: checked_plan(plan, seed, registry) for by, plan in plans})
+        cohort = _only_cohort({by: checked_plan(plan, seeds, registry) for by, plan in plans})
     report_exclusions(cohort.cohort)
-    design = make_design(cohort.plan.task.spec, cohort.cohort, cohort.plan.genomics, seed)
+    design = make_design(cohort.plan.task.spec, cohort.cohort, cohort.plan.genomics, seeds)
     if stored and not stored.has_design(design):
         raise UserError(
             f"The result in {stored.folder} has other patients, labels or splits than "
@@ -70,7 +78,7 @@ def split_task(
         )
     for title, why in design.skipped.items():
         log.warning("Skipped '%s': %s.", title, why)
-    return SplitTask(cohort, design, seed)
+    return SplitTask(cohort, design)
 
 
 def describe(
@@ -78,15 +86,16 @@ def describe(
 ) -> tuple[Fitted, Described]:
     """Scores submitted predictions, and makes a record that says what they are."""
     task, design = split.data.plan.task, split.design
-    fitted = Fitted(name, SUBMITTED, design, split.seed, predictions)
+    fitted = Fitted(name, SUBMITTED, design, predictions)
     scores = score(task, fitted)
-    scores = replace(scores, analyses=analyse(task.spec.clinical, design, predictions))
     # With the private digests in it, nobody can try out predictions against this one.
     digest = key_of(scores.design_digests, list(_digests(predictions)))
     fitted = replace(fitted, digests={"predictions": digest})
     described = make_record(split.data, fitted, scores)
     record = described.record
-    words = ["--predictions", file_name, "--name", name, "--seed", str(split.seed)]
+    words = ["--predictions", file_name, "--name", name]
+    for seed in design.seeds:
+        words += ["--seed", str(seed)]
     changes = {
         "submitted": True,
         "command": ["score", *described.request.task_words(), *words],

@@ -17,6 +17,7 @@ from slidebench.cohort.id_columns import patient_in
 from slidebench.cohort.labels import is_missing, meaning
 from slidebench.cohort.matching import Names
 from slidebench.cohort.records import SIDES, Exclusion, Partition
+from slidebench.cohort.seeds import seeds_text
 from slidebench.cohort.table import HEADER_WITHIN, normalise_name, read_table, readings
 from slidebench.cohort.values import is_known
 from slidebench.errors import UserError, abbreviate, suggest
@@ -29,6 +30,7 @@ from slidebench.terminal import log
 
 _SLIDE_COLUMNS = ("slide", "slide_id", "slide id")
 _PATIENT_COLUMNS = ("patient", "patient_id", "patient id", "case_id", "case id", "case")
+_NUMBERS = ("k", "fold", "seed")
 _OTHER_SPLITS = (
     "Train on the file that `slidebench splits` writes, and give both commands the same --task, "
     "--seed and --like."
@@ -44,7 +46,7 @@ def read_submission(
     sheet = Sheet(title, list(rows[0].cells), has_lines=title == str(path))
     units = _Units(design, role, [exclusion.slide for exclusion in excluded])
     targets = _Targets(design, sheet)
-    split, k, fold = sheet.find("split", "set", "partition"), sheet.find("k"), sheet.find("fold")
+    split, numbered = sheet.find("split", "set", "partition"), [*map(sheet.find, _NUMBERS)]
     by_target: dict[str, list[Entry]] = defaultdict(list)
     unknown, unlabelled = [], set()
     for row in rows:
@@ -56,7 +58,7 @@ def read_submission(
             unlabelled.add(entry.name)
         else:
             entry.unit, entry.partition = found, _partition(sheet, entry, split)
-            entry.k, entry.fold = _whole(sheet, entry, k), _whole(sheet, entry, fold)
+            entry.k, entry.fold, entry.seed = (_whole(sheet, entry, name) for name in numbered)
             by_target[target.title].append(entry)
     if unknown:
         names = dict.fromkeys(f"'{entry.name}'" for entry in unknown)
@@ -81,9 +83,11 @@ def read_submission(
 
 
 def numbered_folds(target: TargetData) -> Iterator[tuple[int, Fold]]:
-    """Yields each fold with its number, which starts again from 0 for each k."""
-    for folds in grouped(target.folds, lambda fold: fold.k).values():
-        yield from enumerate(folds)
+    """Yields each fold with its number. Each k counts from 0, and on through the seeds."""
+    counts: dict[int | None, int] = defaultdict(int)
+    for fold in target.folds:
+        yield counts[fold.k], fold
+        counts[fold.k] += 1
 
 
 def _id_column(path: Path, title: str, task: TaskSpec) -> tuple[str, str]:
@@ -205,12 +209,16 @@ def _predictions(
                     if not np.array_equal(by_line[other.row.line], by_line[first.row.line]):
                         raise _twice(sheet, design, place, first, other)
             own = np.array([by_line[place.tested[unit][0].row.line] for unit in units.tolist()])
-            fits.append(FoldPredictions(units, own, len(place.fold.train)))
+            fits.append(FoldPredictions(units, own, len(place.fold.train), seed=place.fold.seed))
     # Nobody fitted the half-samples. As NaN they count as fits that failed, so that no other
     # estimate of the variance from the training set takes their place.
     for half in target.half_samples:
         units = target.tested(half)
-        fits.append(FoldPredictions(units, np.full((len(units), 1), np.nan), len(half.train)))
+        fits.append(
+            FoldPredictions(
+                units, np.full((len(units), 1), np.nan), len(half.train), seed=half.seed
+            )
+        )
     for predictions in group_predictions(target, fits):
         yield replace(predictions, is_submitted=True)
 
@@ -225,17 +233,25 @@ def _by_fold(
     }
     tests = {key: set(target.tested(place.fold).tolist()) for key, place in places.items()}
     trains = {key: set(place.fold.train_val.tolist()) for key, place in places.items()}
-    external = {unit for units in target.cohorts.values() for unit in units.tolist()}
-    # As in predictions.csv, an external cohort may have one row: the mean of the folds' models.
-    in_later_folds = {e.unit for e in entries if e.fold and e.partition == Partition.TEST}
-    averaged = external - in_later_folds if target.folds[0].k is None else set()
+    averaged = _averaged(target, design, entries)
     fitting = {
-        (k, fold): [key for key in places if k in (None, key[0]) and fold in (None, key[1])]
-        for k, fold in {(entry.k, entry.fold) for entry in entries}
+        (k, fold, seed): [
+            key
+            for key, place in places.items()
+            if k in (None, key[0]) and fold in (None, key[1]) and seed in (None, place.fold.seed)
+        ]
+        for k, fold, seed in {(entry.k, entry.fold, entry.seed) for entry in entries}
     }
     for entry in entries:
-        if not (keys := fitting[entry.k, entry.fold]):
-            raise _no_such_fold(sheet, entry, target)
+        if entry.unit in averaged and entry.partition == Partition.TEST:
+            seed = design.seeds[entry.fold or 0] if entry.seed is None else entry.seed
+            if seed not in design.seeds:
+                raise _no_such_fold(sheet, entry, design, target)
+            for place in (place for place in places.values() if place.fold.seed == seed):
+                place.tested.setdefault(entry.unit, []).append(entry)
+            continue
+        if not (keys := fitting[entry.k, entry.fold, entry.seed]):
+            raise _no_such_fold(sheet, entry, design, target)
         if entry.partition != Partition.TEST:
             if not any(entry.unit in trains[key] for key in keys):
                 raise UserError(
@@ -245,12 +261,10 @@ def _by_fold(
             if entry.partition == Partition.VAL:
                 places[keys[0]].validated.setdefault(entry.unit, []).append(entry)
             continue
-        own = (
-            list(places) if entry.unit in averaged else [k for k in keys if entry.unit in tests[k]]
-        )
+        own = [key for key in keys if entry.unit in tests[key]]
         if not own:
             raise _not_tested(sheet, entry, target, entries, tests, places[keys[0]].title)
-        if len(own) > 1 and entry.unit not in averaged:
+        if len(own) > 1:
             columns = "the columns 'k' and 'fold'" if own[0][0] else "a column 'fold'"
             raise UserError(
                 f"{sheet.at(entry)}: '{target.title}' tests '{entry.name}' {len(own)} times, so "
@@ -274,21 +288,36 @@ def _by_fold(
     return list(places.values())
 
 
+def _averaged(target: TargetData, design: Design, entries: Sequence[Entry]) -> set[int]:
+    """Returns the external units that have one row for each seed, as in predictions.csv. Such a
+    row is the mean of the folds' models."""
+    if target.folds[0].k:
+        return set()
+    external = {unit for units in target.cohorts.values() for unit in units.tolist()}
+    return external - {entry.unit for entry in entries if (entry.fold or 0) >= len(design.seeds)}
+
+
 def _fold_title(target: TargetData, number: int, fold: Fold) -> str:
     if fold.k:
         return f"draw {number} of '{target.title}' at k={fold.k}"
     return f"fold {number} of '{target.title}'" if len(target.folds) > 1 else f"'{target.title}'"
 
 
-def _no_such_fold(sheet: Sheet, entry: Entry, target: TargetData) -> UserError:
+def _no_such_fold(sheet: Sheet, entry: Entry, design: Design, target: TargetData) -> UserError:
+    if entry.seed is not None and entry.seed not in design.seeds:
+        return UserError(
+            f"{sheet.at(entry)}: the row is for seed {entry.seed}, and the task is split with "
+            f"{seeds_text(design.seeds)}. Give each --seed that `slidebench splits` had."
+        )
     sizes = list(dict.fromkeys(fold.k for fold in target.folds if fold.k))
     if entry.k is not None and entry.k not in sizes:
         known = f"has k = {abbreviate(sizes, 10)}" if sizes else "has no k"
         return UserError(f"{sheet.at(entry)}: k is {entry.k}, and '{target.title}' {known}.")
+    order = ", one seed after another" if len(design.seeds) > 1 else ""
     last = max(number for number, _ in numbered_folds(target))
     return UserError(
         f"{sheet.at(entry)}: there is no fold {entry.fold}. Those of '{target.title}' are numbered "
-        f"from 0 to {last}."
+        f"from 0 to {last}{order}."
     )
 
 

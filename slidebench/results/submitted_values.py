@@ -52,6 +52,7 @@ class Entry:
     target: str = ""
     k: int | None = None
     fold: int | None = None
+    seed: int | None = None
     partition: Partition = Partition.TEST
 
 
@@ -165,7 +166,7 @@ def panel_fit(
             f"{sheet.title}: each biomarker needs a threshold. Give scores for the val rows too, "
             "or give each test row a 0 or 1 under 'predicted'."
         )
-    return FoldPredictions(units, scores, len(fold.train), thresholds)
+    return FoldPredictions(units, scores, len(fold.train), thresholds, seed=fold.seed)
 
 
 def _panel_cells(sheet: Sheet, target: TargetData, entry: Entry) -> list[str]:

@@ -20,7 +20,7 @@ WHOLE_TABLE = ""
 _SPLIT_KEYS = {
     "kfold": {"folds", "group", "repeats", "column"},
     "fixed": {"column"},
-    "given": {"columns"},
+    "given": {"columns", "files"},
     "few_shot": {"column", "test", "k", "draws"},
     "panel_shift": {"pretrain", "train", "new", "val", "test", "k", "draws", "simulated_panels"},
 }
@@ -256,6 +256,8 @@ class Split(Spec):
     group: Annotated[Literal["patient", "site"], AnyCase] = "patient"
     column: Text | None = None
     columns: Texts = ()
+    files: Texts = ()
+    """These are CLAM's files, one for each fold, or the folder that holds them."""
     pretrain: tuple[Text, ...] = ()
     train: tuple[Text, ...] = ()
     new: Text | None = None
@@ -272,12 +274,15 @@ class Split(Spec):
 
     @property
     def relevant(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"kind", *_SPLIT_KEYS[self.kind]})
+        """These keys may be published, so they hold no path."""
+        return self.model_dump(mode="json", include={"kind", *_SPLIT_KEYS[self.kind]} - {"files"})
 
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, fields: Any) -> Any:
         is_few_shot = isinstance(fields, dict) and str(fields.get("kind")).lower() == "few_shot"
+        if isinstance(fields, dict) and "files" in fields:
+            return {"kind": "given"} | fields
         return _FEW_SHOT | fields if is_few_shot else fields
 
     @model_validator(mode="after")
@@ -286,8 +291,10 @@ class Split(Spec):
             key = min(misplaced)
             kinds = (f"`kind: {kind}`" for kind, keys in _SPLIT_KEYS.items() if key in keys)
             raise ValueError(f"`{key}` belongs to {' or '.join(kinds)}")
-        if self.kind == "given" and not self.columns:
-            raise ValueError("`kind: given` needs the `columns` that hold train, val and test")
+        if self.kind == "given" and bool(self.columns) == bool(self.files):
+            raise ValueError(
+                "`kind: given` needs the `columns` that hold train, val and test, or else `files`"
+            )
         if self.kind == "panel_shift" and not (self.pretrain and self.new):
             raise ValueError("`kind: panel_shift` needs the `pretrain` panels and the `new` one")
         if self.new and self.new.casefold() in map(str.casefold, self.older):
@@ -379,7 +386,7 @@ class TaskSpec(Reading):
             raise ValueError("`group: site` needs `site` under `columns`")
         if split.kind == "fixed" and not self.has_partitions:
             raise ValueError("`kind: fixed` needs the `column` that holds train, val and test")
-        if WHOLE_TABLE not in self.table and (split.column or split.columns or split.new):
+        if WHOLE_TABLE not in self.table and (split.column or split.kind == "given" or split.new):
             raise ValueError("the names under `table` give the split, so `split` cannot as well")
         is_shift = split.kind == "panel_shift"
         if is_shift and (not self.genomics or self.targets or self.genes or self.unit != "patient"):

@@ -70,6 +70,7 @@ def suites(registry: Registry) -> dict[str, list[str]]:
 def missing_labels(task: Task) -> list[str]:
     tables = [table for table in task.spec.tables.values() if not table.optional]
     needed = [("table", file) for table in tables for file in files_of(table)]
+    needed += [("split", file) for file in task.spec.split.files]
     needed += [("genomics folder", task.spec.genomics)] if task.spec.genomics else []
     return missing_files(task, needed)
 

@@ -75,6 +75,17 @@ def test_a_results_own_predictions_score_the_same_and_pair_with_it(design):
     assert (board.comparisons["difference"] == 0).all()
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("design", ["external", "draws"])
+def test_several_seeds_pool_as_in_a_run(design):
+    DESIGNS[design]()
+    ours = run(seed=[1, 4])
+    assert values(score(ours.predictions, seed=[1, 4])) == pytest.approx(values(ours))
+    assert len(slidebench.leaderboard("results", check=True).board.tasks) == 1
+    with pytest.raises(UserError, match="is for seed 1"):
+        score(ours.predictions)
+
+
 def test_splits_hold_no_label_and_overwrite_only_splits(cli):
     rows = outcome_cohort(targets=ORGAN, split=FIXED)
     assert cli("splits --task task.yaml --out splits.csv").code == 0

@@ -40,6 +40,8 @@ def build_suite(
 
     ranked: dict[str, dict[str, Any]] = {}
     test, comparisons = POOLED_TEST if len(scored) > 1 else scored[0].evidence.test, []
+    if len(scored) > 1 and not all(s.evidence.has_training_variance for s in scored):
+        test += ", with the training set as given"
     if rows:
         terms = [_term(s, w, c, rows) for s, w, c in zip(scored, weights, cohorts, strict=True)]
         differences = pooled_estimate(terms, pair_contrasts(len(rows)))
