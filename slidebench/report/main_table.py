@@ -286,6 +286,8 @@ def _column_notes(column: Column, task: Task, name: str) -> Iterator[str]:
         yield f"{name}: k counts the training patients on the new panel."
     elif column.k:
         yield "k is the number of training cases per class."
+    if len(task.seeds) > 1:
+        yield "Over several seeds, a score is their mean, and its interval includes their variance."
     if column.cohort == DEVELOPMENT:
         yield "The development cohort is scored by cross-validation."
     if old := [result.row for result in task.results if result.record.schema_version < 3]:

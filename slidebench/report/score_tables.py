@@ -75,6 +75,8 @@ def omissions(record: ResultRecord) -> Iterator[str]:
         yield f"Slides left out for every encoder: {lost}."
     if record.skipped_targets:
         yield f"Targets skipped: {abbreviate(record.skipped_targets)}."
+    if record.seeds and (record.site_effects or record.analyses):
+        yield f"Site effects and clinical analyses are those of seed {record.seed} alone."
 
 
 def analysis_tables(by_encoder: dict[str, list[Analysis]]) -> list[str]:

@@ -111,6 +111,11 @@ class Evidence:
         scaled = np.where(is_scored, centred, 0) / np.sqrt(max(is_scored.sum() - 1, 1))
         return np.asarray(contrasts @ scaled)
 
+    def by_seed(self, contrasts: Floats) -> Floats:
+        """Returns [contrasts, seeds]."""
+        assert self.folds is not None
+        return seed_means(contrasts @ self.folds, self.seeds)
+
     def estimate(self, contrasts: Floats) -> Estimates:
         """Estimates each row of [contrasts, encoders]. A row of 1 and -1 gives a difference."""
         estimates = self._never_certain(self.spread(contrasts), contrasts)
@@ -125,8 +130,7 @@ class Evidence:
         else:
             parts = self._cross_validation_variances(contrasts)
         if self.seeds > 1:
-            assert self.folds is not None
-            between, seed_dof = _variance(seed_means(contrasts @ self.folds, self.seeds))
+            between, seed_dof = _variance(self.by_seed(contrasts))
             parts.append((between / self.seeds, seed_dof))
         variances = np.array([variance for variance, _ in parts])
         dofs = np.array([np.full(len(contrasts), dof) for _, dof in parts], float)
@@ -219,6 +223,15 @@ def pooled_estimate(terms: Sequence[Term], contrasts: Floats) -> Estimates:
         # How these covary is not known, so assume the worst: that they move as one.
         standard_errors.append(estimates[:, 0].sum(axis=0))
         dofs.append(estimates[:, 1].min(axis=0))
+    if (seeds := terms[0].evidence.seeds) > 1:
+        # Each term's error has its own variance between seeds. A bad seed may lower all of them at
+        # once, as through a shared pretraining, and their covariance is then missing.
+        by_seed = np.array([term.weight * term.evidence.by_seed(contrasts) for term in terms])
+        covariance = by_seed.sum(axis=0).var(axis=1, ddof=1) - by_seed.var(axis=2, ddof=1).sum(
+            axis=0
+        )
+        standard_errors.append(np.sqrt(np.maximum(covariance, 0) / seeds))
+        dofs.append(np.full(len(contrasts), seeds - 1))
     means = np.sum([term.weight * term.evidence.values for term in terms], axis=0)
     pooled = _independent_sum(np.array(standard_errors), np.array(dofs))
     return Estimates(contrasts @ means, *pooled)

@@ -13,6 +13,7 @@ from made_up import FIXED, external_cohort, feature_cohort, outcome_cohort, pane
 from slidebench import UserError
 from slidebench.evaluation.fitter import Fitter
 from slidebench.results import predictions
+from slidebench.stats.paired import Evidence, Term, pooled_estimate
 
 SEEDS = [1, 4]
 COLUMNS = {"slide": "slide", "patient": "patient", "site": "site"}
@@ -107,6 +108,14 @@ def test_the_paired_test_adds_the_variance_of_the_seeds_mean():
     assert variances[2] > 0 and margin > a.least_margin
     assert found.ci_high - found.difference == pytest.approx(margin, rel=1e-5)
     assert found.test == "paired bootstrap over patients and half-samples, over 3 seeds"
+
+
+def test_a_seed_that_is_bad_on_every_task_does_not_average_out_over_a_suite():
+    by_seed = np.array([[0.8, 0.8, 0.6]])
+    evidence = Evidence(by_seed.mean(1), 100, by_seed, replicates=np.ones((1, 9)), seeds=3)
+    terms = [Term(evidence, 1 / 8, str(task), task) for task in range(8)]
+    found = pooled_estimate(terms, np.ones((1, 1)))
+    assert found.standard_errors[0] == pytest.approx(stats.sem(by_seed[0]))
 
 
 def test_other_sets_of_seeds_are_ranked_apart(cli):

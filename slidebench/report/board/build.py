@@ -146,7 +146,7 @@ def _notes(tasks: Sequence[Task]) -> Iterator[str]:
     for (_, name), own in grouped(tasks, lambda t: (t.synthetic, t.name)).items():
         if len(own) > 1:
             yield (
-                f"'{name}' has results under {len(own)} designs, which differ in seed, labels, "
+                f"'{name}' has results under {len(own)} designs, which differ in seeds, labels, "
                 f"splits or patients and are never pooled or ranked together: "
                 f"{abbreviate(task.title for task in own)}. On a small cohort, or with a rare "
                 "class, results must also come from one release and one SLIDEBENCH_KEY."
