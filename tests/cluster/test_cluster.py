@@ -395,11 +395,12 @@ def test_training_pretraining_and_site_effects_are_done_by_workers(monkeypatch):
     ids, random = np.load("feats.npz")["slide_id"], np.random.default_rng(0)
     np.savez("feats.npz", slide_id=ids, embedding=random.normal(size=(80, 6, 8)).astype("f"))
     given = [["mean:f", "abmil:f", "elf-scratch:f+f"], "task.yaml"]
+    asked = {"options": {"epochs": 2}, "seed": [0, 1]}
     with monkeypatch.context() as driver:
         driver.setattr("slidebench.training.loop.Trainer.train", None)
         driver.setattr("slidebench.features.slide_model.SlideModel", None)
-        results = slidebench.run(*given, options={"epochs": 2}, cluster="local:2")
-    alone = assert_like_a_local_run(results, monkeypatch, *given, options={"epochs": 2})
+        results = slidebench.run(*given, **asked, cluster="local:2")
+    alone = assert_like_a_local_run(results, monkeypatch, *given, **asked)
     for ours, theirs in zip(results.records, alone.records, strict=True):
         assert ours.site_effects and ours.site_effects == theirs.site_effects
     states = [len(list(Path(c).glob("v1/pretrained/*/*.h5"))) for c in ("cache", "alone")]

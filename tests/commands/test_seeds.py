@@ -44,7 +44,6 @@ COHORTS = {
     "panel shift": panel_cohort,
     "panel": lambda: panel_cohort(split={"folds": 2}),
 }
-QUICK = ("k-fold", "external")
 
 
 def noisy(noise=0.5, encoders="mean:f", **options):
@@ -59,7 +58,7 @@ def width(results):
 
 
 @pytest.mark.parametrize(
-    "design", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.heavy) for n in COHORTS]
+    "design", [pytest.param(n, marks=[] if n == "k-fold" else pytest.mark.heavy) for n in COHORTS]
 )
 def test_a_pooled_score_is_the_mean_of_the_seeds_own_and_fits_nothing_again(design, monkeypatch):
     COHORTS[design]()
@@ -127,6 +126,7 @@ def test_other_sets_of_seeds_are_ranked_apart(cli):
     assert "seeds 0-1" in str(board) and "seeds 0+2" in str(board)
 
 
+@pytest.mark.heavy
 def test_clinical_analyses_and_site_effects_are_the_first_seed_s():
     outcome_cohort(targets=SURVIVAL, columns=COLUMNS, split={"folds": 2})
     (first,), (pooled,) = run(seed=1).records, run(seed=SEEDS).records
