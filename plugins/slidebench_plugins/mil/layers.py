@@ -1,0 +1,105 @@
+"""The pieces that several MIL baselines share."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from slidebench import Bag, UserError
+from slidebench_plugins.slide_encoders.layers import pack, require_counts
+
+HEADS = 8
+
+
+class Label(Protocol):
+    """The label of one training case."""
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def value(self) -> Tensor: ...
+
+    def loss(self, logits: Tensor) -> Tensor: ...
+
+
+class Head(nn.Linear):
+    """This last layer works in float32, since half precision would give many cases one logit."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        with without_autocast(vectors):
+            return super().forward(vectors.float())
+
+
+class TokenFilter(nn.Conv2d):
+    """This convolves [batch, heads, tokens, width] along the tokens, with one filter a head."""
+
+    def __init__(self, taps: int) -> None:
+        super().__init__(HEADS, HEADS, (taps, 1), padding=(taps // 2, 0), groups=HEADS, bias=False)
+
+
+def tiles_of(bags: Sequence[Bag], widths: Sequence[int]) -> Tensor:
+    """Return a case's tiles, with the features of all inputs side by side."""
+    return pack([bags], widths)[0]
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def pool(weights: Tensor, tiles: Tensor) -> Tensor:
+    """Return `weights @ tiles` in float32. Among 100,000 tiles, a weight is below half's range."""
+    with without_autocast(tiles):
+        return weights @ tiles.float()
+
+
+def take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """Return `table[rows]`, but never wait for a GPU, and sum a CPU's gradients in one order."""
+    return functional.embedding(rows, table)
+
+
+def split_qkv(projected: Tensor) -> tuple[Tensor, ...]:
+    """Split [batch, tokens, 3 x width] into three of [batch, heads, tokens, width / heads]."""
+    return projected.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4).unbind()
+
+
+def merge_heads(tokens: Tensor) -> Tensor:
+    """Turn [batch, heads, tokens, width / heads] into [batch, tokens, width]."""
+    return tokens.transpose(1, 2).flatten(2)
+
+
+def square_side(tiles: int) -> int:
+    """Return the side of the smallest square that holds so many tiles."""
+    return math.isqrt(tiles - 1) + 1
+
+
+def one_hot(label: Label, classes: int) -> Tensor:
+    """Return 1 for the case's class and 0 for the others. Torch's own reads the label back."""
+    return (torch.arange(classes, device=label.value.device) == label.value).float()
+
+
+def class_weight(label: Label, classes: int) -> Tensor:
+    """Return the weight that the standard loss gives this case, to balance another loss alike."""
+    # Equal logits have a cross-entropy of log(classes), whichever class is true.
+    return label.loss(torch.zeros(classes, device=label.value.device)) / math.log(classes)
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UserError(f"The option {name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require_flags(**options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, bool):
+            raise UserError(f"The option {name} must be true or false, not {value!r}.")
+
+
+def require_whole_heads(width: int) -> None:
+    require_counts(width=width)
+    if width % HEADS:
+        raise UserError(f"The option width must be a multiple of {HEADS}, not {width}.")
