@@ -118,7 +118,7 @@ class Clam(nn.Module):
 
     def _evidence(self, tiles: Tensor) -> Tensor:
         """Turn [branches, tiles, width] into each class's log odds for them, [classes, tiles]."""
-        weights = self.instance_head.weight.unflatten(0, (self.outputs, 2))
+        weights = self.instance_head.weight.view(self.outputs, 2, -1)
         with without_autocast(tiles):
             logits = weights @ tiles.float().mT + self.instance_head.bias.view(-1, 2, 1)
         return logits[:, 1] - logits[:, 0]

@@ -64,7 +64,7 @@ def take_rows(table: Tensor, rows: Tensor) -> Tensor:
 
 def split_qkv(projected: Tensor) -> tuple[Tensor, ...]:
     """Split [batch, tokens, 3 x width] into three of [batch, heads, tokens, width / heads]."""
-    return projected.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4).unbind()
+    return projected.view(*projected.shape[:2], 3, HEADS, -1).permute(2, 0, 3, 1, 4).unbind()
 
 
 def merge_heads(tokens: Tensor) -> Tensor:

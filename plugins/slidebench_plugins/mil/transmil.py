@@ -66,8 +66,7 @@ class NystromLayer(nn.Module):
         return (queries[0, :, :1] @ keys[0].mT)[:, 0].div(keys.shape[-1] ** 0.5).float()
 
     def _landmarks(self, tokens: Tensor) -> Tensor:
-        means: Tensor = tokens.unflatten(2, (self.landmarks, -1)).mean(3)
-        return means
+        return torch.unflatten(tokens, 2, (self.landmarks, -1)).mean(3)
 
 
 class TransMil(nn.Module):
