@@ -2,7 +2,6 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cache
-from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -11,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import oracle
+from devices import DEVICES
 from slidebench import Bag, UserError
+from slidebench.models.build import construct
 from slidebench_plugins.mil import SPECS, wikg
 
 SPEC = {spec.name: spec for spec in SPECS}
@@ -49,8 +50,8 @@ TARGETS = {
 
 
 def build(name, widths, outputs, **options):
-    torch.manual_seed(0)
-    return resolve_name(SPEC[name].build)(widths, outputs, **{**SPEC[name].options, **options})
+    spec = SPEC[name].model_copy(update={"options": {**SPEC[name].options, **options}})
+    return construct(spec, (widths, outputs), seed=0)
 
 
 def small(name, outputs=3, widths=(12,), **options):
@@ -293,15 +294,17 @@ def test_attention_gives_each_input_one_weight_a_tile(name):
     assert first.max() > first.min()
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", SPEC)
-def test_bfloat16_stays_near_float32(name):
-    model, [bag] = small(name).eval(), random_bags(70)
-    halves = [Bag(bag.features.half())]
-    with torch.autocast("cpu", torch.bfloat16):
-        logits, loss = model(halves), loss_of(model, halves, of_class(1))
+def test_bfloat16_stays_near_float32(name, device):
+    model, [bag] = small(name).to(device).eval(), random_bags(70)
+    halves = [Bag(bag.features.half().to(device))]
+    label = Label("classes", torch.tensor(1, device=device))
+    with torch.autocast(device, torch.bfloat16):
+        logits, loss = model(halves), loss_of(model, halves, label)
     loss.backward()
     assert logits.dtype == loss.dtype == torch.float32
-    assert torch.allclose(logits, small(name).eval()([bag]), atol=0.05)
+    assert torch.allclose(logits.cpu(), small(name).eval()([bag]), atol=0.05)
     assert all(weights.grad.isfinite().all() for weights in model.parameters())
 
 
@@ -382,9 +385,11 @@ def test_dsmil_can_give_each_biomarker_only_its_own_features():
 
 
 def test_rrt_has_ordinary_gradients_where_a_region_is_uniform():
-    model = small("rrt").eval()
-    model([Bag(torch.ones(256, 12))]).sum().backward()
-    assert max(weights.grad.abs().max() for weights in model.parameters()) < 1e3
+    tiles = torch.zeros(256, 16, requires_grad=True)
+    layer = small("rrt").across.eval()
+    torch.nn.init.ones_(layer.norm.bias)
+    (layer(tiles) * random_bags(256, 16)[0].features).sum().backward()
+    assert tiles.grad.abs().max() < 1e3
 
 
 @pytest.mark.heavy
@@ -404,15 +409,15 @@ def test_wikg_in_pieces_has_the_same_logits_and_gradients(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "outputs", "options", "message"),
     [
-        ("clam-sb", 2, {"instance_loss": "hinge"}, "one of svm, ce"),
-        ("clam-mb", 2, {"subtyping": "no"}, "true or false"),
-        ("clam-sb", 2, {"bag_weight": math.nan}, "from 0 to 1"),
+        ("clam-sb", 2, {"instance_loss": "hinge"}, "'svm' or 'ce'"),
+        ("clam-mb", 2, {"subtyping": "no"}, "subtyping"),
+        ("clam-sb", 2, {"bag_weight": math.nan}, "bag_weight"),
         ("transmil", 2, {"width": 20}, "multiple of 8"),
         ("dsmil", 3000, {}, "mix_outputs=false"),
         ("dtfd", 3, {"distil": "maxs"}, "cannot stand for 3"),
-        ("ilra", 2, {"latents": 0}, "from 1 up"),
+        ("ilra", 2, {"latents": 0}, "latents"),
         ("rrt", 2, {"taps": 4}, "must be odd"),
-        ("wikg", 2, {"neighbours": 1.5}, "whole number"),
+        ("wikg", 2, {"neighbours": 1.5}, "neighbours"),
     ],
 )
 def test_a_bad_option_is_refused(name, outputs, options, message):

@@ -1,29 +1,25 @@
 """CLAM (Lu et al., 2021) is gated attention with a second loss on the most and least attended."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import (
     Head,
     Label,
     class_weight,
     one_hot,
     pool,
-    require_choice,
-    require_flags,
     take_rows,
     tiles_of,
     without_autocast,
 )
-from slidebench_plugins.slide_encoders.layers import (
-    GatedAttention,
-    require_counts,
-    require_fractions,
-)
+from slidebench_plugins.slide_encoders.layers import GatedAttention
 
 MARGINS = {"svm": 1.0, "ce": 0.0}
 """The smooth SVM loss is cross-entropy with 1 added to the wrong logit."""
@@ -45,6 +41,15 @@ class BranchedGate(GatedAttention):
 class Clam(nn.Module):
     """CLAM-SB has a single branch of attention, which all outputs share."""
 
+    class Options(interface.Options):
+        width: PositiveInt
+        gate_width: PositiveInt
+        dropout: interface.Fraction
+        bag_weight: interface.Fraction
+        instance_tiles: PositiveInt
+        instance_loss: Literal["svm", "ce"]
+        subtyping: bool | None
+
     def __init__(
         self,
         widths: Sequence[int],
@@ -60,10 +65,6 @@ class Clam(nn.Module):
     ) -> None:
         super().__init__()
         self.subtyping = outputs > 2 if subtyping is None else subtyping
-        require_counts(width=width, gate_width=gate_width, instance_tiles=instance_tiles)
-        require_fractions(dropout=dropout, bag_weight=bag_weight)
-        require_choice("instance_loss", instance_loss, list(MARGINS))
-        require_flags(subtyping=self.subtyping)
         self.widths, self.outputs = list(widths), outputs
         self.bag_weight, self.instance_tiles = bag_weight, instance_tiles
         self.margin = MARGINS[instance_loss]
@@ -129,6 +130,8 @@ class Clam(nn.Module):
 
 class MultiBranchClam(Clam):
     """CLAM-MB has a branch of attention for each output."""
+
+    Options = Clam.Options
 
     def __init__(self, widths: Sequence[int], outputs: int, **options: Any) -> None:
         super().__init__(widths, outputs, branches=outputs, **options)

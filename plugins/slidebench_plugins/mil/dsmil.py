@@ -3,28 +3,32 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Bag, UserError
+from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import (
     Head,
     Label,
     class_weight,
     one_hot,
     pool,
-    require_flags,
     take_rows,
     tiles_of,
     without_autocast,
 )
-from slidebench_plugins.slide_encoders.layers import require_counts
 
 MAX_HEAD_WEIGHTS = 2**26
 """The authors' head grows with the square of the outputs. Training this many takes 1 GB."""
 
 
 class Dsmil(nn.Module):
+    class Options(interface.Options):
+        query_width: PositiveInt
+        mix_outputs: bool
+
     learned_classes: Tensor
     """This says whether `loss` was given classes, which nothing else tells from biomarkers."""
 
@@ -32,8 +36,6 @@ class Dsmil(nn.Module):
         self, widths: Sequence[int], outputs: int, query_width: int, mix_outputs: bool
     ) -> None:
         super().__init__()
-        require_counts(query_width=query_width)
-        require_flags(mix_outputs=mix_outputs)
         width = sum(widths)
         if mix_outputs and outputs**2 * width > MAX_HEAD_WEIGHTS:
             raise UserError(

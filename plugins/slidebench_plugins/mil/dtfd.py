@@ -1,13 +1,16 @@
 """DTFD-MIL (Zhang et al., 2022) pools a few pseudo-bags, then pools what it distils from them."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from slidebench import Bag, UserError
-from slidebench_plugins.mil.layers import Head, Label, pool, require_choice, take_rows, tiles_of
-from slidebench_plugins.slide_encoders.layers import GatedAttention, require_counts
+from slidebench.plugin import interface
+from slidebench_plugins.mil.layers import Head, Label, pool, take_rows, tiles_of
+from slidebench_plugins.slide_encoders.layers import GatedAttention
 
 
 class Tier(nn.Module):
@@ -18,6 +21,12 @@ class Tier(nn.Module):
 
 
 class Dtfd(nn.Module):
+    class Options(interface.Options):
+        width: PositiveInt
+        gate_width: PositiveInt
+        pseudo_bags: PositiveInt
+        distil: Literal["afs", "maxs", "maxmins"]
+
     def __init__(
         self,
         widths: Sequence[int],
@@ -28,8 +37,6 @@ class Dtfd(nn.Module):
         distil: str,
     ) -> None:
         super().__init__()
-        require_counts(width=width, gate_width=gate_width, pseudo_bags=pseudo_bags)
-        require_choice("distil", distil, ["afs", "maxs", "maxmins"])
         if distil != "afs" and outputs > 2:
             raise UserError(
                 f"With distil={distil}, DTFD ranks tiles by the last output, which cannot stand "

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from slidebench import Bag
-from slidebench_plugins.mil.layers import HEADS, Head, require_flags, require_whole_heads, tiles_of
-from slidebench_plugins.slide_encoders.layers import require_counts
+from slidebench.plugin import interface
+from slidebench_plugins.mil.layers import HEADS, Head, WidthOfHeads, tiles_of
 
 
 class Block(nn.Module):
@@ -62,13 +63,15 @@ class LowRankLayer(nn.Module):
 
 
 class Ilra(nn.Module):
+    class Options(interface.Options):
+        width: WidthOfHeads
+        latents: PositiveInt
+        layer_norm: bool
+
     def __init__(
         self, widths: Sequence[int], outputs: int, width: int, latents: int, layer_norm: bool
     ) -> None:
         super().__init__()
-        require_whole_heads(width)
-        require_counts(latents=latents)
-        require_flags(layer_norm=layer_norm)
         self.widths = list(widths)
         self.layers = nn.Sequential(
             LowRankLayer(sum(widths), width, latents, layer_norm),

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import Bag, UserError
-from slidebench_plugins.slide_encoders.layers import pack, require_counts
+from slidebench import Bag
+from slidebench_plugins.slide_encoders.layers import pack
 
 HEADS = 8
+WidthOfHeads = Annotated[int, Field(gt=0, multiple_of=HEADS)]
 
 
 class Label(Protocol):
@@ -86,20 +88,3 @@ def class_weight(label: Label, classes: int) -> Tensor:
     """Return the weight that the standard loss gives this case, to balance another loss alike."""
     # Equal logits have a cross-entropy of log(classes), whichever class is true.
     return label.loss(torch.zeros(classes, device=label.value.device)) / math.log(classes)
-
-
-def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise UserError(f"The option {name} must be one of {', '.join(choices)}, not {value!r}.")
-
-
-def require_flags(**options: object) -> None:
-    for name, value in options.items():
-        if not isinstance(value, bool):
-            raise UserError(f"The option {name} must be true or false, not {value!r}.")
-
-
-def require_whole_heads(width: int) -> None:
-    require_counts(width=width)
-    if width % HEADS:
-        raise UserError(f"The option width must be a multiple of {HEADS}, not {width}.")

@@ -2,26 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import torch
+from pydantic import AfterValidator, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import Bag, UserError
+from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import (
     Head,
     TokenFilter,
+    WidthOfHeads,
     merge_heads,
     pool,
-    require_choice,
-    require_flags,
-    require_whole_heads,
     split_qkv,
     square_side,
     tiles_of,
     without_autocast,
 )
-from slidebench_plugins.slide_encoders.layers import require_counts, require_fractions
 
 REGIONS_A_SIDE = 8
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
@@ -94,7 +94,21 @@ class CrossRegionLayer(nn.Module):
         return tiles + from_regions((scaled * scores.softmax(2)) @ summaries, len(tiles))
 
 
+def _odd(taps: int) -> int:
+    if taps % 2 == 0:
+        raise ValueError(f"it must be odd, not {taps}")
+    return taps
+
+
 class Rrt(nn.Module):
+    class Options(interface.Options):
+        width: WidthOfHeads
+        dropout: interface.Fraction
+        taps: Annotated[PositiveInt, AfterValidator(_odd)]
+        summaries: PositiveInt
+        shortcut: bool
+        pool_activation: Literal["relu", "tanh"]
+
     def __init__(
         self,
         widths: Sequence[int],
@@ -107,13 +121,6 @@ class Rrt(nn.Module):
         pool_activation: str,
     ) -> None:
         super().__init__()
-        require_whole_heads(width)
-        require_counts(taps=taps, summaries=summaries)
-        require_fractions(dropout=dropout)
-        require_flags(shortcut=shortcut)
-        require_choice("pool_activation", pool_activation, list(ACTIVATIONS))
-        if taps % 2 == 0:
-            raise UserError(f"The option taps must be odd, not {taps}.")
         self.widths, self.shortcut = list(widths), shortcut
         self.embed = nn.Sequential(
             nn.Linear(sum(widths), width), nn.ReLU(inplace=True), nn.Dropout(dropout)

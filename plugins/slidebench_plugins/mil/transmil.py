@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import (
     Head,
     TokenFilter,
+    WidthOfHeads,
     merge_heads,
-    require_whole_heads,
     split_qkv,
     square_side,
     tiles_of,
     without_autocast,
 )
-from slidebench_plugins.slide_encoders.layers import require_counts, require_fractions
 
 
 def pseudo_inverse(matrices: Tensor) -> Tensor:
@@ -70,13 +71,15 @@ class NystromLayer(nn.Module):
 
 
 class TransMil(nn.Module):
+    class Options(interface.Options):
+        width: WidthOfHeads
+        landmarks: PositiveInt
+        dropout: interface.Fraction
+
     def __init__(
         self, widths: Sequence[int], outputs: int, width: int, landmarks: int, dropout: float
     ) -> None:
         super().__init__()
-        require_whole_heads(width)
-        require_counts(landmarks=landmarks)
-        require_fractions(dropout=dropout)
         self.widths = list(widths)
         self.embed = nn.Sequential(nn.Linear(sum(widths), width), nn.ReLU(inplace=True))
         self.class_token = nn.Parameter(torch.randn(1, width))

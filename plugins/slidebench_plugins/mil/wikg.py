@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from slidebench import Bag
+from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import Head, take_rows, tiles_of, without_autocast
-from slidebench_plugins.slide_encoders.layers import require_counts, require_fractions
 
 SCORES_AT_ONCE = 2**25
 """Of the tiles x tiles scores, 128 MB exist at a time."""
@@ -48,12 +49,15 @@ def gather_messages(heads: Tensor, tails: Tensor, neighbours: int) -> Tensor:
 
 
 class Wikg(nn.Module):
+    class Options(interface.Options):
+        width: PositiveInt
+        neighbours: PositiveInt
+        dropout: interface.Fraction
+
     def __init__(
         self, widths: Sequence[int], outputs: int, width: int, neighbours: int, dropout: float
     ) -> None:
         super().__init__()
-        require_counts(width=width, neighbours=neighbours)
-        require_fractions(dropout=dropout)
         self.widths, self.neighbours = list(widths), neighbours
         self.embed = nn.Sequential(nn.Linear(sum(widths), width), nn.LeakyReLU(inplace=True))
         self.to_heads = nn.Linear(width, width)
