@@ -1,7 +1,7 @@
 """The built-in models and protocols register as a third party's do."""
 
 from slidebench import ProtocolSpec, SlideEncoderSpec, TileEncoderFamily, TileEncoderSpec, hookimpl
-from slidebench_plugins import protocols, slide_encoders, tile_encoders
+from slidebench_plugins import mil, protocols, slide_encoders, tile_encoders
 
 
 @hookimpl
@@ -11,7 +11,7 @@ def slidebench_tile_encoders() -> list[TileEncoderSpec | TileEncoderFamily]:
 
 @hookimpl
 def slidebench_slide_encoders() -> list[SlideEncoderSpec]:
-    return slide_encoders.SPECS
+    return slide_encoders.SPECS + mil.SPECS
 
 
 @hookimpl

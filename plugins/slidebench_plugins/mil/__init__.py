@@ -3,8 +3,9 @@
 from typing import Any
 
 from slidebench import SlideEncoderSpec
+from slidebench.plugin.interface import LabelKind
 
-_EVERY_KIND = ("classes", "biomarkers", "regression", "survival")
+_EVERY_KIND: tuple[LabelKind, ...] = ("classes", "biomarkers", "regression", "survival")
 _CLAM_OPTIONS = {
     "width": 512,
     "gate_width": 256,
@@ -24,10 +25,10 @@ def _baseline(
     learning_rate: float,
     weight_decay: float,
     batch_size: int = 1,
-    fits: tuple[str, ...] = _EVERY_KIND,
+    fits: tuple[LabelKind, ...] = _EVERY_KIND,
 ) -> SlideEncoderSpec:
     """Declare a baseline, with its authors' settings for the model and for `finetune`."""
-    spec = SlideEncoderSpec(
+    return SlideEncoderSpec(
         name=name,
         description=description,
         build=f"slidebench_plugins.mil.{build}",
@@ -39,13 +40,14 @@ def _baseline(
         licence="Apache-2.0",
         trained_on=(),
         checked="oracle",
+        has_head=True,
+        fits=fits,
+        protocol_options={
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "weight_decay": weight_decay,
+        },
     )
-    training = {
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "weight_decay": weight_decay,
-    }
-    return spec.model_copy(update={"has_head": True, "fits": fits, "protocol_options": training})
 
 
 SPECS = [

@@ -7,12 +7,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import Bag
+from slidebench import Bag, Label
 from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import (
     Head,
-    Label,
-    class_weight,
     one_hot,
     pool,
     take_rows,
@@ -91,7 +89,7 @@ class Clam(nn.Module):
         if label.kind != "classes":
             return bag_loss
         # The authors balance both terms, by drawing the classes equally often.
-        tile_loss = class_weight(label, self.outputs) * self._instance_loss(scores, tiles, label)
+        tile_loss = label.weight * self._instance_loss(scores, tiles, label)
         return self.bag_weight * bag_loss + (1 - self.bag_weight) * tile_loss
 
     def _score(self, bags: Sequence[Bag]) -> tuple[Tensor, Tensor]:

@@ -7,12 +7,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import Bag, UserError
+from slidebench import Bag, Label, UserError
 from slidebench.plugin import interface
 from slidebench_plugins.mil.layers import (
     Head,
-    Label,
-    class_weight,
     one_hot,
     pool,
     take_rows,
@@ -74,7 +72,7 @@ class Dsmil(nn.Module):
         both = torch.stack([logits, top_logits])
         wanted = one_hot(label, len(logits)).expand_as(both)
         loss = functional.binary_cross_entropy_with_logits(both, wanted)
-        return class_weight(label, len(logits)) * loss
+        return label.weight * loss
 
     def _streams(self, bags: Sequence[Bag]) -> tuple[Tensor, Tensor, Tensor]:
         """Return the bag's logits, each output's top tile logit, and [outputs, tiles] weights."""

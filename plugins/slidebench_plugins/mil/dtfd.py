@@ -7,9 +7,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from slidebench import Bag, UserError
+from slidebench import Bag, Label, UserError
 from slidebench.plugin import interface
-from slidebench_plugins.mil.layers import Head, Label, pool, take_rows, tiles_of
+from slidebench_plugins.mil.layers import Head, pool, take_rows, tiles_of
 from slidebench_plugins.slide_encoders.layers import GatedAttention
 
 

@@ -3,30 +3,18 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import Bag
+from slidebench import Bag, Label
 from slidebench_plugins.slide_encoders.layers import pack
 
 HEADS = 8
 WidthOfHeads = Annotated[int, Field(gt=0, multiple_of=HEADS)]
-
-
-class Label(Protocol):
-    """The label of one training case."""
-
-    @property
-    def kind(self) -> str: ...
-
-    @property
-    def value(self) -> Tensor: ...
-
-    def loss(self, logits: Tensor) -> Tensor: ...
 
 
 class Head(nn.Linear):
@@ -82,9 +70,3 @@ def square_side(tiles: int) -> int:
 def one_hot(label: Label, classes: int) -> Tensor:
     """Return 1 for the case's class and 0 for the others. Torch's own reads the label back."""
     return (torch.arange(classes, device=label.value.device) == label.value).float()
-
-
-def class_weight(label: Label, classes: int) -> Tensor:
-    """Return the weight that the standard loss gives this case, to balance another loss alike."""
-    # Equal logits have a cross-entropy of log(classes), whichever class is true.
-    return label.loss(torch.zeros(classes, device=label.value.device)) / math.log(classes)
