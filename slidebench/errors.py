@@ -20,6 +20,10 @@ class ContractError(UserError):
     """A plugin's model does not take or give what the interface asks, whatever the data."""
 
 
+class Diverged(UserError):
+    """A fit's loss or outputs are not finite. Where options are tuned, that candidate loses."""
+
+
 class SlideError(UserError):
     """One slide cannot be used. `reason` may be published; `detail` may name files.
     A final error follows from the slide's pixels, so trying again would not help."""

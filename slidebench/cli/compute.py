@@ -25,6 +25,7 @@ from slidebench.cli.options import (
     print_json,
 )
 from slidebench.errors import UserError, raise_all
+from slidebench.specs.option_text import parse_values
 from slidebench.terminal import SIMULATED, log, printable, table
 
 Texts = list[str] | None
@@ -43,6 +44,9 @@ def run(
     seed: Annotated[list[int] | None, Option(min=0, metavar="N", help=_SEED)] = None,
     weights: WeightFiles = None,
     settings: Settings = None,
+    tune: Annotated[
+        Texts, Option(metavar="KEY=V1,V2", help="Choose among these on validation patients.")
+    ] = None,
     plugin: Plugins = None,
     exact: Exact = False,
     fast: Fast = False,
@@ -57,6 +61,8 @@ def run(
     arguments = model_choices(weights, plugin, settings)
     arguments |= {"data": data, "protocol": protocol, "seed": seed or 0}
     arguments |= {"exact": exact, "fast": fast, "device": device}
+    if grid := parse_pairs(tune, "--tune", "KEY=V1,V2"):
+        arguments["tune"] = {key: parse_values(text) for key, text in grid.items()}
     if dry_run:
         if cluster:  # The device is then the workers', which this machine need not have.
             arguments["device"] = "auto"

@@ -12,7 +12,11 @@ from slidebench.cohort.seeds import Seeds, as_seeds, seeds_text
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError
 from slidebench.evaluation.checks import plan_scoring
-from slidebench.evaluation.encoders import Resolver
+from slidebench.cohort.design import Design
+from slidebench.evaluation.design import SiteDesigns, site_designs
+from slidebench.evaluation.encoders import Encoder, Resolver
+from slidebench.evaluation.fitter import folds_of
+from slidebench.evaluation.tuning import count_fits
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import CohortData, settle_tissue_rule
 from slidebench.extraction.readers import reader_pool
@@ -38,6 +42,33 @@ class Work:
 
 
 @dataclass
+class Training:
+    """These are the fits of one trained or tuned encoder on one task, if the cache has none."""
+
+    encoder: str
+    protocol: str
+    folds: int
+    candidates: int
+    fits: int
+    """The folds take this many in all."""
+    half_samples: int
+    site_fits: int
+    pretrainings: int
+
+    def __str__(self) -> str:
+        grid = f" x {self.candidates} candidates" if self.candidates > 1 else ""
+        counts = {
+            f"for {self.folds:,} fold(s){grid}": self.fits,
+            "for the intervals": self.half_samples,
+            "for site effects": self.site_fits,
+            "of pretraining": self.pretrainings,
+        }
+        parts = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        total = sum(counts.values())
+        return f"{self.encoder}, {self.protocol}: up to {total:,} trainings ({parts})"
+
+
+@dataclass
 class TaskForecast:
     task: str
     synthetic: bool
@@ -48,6 +79,7 @@ class TaskForecast:
     notes: list[str]
     imported: list[str]
     extraction: list[Work]
+    training: list[Training] = field(default_factory=list)
 
     def __str__(self) -> str:
         mark = f"  [{SIMULATED}]" if self.synthetic else ""
@@ -56,6 +88,7 @@ class TaskForecast:
         lines += [f"Skipped '{name}': {why}" for name, why in self.skipped_targets.items()]
         lines += self.notes
         lines += [f"Features '{name}' are read where they lie" for name in self.imported]
+        lines += map(str, self.training)
         header = ["tile encoder", "tiling", "cached slides", "cached tiles", "missing slides"]
         rows = [
             [
@@ -93,6 +126,7 @@ def dry_run(
     seed: int | Sequence[int] = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
+    tune: Mapping[str, Sequence[Any]] | None = None,
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
     fast: bool = False,
@@ -101,7 +135,7 @@ def dry_run(
     """Say what `run` would do with these arguments."""
     mode, seeds = Mode.of(exact, fast), as_seeds(seed)
     with Cache() as cache, reader_pool():
-        resolver = Resolver(cache, plugins, weights, options)
+        resolver = Resolver(cache, plugins, weights, options, tune)
         plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seeds)
         check_device(device)
         forecast = Forecast([_task_forecast(plan, seeds, device) for plan in plans])
@@ -125,7 +159,9 @@ def _note_download(forecast: Forecast, checkpoint: Checkpoint) -> None:
 
 def _task_forecast(plan: Plan, seeds: Seeds, device: str) -> TaskForecast:
     cohort = settle_tissue_rule(CohortData(plan, plan.cohort)).cohort
-    design = make_design(plan.task.spec, cohort, plan.genomics, seeds, to_fit=False)
+    costly = [encoder for encoder in plan.encoders if encoder.grid or not encoder.is_frozen]
+    design = make_design(plan.task.spec, cohort, plan.genomics, seeds, to_fit=bool(costly))
+    by_site = list(site_designs(plan.task.spec, cohort, plan.genomics, seeds[0])) if costly else []
     inputs = {tile.name: tile for encoder in plan.encoders for tile in encoder.inputs}
     counts: dict[object, tuple[int, int]] = {}
     notes = [*cohort.notes, *design.notes]
@@ -142,6 +178,26 @@ def _task_forecast(plan: Plan, seeds: Seeds, device: str) -> TaskForecast:
         notes=notes,
         imported=[name for name, tile in inputs.items() if tile.model is None],
         extraction=[_work(source, cohort.slide_ids, device, counts) for source in plan.extracted],
+        training=[_training(encoder, design, by_site) for encoder in costly],
+    )
+
+
+def _training(encoder: Encoder, design: Design, by_site: Sequence[SiteDesigns]) -> Training:
+    targets = encoder.fitted_targets(design)
+    folds = [fold for target in targets for fold in target.folds]
+    others = [other for designs in by_site for other in designs.to_fit(encoder).values()]
+    site_folds = [fold for other in others for _, fold in folds_of(encoder.fitted_targets(other))]
+    pretrainings = len({fold.pretraining for fold in folds}) * len(encoder.variants)
+    pretrainings += len({fold.pretraining for fold in site_folds})
+    return Training(
+        encoder=encoder.name,
+        protocol=encoder.protocol_name,
+        folds=len(folds),
+        candidates=len(encoder.candidates),
+        fits=sum(count_fits(encoder, fold) for fold in folds),
+        half_samples=sum(len(target.half_samples) for target in targets),
+        site_fits=len(site_folds),
+        pretrainings=pretrainings if encoder.pretrains else 0,
     )
 
 

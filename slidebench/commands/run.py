@@ -31,6 +31,7 @@ def run(
     seed: int | Sequence[int] = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
+    tune: Mapping[str, Sequence[Any]] | None = None,
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
     fast: bool = False,
@@ -40,12 +41,12 @@ def run(
     """Score each encoder on each task, and write a result folder for each pair below `out`.
 
     The arguments are those of `slidebench run`, with `options` for --set. Several seeds, as in
-    `seed=[0, 1, 2]`, give one result that pools them.
+    `seed=[0, 1, 2]`, give one result that pools them. `tune={"dropout": [0, 0.25]}` is --tune.
     """
     mode, seeds, out = Mode.of(exact, fast), as_seeds(seed), Path(out).expanduser()
     records, folders = [], []
     with Cache() as cache, reader_pool(), open_executor(cluster, device, cache) as executor:
-        resolver = Resolver(cache, plugins, weights, options)
+        resolver = Resolver(cache, plugins, weights, options, tune)
         plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seeds)
         for prepared in prepare(plans, executor, out, partial(refuse_seen_slides, seeds=seeds)):
             designs = make_designs(prepared, seeds)

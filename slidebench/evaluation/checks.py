@@ -10,9 +10,10 @@ from slidebench.cohort.design import Design
 from slidebench.cohort.panel_shift import on_panels
 from slidebench.cohort.seeds import Seeds
 from slidebench.cohort.splits import make_design
-from slidebench.errors import UserError, abbreviate, attempt_all
+from slidebench.errors import UserError, abbreviate, attempt_all, problems_of, raise_all
 from slidebench.evaluation.clinical import check_clinical
 from slidebench.evaluation.encoders import Encoder, Resolver
+from slidebench.evaluation.grid import as_tuned
 from slidebench.evaluation.plan import Plan, make_plans, only_scorable
 from slidebench.evaluation.prepare import CohortData, fingerprint_rest
 from slidebench.evaluation.pretraining import check_offer
@@ -144,6 +145,14 @@ def _check_metric(task: Task, registry: Registry) -> None:
     load_code(metric.function)  # A package that it lacks must not wait for features.
 
 
+def _check_protocol_options(encoder: Encoder) -> None:
+    protocol = encoder.protocol
+    if protocol.check:
+        load_code(protocol.check)(**protocol.options)
+    if protocol.trains_encoder:
+        Schedule.take_from(protocol.options)
+
+
 def _check_encoder(plan: Plan, design: Design, encoder: Encoder) -> None:
     protocol, spec = encoder.protocol, encoder.model.spec
     if spec.has_head and not (protocol.trains_encoder and protocol.takes_heads):
@@ -171,11 +180,11 @@ def _check_encoder(plan: Plan, design: Design, encoder: Encoder) -> None:
             f"{encoder.name} starts from random weights, which {protocol.name} "
             f"would leave as they are. Use --protocol {encoder.model.spec.protocol}."
         )
-    if protocol.check:
-        load_code(protocol.check)(**protocol.options)
-    if protocol.trains_encoder:
-        Schedule.take_from(protocol.options)
-    else:
+    try:
+        attempt_all(_check_protocol_options, encoder.candidates)
+    except UserError as error:
+        raise_all([as_tuned(problem, encoder.asked["tune"]) for problem in problems_of(error)])
+    if not protocol.trains_encoder:
         load_code(protocol.build)  # A package that it lacks must not wait for features.
     if encoder.pretrains:
         check_offer(plan, encoder, design, design.targets[0].folds[0].pretrain)

@@ -1,6 +1,7 @@
 """This module turns `SLIDE[:TILE[+TILE...]]`, --set and --weights into the models that will run.
 
-An option's value comes from the spec, then the task, then --set, and last the encoder's brackets.
+An option's value comes from the spec, then the task, then --set or --tune, and last the encoder's
+brackets.
 """
 
 import json
@@ -16,6 +17,8 @@ from pydantic import ValidationError
 from slidebench.cache.store import Cache
 from slidebench.cohort.design import Design, TargetData
 from slidebench.errors import UserError, abbreviate, attempt_all, raise_all, suggest
+from slidebench.evaluation.grid import Axis, Candidate, Tune, candidates_of, default_axes, keys_of
+from slidebench.grouping import grouped
 from slidebench.models.model import Model
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.code import check_options
@@ -32,7 +35,7 @@ from slidebench.plugin.specs import (
     Tiling,
 )
 from slidebench.results.record import publishable
-from slidebench.specs.option_text import Part, parse_encoder, parse_tile, split_tiling
+from slidebench.specs.option_text import Part, like_default, parse_encoder, parse_tile, split_tiling
 from slidebench.tasks.loading import Task
 from slidebench.terminal import log
 
@@ -58,9 +61,23 @@ class Encoder:
     protocol_name: str
     protocol: ProtocolSpec
     asked: dict[str, Any] = field(default_factory=dict)
-    """The user's words for it: `encoder`, and the `weights`, `options` and `plugins` it took."""
+    """The user's words for it: `encoder`, and the `weights`, `options`, `tune` and `plugins`."""
     is_precomputed: bool = False
     """It is a task's ready-made embeddings, which are only averaged over a unit's slides."""
+    grid: tuple[Candidate, ...] = ()
+    """Each split chooses one of these, if there are any. `model` and `protocol` are the first's."""
+
+    @property
+    def candidates(self) -> list["Encoder"]:
+        """Returns an encoder without a grid for each point of the grid, or else this one."""
+        return [replace(self, model=c.model, protocol=c.protocol, grid=()) for c in self.grid] or [
+            self
+        ]
+
+    @property
+    def variants(self) -> list["Encoder"]:
+        """Returns the first candidate of each model. Those after it differ only in the protocol."""
+        return [same[0] for same in grouped(self.candidates, lambda e: id(e.model)).values()]
 
     @property
     def pretrains(self) -> bool:
@@ -128,12 +145,14 @@ class Resolver:
         plugins: Iterable[Path | str] = (),
         weights: Mapping[str, Path | str] | None = None,
         options: Mapping[str, Any] | None = None,
+        tune: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
         self._plugins = [str(file) for file in plugins]
         self.cache, self.registry = cache, Registry.installed(self._plugins)
         self._taken: dict[str, dict[str, Any]] = defaultdict(dict)
         self._weights = {name: Path(path).expanduser() for name, path in (weights or {}).items()}
         self._options = dict(options or {})
+        self._tune = Tune(tune, self._options)
         self._task_options: Mapping[str, Any] = {}
         self._slide_names: set[str] = set()
         self._models_seen: set[str] = set()
@@ -153,7 +172,7 @@ class Resolver:
         self._task_options = task.options if task else {}
 
         def resolved(text: str) -> Encoder:
-            self._taken = {"weights": {}, "options": {}}
+            self._taken = {"weights": {}, "options": {}, "tune": {}}
             encoder = self._encoder(*parse_encoder(text), task, protocol)
             return replace(
                 encoder, asked={"encoder": text, "plugins": self._plugins, **self._taken}
@@ -189,13 +208,38 @@ class Resolver:
         fitting, protocol_marks = self._with_options(self._protocol(spec, protocol), own)
         own.refuse_unknown()
         # Rows that differ only in their protocol's options must not share the encoder's name.
-        keys = {key for option in fitting.options for key in (option, f"{fitting.name}.{option}")}
+        keys = {key for option in fitting.options for key in keys_of(option, fitting.name)}
         marks += [f"{k}={_shown(v)}" for k, v in sorted(slide.options.items()) if k in keys]
+        tuned = self._tuned(model, fitting, slide.options)
+        marks = _with_axes(marks, [axis for axis in tuned if not axis.is_protocols])
+        protocol_marks = _with_axes(protocol_marks, [axis for axis in tuned if axis.is_protocols])
+        given = {*self._task_options, *self._options, *slide.options, *self._tune.values}
+        grid = candidates_of(model, fitting, [*tuned, *default_axes(fitting, given)])
+        if grid:
+            model, fitting = grid[0].model, grid[0].protocol
         name = _marked(spec.name, list(dict.fromkeys(marks)))
         inputs = tuple(self._input(tile, spec.tiling, imported) for tile in tiles)
         if (names := tuple(tile.name for tile in inputs)) != spec.inputs:
             name += ":" + "+".join(names)
-        return Encoder(name, model, inputs, _marked(fitting.name, protocol_marks), fitting)
+        return Encoder(
+            name, model, inputs, _marked(fitting.name, protocol_marks), fitting, grid=grid
+        )
+
+    def _tuned(
+        self, model: Model[SlideEncoderSpec], protocol: ProtocolSpec, fixed: Collection[str]
+    ) -> list[Axis]:
+        """Returns what --tune asks of this encoder and its protocol."""
+        spec, axes = model.spec, []
+        if spec.pretrain:
+            why = "pretraining's options are not tuned, as it may see the validation patients"
+            self._tune.exclude(spec.pretrain, why, spec.name)
+        if protocol.trains_encoder or (spec.pretrain and model.checkpoint is None):
+            axes += self._tune.axes(spec, fixed)
+        else:
+            self._tune.exclude(spec, f"{spec.name} is not trained in this run")
+        axes += self._tune.axes(protocol, fixed)
+        self._taken["tune"] |= {axis.key: self._tune.values[axis.key] for axis in axes}
+        return axes
 
     def _precomputed(self, part: Part, task: Task, protocol: str | None) -> Encoder:
         """Embeddings that were made elsewhere must not pass for a model that was run here."""
@@ -235,6 +279,7 @@ class Resolver:
         else:
             _refuse_brackets(base)
             spec = self.registry.tile_encoder(base, imported)
+        self._tune.exclude(spec, f"it would change the features that {spec.name} extracts")
         usual = tiling or spec.tiling
         changed = _retiled(usual, changes, text)
         marks, model = self._model(spec.model_copy(update={"tiling": changed}), own)
@@ -245,6 +290,7 @@ class Resolver:
         return Input(name, model)
 
     def refuse_unused(self) -> None:
+        self._tune.refuse_unused()
         raise_all(
             [
                 f"--weights {name}: no model of this run has that name. "
@@ -314,20 +360,24 @@ class Resolver:
 
     def _with_options(self, spec: CodeT, own: _Own, *owners: str) -> tuple[CodeT, list[str]]:
         """Returns the spec and the marks of what changed. A qualified key beats a bare one."""
-        changes = {}
+        changes, ungridded = {}, set()
         for option, default in spec.options.items():
-            keys = (option, *(f"{name}.{option}" for name in (spec.name, *owners)))
+            keys = keys_of(option, spec.name, *owners)
             self._options_seen.update(keys)
             own.known.update(keys)
             self._taken["options"] |= {k: self._options[k] for k in keys if k in self._options}
             for settings in (self._task_options, self._options):
                 for key in (key for key in keys if key in settings):
-                    changes[option] = _like(default, settings[key], f"--set {key}")
+                    changes[option] = like_default(default, settings[key], f"--set {key}")
             for key in (key for key in keys if key in own.part.options):
-                value = _like(default, own.part.options[key], f"{own.part.name}[{key}=...]")
+                value = like_default(default, own.part.options[key], f"{own.part.name}[{key}=...]")
                 # A 0 for 0.0 would have cache entries of its own.
                 changes[option] = default if value == default else value
-        marks = [f"{k}={_shown(v)}" for k, v in sorted(changes.items()) if v != spec.options[k]]
+            is_given = any(key in self._options or key in own.part.options for key in keys)
+            if is_given and isinstance(spec, ProtocolSpec) and option in spec.default_grid:
+                ungridded.add(option)  # Even at its default, it gives another result.
+        shown = {k: v for k, v in changes.items() if v != spec.options[k] or k in ungridded}
+        marks = [f"{k}={_shown(v)}" for k, v in sorted(shown.items())]
         return spec.model_copy(update={"options": spec.options | changes}), marks
 
 
@@ -341,7 +391,14 @@ def by_name(found: Iterable[Named], identity: Callable[[Named], object]) -> dict
 
 def _identity(encoder: Encoder) -> object:
     inputs = [tile.model and tile.model.spec for tile in encoder.inputs]
-    return encoder.model.spec, inputs, encoder.protocol
+    return encoder.model.spec, inputs, encoder.protocol, [c.values for c in encoder.grid]
+
+
+def _with_axes(marks: list[str], axes: Sequence[Axis]) -> list[str]:
+    """A tuned option shows all its values, in place of one that the task gave."""
+    tuned = {axis.option: "|".join(map(_shown, axis.values)) for axis in axes}
+    kept = [mark for mark in marks if mark.partition("=")[0] not in tuned]
+    return kept + [f"{option}={values}" for option, values in sorted(tuned.items())]
 
 
 def _refuse_brackets(name: str) -> None:
@@ -376,13 +433,6 @@ def _letters(name: str) -> str:
 
 def _shown(value: Any) -> str:
     return Path(publishable(value)).name if isinstance(value, str) else json.dumps(value)
-
-
-def _like(default: Any, value: Any, place: str) -> Any:
-    fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
-    if default is not None and value is not None and not fits:
-        raise UserError(f"{place}: expected a value like {json.dumps(default)}, not {value!r}.")
-    return value
 
 
 def _retiled(tiling: Tiling, changes: str, text: str) -> Tiling:

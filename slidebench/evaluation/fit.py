@@ -1,7 +1,7 @@
 """The fourth stage fits each encoder on the designs, and gives its predictions.
 
-`fitter.py` does the fitting. A cluster's workers first fill the cache with all encoders' jobs, and
-the same path then finds everything there.
+`fitter.py` does the fitting, and `tuning.py` chooses among candidates. A cluster's workers first
+fill the cache with all encoders' jobs, and the same path then finds everything there.
 """
 
 import math
@@ -26,6 +26,7 @@ from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.fitter import Fitted, Fitter, SiteFit, collect, folds_of
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.pretraining import PretrainedEntry, last_snapshot_time
+from slidebench.evaluation.tuning import Trial, Tuner, describe
 from slidebench.features.embeddings import (
     Embedded,
     embed_rows,
@@ -55,11 +56,16 @@ def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitt
     plan, design = data.plan, designs.main
     pairs = [(encoder, design) for encoder in plan.encoders]
     for encoder, by_site in product(plan.encoders, designs.by_site):
-        pairs += [(encoder, other) for other in by_site.to_fit(encoder).values()]
+        first = replace(encoder, grid=encoder.grid[:1])  # With a grid, a job may diverge.
+        pairs += [(first, other) for other in by_site.to_fit(encoder).values()]
     timings = _Jobs(data, pairs, executor).run_ahead()
     for encoder in plan.encoders:
-        fitted = Fitter(data, encoder, design, executor.own_device).fit()
-        by_sites = list(_fit_sites(data, encoder, designs, executor.own_device))
+        fitted = Tuner(data, encoder, design, executor.own_device).fit()
+        # The task's choices were made on patients whom these designs test, so they stay out.
+        by_sites = list(_fit_sites(data, encoder.candidates[0], designs, executor.own_device))
+        if encoder.grid and designs.by_site:
+            note = f"Site effects are not tuned: they use {describe(encoder.grid[0].values)}."
+            fitted = replace(fitted, notes=[*fitted.notes, note])
         yield replace(fitted, by_site=by_sites, timings={**fitted.timings, **timings[encoder.name]})
     # The baseline retrieves nothing, so it would have no score to be ranked by.
     if plan.task.spec.columns.stratum and plan.task.metric != MAP_AT_5:
@@ -141,28 +147,29 @@ def _fit_sites(
 
 @dataclass
 class _Worker:
-    """This runs the jobs. It keeps only the last fitter, since a fitter may hold many bags."""
+    """This runs the jobs. It keeps only the last tuner, since a tuner may hold many bags."""
 
     data: CohortData
     pairs: Pairs
     device: str
-    _last: tuple[int, Fitter] | None = None
+    _last: tuple[int, Tuner] | None = None
 
-    def pretrain(self, pair: int, rows: Indices, seed: int) -> None:
-        self._fitter(pair).pretrained(rows, seed)
+    def pretrain(self, pair: int, candidate: int, rows: Indices, seed: int) -> None:
+        self._tuner(pair).candidates[candidate].pretrained(rows, seed)
 
-    def embed(self, pair: int, offered: Indices | None, seed: int, rows: Sequence[int]) -> None:
-        fitter, plan = self._fitter(pair), self.data.plan
+    def embed(
+        self, pair: int, candidate: int, offered: Indices | None, seed: int, rows: Sequence[int]
+    ) -> None:
+        fitter, plan = self._tuner(pair).candidates[candidate], self.data.plan
         model = fitter.encoder.model if offered is None else fitter.pretrained(offered, seed)
         embed_rows(model, fitter.inputs, rows, plan.cache, self.device, plan.exact)
 
-    def predict(self, pair: int, target: int, fold: Fold) -> None:
-        fitter = self._fitter(pair)
-        fitter.predict(fitter.targets[target], fold)
+    def attempt(self, pair: int, trial: Trial) -> None:
+        self._tuner(pair).attempt(trial)
 
-    def _fitter(self, pair: int) -> Fitter:
+    def _tuner(self, pair: int) -> Tuner:
         if self._last is None or self._last[0] != pair:
-            self._last = pair, Fitter(self.data, *self.pairs[pair], self.device)
+            self._last = pair, Tuner(self.data, *self.pairs[pair], self.device)
         return self._last[1]
 
 
@@ -171,12 +178,17 @@ class _Start:
     """These folds start from one state of an encoder: as it came, or pretrained on `offered`."""
 
     pair: int
-    fitter: Fitter
+    tuner: Tuner
+    candidates: Sequence[int]
+    """These candidates of the tuner have this model."""
     offered: Indices | None
-    folds: Sequence[tuple[int, Fold]]
-    """Each fold comes with its target's position."""
+    folds: Sequence[tuple[TargetData, Fold]]
     seed: int = 0
     """Pretraining starts from this seed."""
+
+    @property
+    def fitter(self) -> Fitter:
+        return self.tuner.candidates[self.candidates[0]]
 
     @cached_property
     def entry(self) -> PretrainedEntry | None:
@@ -207,6 +219,7 @@ class _Jobs:
             # The workers' precision may not be that of the embeddings which were cached. Workers
             # of several kinds never give one precision, and this process then completes it.
             ("Embedding again", "embed_s", partial(self._embedding, True), self._embedding),
+            ("Tuning", "fit_s", self._tuning, None),
             ("Fitting", "fit_s", self._fitting, None),
         ]
         for label, timing, find, wait_for in steps:
@@ -218,14 +231,15 @@ class _Jobs:
     def _starts(self) -> list[_Start]:
         starts, worker = [], self._worker
         for pair, (encoder, design) in enumerate(worker.pairs):
-            fitter = Fitter(worker.data, encoder, design, "cpu")
-            folds = [(i, fold) for i, t in enumerate(fitter.targets) for fold in t.all_folds]
-            if encoder.pretrains:
-                for alike in grouped(folds, lambda entry: entry[1].pretraining).values():
-                    first = alike[0][1]
-                    starts.append(_Start(pair, fitter, first.pretrain, alike, first.seed))
-            elif folds or not design.targets:  # A design without targets is only embedded.
-                starts.append(_Start(pair, fitter, None, folds))
+            tuner = Tuner(worker.data, encoder, design, "cpu")
+            folds, models = folds_of(tuner.targets), [id(e.model) for e in encoder.candidates]
+            for same in grouped(range(len(models)), models.__getitem__).values():
+                if encoder.pretrains:
+                    for alike in grouped(folds, lambda entry: entry[1].pretraining).values():
+                        first = alike[0][1]
+                        starts.append(_Start(pair, tuner, same, first.pretrain, alike, first.seed))
+                elif folds or not design.targets:  # A design without targets is only embedded.
+                    starts.append(_Start(pair, tuner, same, None, folds))
         # Training takes longest, so it goes first.
         return sorted(starts, key=lambda start: not start.fitter.finetunes)
 
@@ -233,7 +247,13 @@ class _Jobs:
         for start in self._starts:
             if start.entry and start.offered is not None:
                 encoder, entry = start.fitter.encoder, start.entry
-                run = partial(self._worker.pretrain, start.pair, start.offered, start.seed)
+                run = partial(
+                    self._worker.pretrain,
+                    start.pair,
+                    start.candidates[0],
+                    start.offered,
+                    start.seed,
+                )
                 yield Job(entry.key, bool(entry.read()), run, self._needs(encoder), encoder.name)
 
     def _embedding(self, in_one_precision: bool = False) -> Iterator[Job]:
@@ -250,23 +270,42 @@ class _Jobs:
             taken[state].update(inputs.keys)
             count = math.ceil(len(rows) / _UNITS_A_JOB)
             for part in (rows[first::count] for first in range(count)):
-                run = partial(self._worker.embed, start.pair, start.offered, start.seed, part)
+                run = partial(
+                    self._worker.embed,
+                    start.pair,
+                    start.candidates[0],
+                    start.offered,
+                    start.seed,
+                    part,
+                )
                 key = key_of(state, [inputs.keys[row] for row in part])
                 yield Job(key, False, run, needs, encoder.name)
 
+    def _tuning(self) -> Iterator[Job]:
+        """The fits that need no choice go along, so that no worker waits for one."""
+        if any(len(start.tuner.candidates) > 1 for start in self._starts):
+            for start in self._starts:
+                tuner = start.tuner
+                trials = [trial for pair in start.folds for trial in tuner.trials(*pair)]
+                if len(tuner.candidates) == 1:
+                    trials = list(starmap(tuner.final_trial, start.folds))
+                yield from self._trial_jobs(start, trials)
+
     def _fitting(self) -> Iterator[Job]:
         for start in self._starts:
-            if not start.folds:
-                continue
-            fitter, encoder = start.fitter, start.fitter.encoder
-            state, _ = fitter.state_of(start.model())
-            needs = self._needs(encoder)
-            if not fitter.finetunes:  # A probe reads only the embeddings.
-                needs = Requirements(code=needs.code)
-            for target, fold in start.folds:
-                key = fitter.key(state, fitter.targets[target], fold)
-                run = partial(self._worker.predict, start.pair, target, fold)
-                yield Job(key, fitter.cached(key) is not None, run, needs, encoder.name)
+            yield from self._trial_jobs(start, list(starmap(start.tuner.final_trial, start.folds)))
+
+    def _trial_jobs(self, start: _Start, trials: Sequence[Trial]) -> Iterator[Job]:
+        if not (own := [trial for trial in trials if trial.candidate in start.candidates]):
+            return
+        fitter, encoder = start.fitter, start.fitter.encoder
+        state, _ = fitter.state_of(start.model())
+        needs = self._needs(encoder)
+        if not fitter.finetunes:  # A probe reads only the embeddings.
+            needs = Requirements(code=needs.code)
+        for trial in own:
+            run = partial(self._worker.attempt, start.pair, trial)
+            yield Job(*start.tuner.is_done(trial, state), run, needs, encoder.name)
 
     def _needs(self, encoder: Encoder) -> Requirements:
         files = [s.path for s in self._plan.sources_of(encoder) if isinstance(s, Imported)]

@@ -1,4 +1,4 @@
-"""This module says what a result may publish of the protocol's reports on its fits."""
+"""This module says what a result may publish of its fits' reports and choices."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from slidebench.cohort.design import TargetData
 from slidebench.evaluation.fitter import Fitted
 from slidebench.plugin.interface import FitReport
-from slidebench.results.record import FEWEST_DESCRIBED, FoldReport
+from slidebench.results.record import FEWEST_DESCRIBED, FoldChoice, FoldReport, Tuning, publishable
 
 _DIGITS = 4
 
@@ -27,6 +27,30 @@ def fold_reports(fitted: Fitted) -> Iterator[FoldReport]:
                     **_published(report, offered),
                 )
             numbers[fold.k] += 1
+
+
+def tuning_of(fitted: Fitted) -> Tuning | None:
+    if not (fitted.encoder and fitted.choices):
+        return None
+    patients, choices = fitted.design.patients, []
+    for target in fitted.encoder.fitted_targets(fitted.design):
+        numbers: Counter[int | None] = Counter()
+        for fold, choice in zip(target.folds, fitted.choices[target.title], strict=True):
+            few = _units_of_few([patients[row] for row in fold.train_val.tolist()])
+            scores = choice.scores if choice.validation_units > few else ()
+            choices.append(
+                FoldChoice(
+                    target=target.name,
+                    group=target.group,
+                    k=fold.k,
+                    fold=numbers[fold.k],
+                    chosen=choice.candidate,
+                    validation_metric=choice.metric,
+                    validation_scores=list(map(_rounded, scores)),
+                )
+            )
+            numbers[fold.k] += 1
+    return Tuning(candidates=publishable([c.values for c in fitted.encoder.grid]), choices=choices)
 
 
 def used_sizes(fitted: Fitted, target: TargetData) -> tuple[list[int], list[int]]:
@@ -57,8 +81,7 @@ def _reports(fitted: Fitted, target: TargetData) -> Sequence[FitReport | None]:
 
 def _published(report: FitReport, patients: Sequence[str]) -> dict[str, Any]:
     """`patients` has an item for each unit that the protocol was offered."""
-    # A report counts units and does not say whose, so assume the patients who have the most.
-    few = sum(units for _, units in Counter(patients).most_common(FEWEST_DESCRIBED - 1))
+    few = _units_of_few(patients)
     fields = report.model_dump(include=set(FitReport.model_fields))
     fields.update(train_losses=(), validation_scores=(), validation_score=None)
     if (report.train_units or 0) > few:
@@ -67,6 +90,11 @@ def _published(report: FitReport, patients: Sequence[str]) -> dict[str, Any]:
         fields["validation_scores"] = list(map(_rounded, report.validation_scores))
         fields["validation_score"] = _rounded(report.validation_score)
     return fields
+
+
+def _units_of_few(patients: Sequence[str]) -> int:
+    """A report counts units and does not say whose, so assume the patients who have the most."""
+    return sum(units for _, units in Counter(patients).most_common(FEWEST_DESCRIBED - 1))
 
 
 def _rounded(value: float | None) -> float | None:

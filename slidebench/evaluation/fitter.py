@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 from slidebench.cache.keys import digest_of, key_of, spec_key
 from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Fold, Indices
-from slidebench.errors import ContractError, SlideError, UserError
+from slidebench.errors import ContractError, Diverged, SlideError, UserError
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.pretraining import Trainable
@@ -55,6 +55,17 @@ class FoldFit(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Choice:
+    """This says which candidate of the encoder's grid a split used, and why."""
+
+    candidate: int
+    scores: Sequence[float | None]
+    """Each candidate has its validation score, if it got one. Higher is better."""
+    metric: str | None = None
+    validation_units: int = 0
+
+
+@dataclass(frozen=True)
 class SiteFit:
     """These predictions answer one question about the site or the scanner."""
 
@@ -85,6 +96,8 @@ class Fitted:
     timings: Mapping[str, float] = field(default_factory=dict)
     reports: Mapping[str, Sequence[FitReport | None]] = field(default_factory=dict)
     """Each fitted target's title has an item for each of its `folds`."""
+    choices: Mapping[str, Sequence[Choice]] = field(default_factory=dict)
+    """An encoder with a grid has them, laid out as the `reports` are."""
 
 
 class Fitter(Trainable):
@@ -128,11 +141,11 @@ class Fitter(Trainable):
             reports=self._reports,
         )
 
-    def predict(self, target: TargetData, fold: Fold) -> FoldFit:
-        """Fits one fold and predicts, unless the cache has the outcome."""
+    def predict(self, target: TargetData, fold: Fold, again: bool = False) -> FoldFit:
+        """Fits one fold and predicts, or reads the cache unless it is asked to fit `again`."""
         self.prepare(fold)
         with self._one_blas_thread() if self._runs_side_by_side(target) else nullcontext():
-            return self._predict(target, fold)
+            return self._predict(target, fold, again)
 
     def _collect(self, targets: Sequence[TargetData], fits: Iterator[FoldFit]) -> list[Predictions]:
         def outputs() -> Iterator[Outputs]:
@@ -171,11 +184,10 @@ class Fitter(Trainable):
     def _build(self) -> Callable[..., Any]:
         return load_code(self.encoder.protocol.build)
 
-    def _predict(self, target: TargetData, fold: Fold) -> FoldFit:
+    def _predict(self, target: TargetData, fold: Fold, again: bool = False) -> FoldFit:
         key = self.key(self.states[-1], target, fold)
-        if (outputs := self.cached(key)) is not None:
-            kept = (self._namespace.metadata(key) or {}).get("report")
-            return FoldFit(outputs, FitReport(**kept) if kept else None)
+        if not again and (outputs := self.cached(key)) is not None:
+            return FoldFit(outputs, self.cached_report(key))
         fit = self._fit_fold(target, fold, key, partial(self.new_encoder, target, fold))
         refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
         metadata = {"report": fit.report.model_dump(mode="json")} if fit.report else {}
@@ -211,6 +223,18 @@ class Fitter(Trainable):
         kept = self._namespace.arrays(key, "probabilities")
         return np.asarray(kept["probabilities"]) if kept else None
 
+    def cached_report(self, key: str) -> FitReport | None:
+        kept = (self._namespace.metadata(key) or {}).get("report")
+        return FitReport(**kept) if kept else None
+
+    def note_failure(self, key: str) -> None:
+        """A candidate that has failed is not tried again, unless a run asks for it alone."""
+        self._namespace.put(key_of(key, "failed"), {}, {})
+        self.snapshot(key).unlink(missing_ok=True)
+
+    def has_failed(self, key: str) -> bool:
+        return self._namespace.metadata(key_of(key, "failed")) is not None
+
     def _fit_fold(
         self, target: TargetData, fold: Fold, key: str, start: Callable[[], "nn.Module"]
     ) -> FoldFit:
@@ -241,8 +265,7 @@ class Fitter(Trainable):
         except ContractError as error:
             raise ContractError(f"{self.encoder.model.spec.name}: {error}") from error
         except (UserError, ValueError) as error:
-            may_pass = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
-            if may_pass or not fold.half_sample:
+            if not (fold.half_sample and is_due_to_the_data(error)):
                 raise
             # A protocol may need more patients than a half has, which must not cost the score.
             return FoldFit(np.full(shape, np.nan))
@@ -288,7 +311,7 @@ class Fitter(Trainable):
         dtype = np.float32 if data.kind == "biomarkers" else np.float64
         found: Outputs = np.asarray(predictor(inputs), dtype)
         if found.shape != shape or not np.isfinite(found).all():
-            raise UserError(
+            raise (Diverged if found.shape == shape else UserError)(
                 f"The protocol {protocol.name} must give finite outputs of shape "
                 f"{list(shape)}; it gave {list(found.shape)}."
             )
@@ -311,6 +334,12 @@ class Fitter(Trainable):
             with self._clock:
                 self._running -= 1
                 self._timings[name] += 0 if self._running else perf_counter() - self._since
+
+
+def is_due_to_the_data(error: Exception) -> bool:
+    """Tells a fit that would fail again on these patients from a fault in a file or a plugin."""
+    is_passing = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
+    return not (is_passing or isinstance(error, ContractError))
 
 
 def folds_of(targets: Iterable[TargetData]) -> list[tuple[TargetData, Fold]]:

@@ -199,7 +199,8 @@ def _extract(data: CohortData, executor: Executor) -> CohortData:
 
 def _try_encoders(data: CohortData, executor: Executor) -> None:
     """A faulty slide encoder must not surface only after days of extraction."""
-    plan, encoders, shapes = data.plan, data.plan.encoders, data.plan.target_shapes
+    plan, shapes = data.plan, data.plan.target_shapes
+    encoders = [variant for encoder in plan.encoders for variant in encoder.variants]
     models = [encoder.model for encoder in encoders]
     widths = [[width_of(s, data.metadata) for s in plan.sources_of(e)] for e in encoders]
     fetch_all([model.checkpoint for model in models if model.checkpoint])

@@ -15,7 +15,7 @@ from slidebench.cohort.identity import NO_SIGN
 from slidebench.cohort.seeds import Seeds
 from slidebench.errors import abbreviate
 from slidebench.evaluation.encoders import Encoder
-from slidebench.evaluation.fit_reports import fold_reports, unreported_notes, used_sizes
+from slidebench.evaluation.fit_reports import fold_reports, tuning_of, unreported_notes, used_sizes
 from slidebench.evaluation.fitter import Fitted
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import CohortData
@@ -108,6 +108,7 @@ def make_record(data: CohortData, fitted: Fitted, scores: Evaluation) -> Describ
             map(partial(_target_design, fitted), design.targets, names, scores.target_digests)
         ),
         fits=list(fold_reports(fitted)),
+        tuning=tuning_of(fitted),
         skipped_targets={name: why.reason for name, why in design.skipped.items()} | _unfit(fitted),
         counts={
             "units": len(design.units),

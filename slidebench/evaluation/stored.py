@@ -11,12 +11,12 @@ from pydantic import ValidationError
 from slidebench.cache.keys import key_of
 from slidebench.cache.store import Cache
 from slidebench.cluster.executor import Executor
-from slidebench.cohort.design import Design
+from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.records import Exclusion
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError, abbreviate
 from slidebench.evaluation.checks import plan_scoring
-from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.encoders import Encoder, Resolver
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import (
     CohortData,
@@ -34,7 +34,14 @@ from slidebench.files import as_written
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import fetch_all
 from slidebench.results.reading import read_record
-from slidebench.results.record import EXCLUDED_FILE, REQUEST_FILE, RESULT_FILE, TISSUE, ResultRecord
+from slidebench.results.record import (
+    EXCLUDED_FILE,
+    REQUEST_FILE,
+    RESULT_FILE,
+    TISSUE,
+    ResultRecord,
+    publishable,
+)
 from slidebench.results.request import Request
 from slidebench.results.resamples import design_digest
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE
@@ -90,7 +97,7 @@ class StoredResult:
     def plan(self, cache: Cache) -> Plan:
         """Returns the run's plan, less the slides that it left out, even if now readable."""
         asked = self.request
-        resolver = Resolver(cache, asked.plugins, asked.weights, asked.options)
+        resolver = Resolver(cache, asked.plugins, asked.weights, asked.options, asked.tune)
         mode = Mode.of(asked.exact, asked.fast)
         (plan,) = plan_scoring(
             resolver, asked.encoder, asked.task, asked.data, asked.protocol, mode, asked.all_seeds
@@ -137,6 +144,16 @@ class StoredResult:
     def check_encoder(self, states: list[str]) -> None:
         if key_of(states) != self.record.digests["encoder"]:
             raise self.changed("The slide encoder's weights, code or pretraining data")
+
+    def chosen(self, encoder: Encoder, target: TargetData, fold: int) -> int:
+        """Returns the candidate that the target's fold at this position used. A result from before
+        its protocol had a default grid used the first."""
+        if (tuning := self.record.tuning) is None:
+            return 0
+        if tuning.candidates != publishable([candidate.values for candidate in encoder.grid]):
+            raise self.changed("The candidates for tuning")
+        own = [c for c in tuning.choices if (c.target, c.group) == (target.name, target.group)]
+        return own[fold].chosen
 
     def changed(self, what: str) -> UserError:
         return UserError(

@@ -19,6 +19,7 @@ from slidebench.evaluation.fitter import Fitter
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.stored import StoredResult
 from slidebench.evaluation.tile_features import extract_missing
+from slidebench.evaluation.tuning import Tuner, describe
 from slidebench.features.bags import BagMetadata, BagSource, StoredBag
 from slidebench.features.embeddings import state_in
 from slidebench.features.extracted import Extracted
@@ -83,8 +84,7 @@ def attention_on(
         )
     if tested:
         data = reopened.with_features(executor)
-        fitter = Fitter(data, encoder, design, device)
-        module, note = _model_of_fold(fitter, result, *tested)
+        module, note = _model_of_fold(Tuner(data, encoder, design, device), result, *tested)
         notes.append(note)
     grids = _grids(plan, slide, steps, device)
     with true_float32():
@@ -111,22 +111,26 @@ def _fold_testing(
 
 
 def _model_of_fold(
-    fitter: Fitter, result: StoredResult, target: TargetData, number: int
+    tuner: Tuner, result: StoredResult, target: TargetData, number: int
 ) -> tuple[nn.Module, str]:
     """Returns the model, made by the run's own steps, and a sentence that says which it is."""
-    for fitted in fitter.targets:
+    for fitted in tuner.targets:
         for fold in fitted.all_folds:
-            fitter.prepare(fold)
-    result.check_encoder(fitter.states)
+            tuner.prepare(fold)
+    result.check_encoder(tuner.all_states)
+    chosen = result.chosen(tuner.encoder, target, number)
+    fitter = tuner.candidates[chosen]
     fitter.prepare(fold := target.folds[number])
     module, protocol, plan = fitter.new_encoder(target, fold), fitter.encoder.protocol, fitter.plan
     which = f"The model is that of fold {number} of '{target.title}', which tested this patient"
     if len(fitter.design.seeds) > 1:
         which += f" under seed {fold.seed}"
+    if result.record.tuning:
+        which += f" and chose {describe(tuner.encoder.grid[chosen].values)}"
     if not protocol.trains_encoder:
         return module, f"{which}, as it was pretrained there."
     namespace = plan.cache.namespace("finetuned", spec_key(protocol), protocol.name)
-    key = key_of(result.record.digests, fold.seed, plan.exact, target.title, number)
+    key = key_of(result.record.digests, fold.seed, plan.exact, target.title, number, chosen)
     state, metadata = namespace.arrays(key), namespace.metadata(key)
     if state is None or metadata is None:
         log.info("A run keeps no fine-tuned weights, so fold %d is fitted again.", number)

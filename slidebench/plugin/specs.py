@@ -212,6 +212,8 @@ class ProtocolSpec(CodeSpec):
         "thread_safe",
         "probes_site",
         "retrieves",
+        "reports_validation",
+        "default_grid",
     }
 
     check: Code | None = None
@@ -227,6 +229,18 @@ class ProtocolSpec(CodeSpec):
     """Its predictor has `neighbours`, which the metric `map_at_5` scores."""
     thread_safe: bool = False
     """Its fits may run side by side in threads, each on one BLAS thread."""
+    reports_validation: bool = False
+    """Its predictor's `report` has a `validation_score`, by which candidates are then chosen."""
+    default_grid: dict[str, Annotated[tuple[PositiveFloat, ...], Field(min_length=2)]] = Field(
+        default_factory=dict
+    )
+    """Unless one of these options is set or tuned, these multiples of its default are tried."""
+
+    @model_validator(mode="after")
+    def _grid_names_options(self) -> Self:
+        if unknown := sorted(self.default_grid.keys() - self.options.keys()):
+            raise ValueError(f"`default_grid` names '{unknown[0]}', which is not in `options`")
+        return self
 
 
 class SlideReaderSpec(CodeSpec):

@@ -155,6 +155,29 @@ class FoldReport(FitReport):
     """Folds and draws are numbered as in the predictions."""
 
 
+class FoldChoice(Spec):
+    """This is what one fold chose. It is named and rounded as a `FoldReport` is."""
+
+    target: str
+    group: str | None = None
+    k: int | None = None
+    fold: int
+    chosen: int
+    """This is a position among the `candidates`."""
+    validation_metric: str | None
+    """It is None where nothing could score the candidates, and the fold was not tuned."""
+    validation_scores: list[float | None]
+    """Each candidate has one, or None if it gave none. Higher is better. The list is empty where
+    the scores may be of fewer than `FEWEST_DESCRIBED` patients."""
+
+
+class Tuning(Spec):
+    """These options were chosen inside each fold, in place of their values under `specs`."""
+
+    candidates: list[dict[str, JsonValue]]
+    choices: list[FoldChoice]
+
+
 class SiteEffect(Spec):
     """A site effect is cross-validated among the patients who are not set aside for testing."""
 
@@ -328,6 +351,8 @@ class ResultRecord(Spec):
     targets: list[TargetDesign]
     fits: list[FoldReport] = Field(default_factory=list)
     """They came with version 5. Only a protocol that reports on its fits has them."""
+    tuning: Tuning | None = None
+    """It came with version 5. Only an encoder with a grid has it."""
     skipped_targets: dict[str, str]
     counts: dict[str, int]
     excluded: dict[str, int]
@@ -359,7 +384,7 @@ class ResultRecord(Spec):
     @model_serializer(mode="wrap")
     def _as_its_version(self, serialise: SerializerFunctionWrapHandler) -> Any:
         fields = serialise(self)
-        for name in ("seeds", "plugin_metrics", "fits", "robustness", "submitted"):
+        for name in ("seeds", "plugin_metrics", "fits", "tuning", "robustness", "submitted"):
             if not getattr(self, name):
                 fields.pop(name, None)
         return fields

@@ -10,7 +10,7 @@ from slidebench.cohort.seeds import Seeds
 from slidebench.plugin.local import is_plugin_file
 from slidebench.results.record import publishable
 from slidebench.specs.base import Spec
-from slidebench.specs.option_text import Part, parse_encoder, split_tiling
+from slidebench.specs.option_text import Part, parse_encoder, split_tiling, value_text
 
 
 class Request(Spec):
@@ -27,6 +27,7 @@ class Request(Spec):
     """A result that pools several seeds lists them all, and `seed` is the first."""
     weights: dict[str, str]
     options: dict[str, Any]
+    tune: dict[str, list[Any]] = Field(default_factory=dict)
     plugins: list[str]
     exact: bool
     fast: bool = False
@@ -51,6 +52,8 @@ class Request(Spec):
             words += ["--weights", f"{name}={PurePath(file).name}"]
         for key, value in publishable(self.options).items():
             words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
+        for key, values in publishable(self.tune).items():
+            words += ["--tune", f"{key}={','.join(map(value_text, values))}"]
         for file in self.plugins:
             words += ["--plugin", PurePath(file).name]
         for seed in self.all_seeds:

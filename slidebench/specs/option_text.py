@@ -39,6 +39,14 @@ def parse_values(text: str) -> list[Any]:
     return [parse_value(item) for item in _items(text)]
 
 
+def like_default(default: Any, value: Any, place: str) -> Any:
+    """Returns the value if it has the type of the option's default. `place` says who gave it."""
+    fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
+    if default is not None and value is not None and not fits:
+        raise UserError(f"{place}: expected a value like {json.dumps(default)}, not {value!r}.")
+    return value
+
+
 def value_text(value: Any) -> str:
     """Writes a value so that it is read back the same, also in a list or in brackets."""
     if (

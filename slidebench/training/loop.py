@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import AdamW
 
-from slidebench.errors import UserError
+from slidebench.errors import Diverged, UserError
 from slidebench.files import write_bytes
 from slidebench.models.checkpoint import read_tensors
 from slidebench.plugin.interface import Case, Cases, FitReport, ObjectiveMembers, Schedule
@@ -114,7 +114,7 @@ class Trainer:
             self._step(optimiser, epoch * len(batches) + step, epochs * len(batches))
         ranks.average([total])
         if not total.isfinite():
-            raise UserError("The training loss is not finite. Lower `learning_rate` with --set.")
+            raise Diverged("The training loss is not finite. Lower `learning_rate` with --set.")
         return float(total) / len(batches)
 
     def _step(self, optimiser: AdamW, step: int, steps: int) -> None:

@@ -111,6 +111,7 @@ SPECS = [
         fits=_EVERY_KIND,
         trains_encoder=True,
         takes_heads=True,
+        reports_validation=True,
         version="1",
     ),
 ]
