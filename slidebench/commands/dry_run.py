@@ -8,17 +8,17 @@ from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.cluster.dispatch import check_device
+from slidebench.cohort.design import Design
 from slidebench.cohort.seeds import Seeds, as_seeds, seeds_text
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError
 from slidebench.evaluation.checks import plan_scoring
-from slidebench.cohort.design import Design
 from slidebench.evaluation.design import SiteDesigns, site_designs
 from slidebench.evaluation.encoders import Encoder, Resolver
 from slidebench.evaluation.fitter import folds_of
-from slidebench.evaluation.tuning import count_fits
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import CohortData, settle_tissue_rule
+from slidebench.evaluation.tuning import count_fits
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -209,6 +210,17 @@ def test_a_trained_encoder_is_that_of_the_fold_which_tested_the_patient(pictures
         )
         assert "fold 1" in drawn.notes[1] and "gives the run's predictions" in drawn.notes[1]
     assert len(trained) == 3
+
+
+@pytest.mark.heavy
+def test_the_candidate_that_the_fold_chose_is_drawn(pictures):
+    imported_cohort()
+    options = {"epochs": 2, "gate_width": 4}
+    folder = run("abmil:f", options=options, tune={"learning_rate": [1e30, 0.05], "width": [4, 8]})
+    drawn = slidebench.heatmap(folder, "s00")
+    (width,) = re.findall(r"chose width=(\d) learning_rate=0.05", drawn.notes[1])
+    alone = run("abmil:f", options=options | {"learning_rate": 0.05, "width": int(width)})
+    assert np.array_equal(drawn.tiles.scores, slidebench.heatmap(alone, "s00").tiles.scores)
 
 
 def test_a_pretrained_encoder_comes_from_the_cache_and_only_for_tested_slides(
