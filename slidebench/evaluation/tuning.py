@@ -290,8 +290,8 @@ def describe(values: dict[str, Any]) -> str:
 
 def _summary(encoder: Encoder, choices: Sequence[Choice]) -> str:
     counts = Counter(choice.candidate for choice in choices).most_common()
-    chosen = abbreviate((f"{describe(encoder.grid[n].values)} in {c}" for n, c in counts), 4)
-    return f"used {chosen} of {len(choices)} fold(s)."
+    chosen = abbreviate((f"{describe(encoder.grid[n].values)} ({c})" for n, c in counts), 4)
+    return f"used in its {len(choices)} fold(s): {chosen}."
 
 
 def _notes(encoder: Encoder, choices: Sequence[Choice]) -> Iterator[str]:

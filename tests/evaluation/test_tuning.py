@@ -81,7 +81,7 @@ def test_a_diverging_point_loses_a_tie_goes_to_the_first_and_fits_are_reused(
     fits.clear()
     again = cli("", *record.command, "--json")
     assert again.json["scores"][0]["value"] == record.scores[0].value and not fits
-    assert "used feature=8 in 2 of 2 fold(s)" in again.err
+    assert "used in its 2 fold(s): feature=8 (2)." in again.err
     run(**picking(protocol, 9, 2, 8, 0, 3))
     assert [options["feature"] for options, _ in fits] == [3] * 2 * each
 
