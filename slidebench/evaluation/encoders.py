@@ -229,7 +229,7 @@ class Resolver:
         self, model: Model[SlideEncoderSpec], protocol: ProtocolSpec, fixed: Collection[str]
     ) -> list[Axis]:
         """Returns what --tune asks of this encoder and its protocol."""
-        spec, axes = model.spec, []
+        spec, axes = model.spec, list[Axis]()
         if spec.pretrain:
             why = "pretraining's options are not tuned, as it may see the validation patients"
             self._tune.exclude(spec.pretrain, why, spec.name)

@@ -184,7 +184,7 @@ class Tuner(Fitter):
             return Choice(0, [None] * len(table))
         means = table[:, is_scored].mean(axis=1)
         scores = [float(mean) if np.isfinite(mean) else None for mean in means]
-        units = sum(len(trials[i].fold.test) for i in np.flatnonzero(is_scored))
+        units = sum(len(trials[i].fold.test) for i in np.flatnonzero(is_scored).tolist())
         name = f"negative {metric.name}" if metric.lower_is_better else metric.name
         return Choice(_ranking(scores)[0], scores, name, units)
 
@@ -275,7 +275,9 @@ def _score(metric: Metric, target: TargetData, fold: Fold, fit: FoldFit | None) 
         areas = row_aurocs(labels.T, outputs.T)
         return float(np.nanmean(areas)) if np.isfinite(areas).any() else np.nan
     weights = np.ones((1, len(labels)))
-    return metric.sign * float(measure(metric, target.kind, labels, outputs, weights)[0])
+    return metric.sign * float(
+        measure(metric, target.kind, labels, outputs.astype(float), weights)[0]
+    )
 
 
 def _ranking(scores: Sequence[float | None]) -> list[int]:

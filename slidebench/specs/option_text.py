@@ -61,7 +61,7 @@ def value_text(value: Any) -> str:
 def parse_encoder(text: str) -> tuple[Part, list[Part]]:
     """Returns the slide encoder of `SLIDE[:TILE[+TILE...]]`, and its tile encoders."""
     slide, rest = _take_part(text, ":", text)
-    tiles = []
+    tiles: list[Part] = []
     while rest and (tiles or rest[1:].strip()):
         tile, rest = _take_part(rest[1:], "+", text)
         tiles.append(tile)

@@ -86,6 +86,7 @@ def test_a_diverging_point_loses_a_tie_goes_to_the_first_and_fits_are_reused(
     assert [options["feature"] for options, _ in fits] == [3] * 2 * each
 
 
+@pytest.mark.heavy
 def test_a_grid_that_only_diverges_stops_the_run():
     feature_cohort(20, split=TWO_FOLDS)
     with pytest.raises(slidebench.UserError, match="not finite"):
@@ -116,6 +117,7 @@ def test_the_scores_of_a_few_patients_stay_out_of_the_result():
     assert (choice.validation_metric, choice.validation_scores) == ("auroc", [])
 
 
+@pytest.mark.heavy
 def test_a_trained_encoder_is_the_fit_of_its_chosen_point(fits):
     feature_cohort(split=TWO_FOLDS)
     options, grid = SMALL | {"learning_rate": 0.05}, [0, 0.9]
@@ -209,7 +211,7 @@ TARGETS = {
 def protocols_and_kinds():
     for spec in Registry.installed().all(ProtocolSpec):
         for number, kind in enumerate(kind for kind in spec.fits if kind in TARGETS):
-            is_slow = number or spec.name in ("xgboost", "elf-authors")
+            is_slow = number or spec.name in ("cox", "xgboost", "mlp", "elf-authors")
             marks = [pytest.mark.heavy] if is_slow else []
             yield pytest.param(spec, kind, id=f"{spec.name}-{kind}", marks=marks)
 
