@@ -142,7 +142,7 @@ def test_mlp_learns_what_no_linear_model_can(fit, kind):
     product, pair = embeddings.prod(axis=1), (np.arange(250), np.arange(250, 300))
     calls = (product > 0).astype(np.int8)
     labels = {
-        "classes": calls,
+        "classes": calls.astype(np.intp),
         "biomarkers": np.column_stack([1 - calls, np.where(np.arange(400) % 3, calls, -1)]),
         "regression": 1e6 + 100 * product.astype(float),
         "survival": np.column_stack([np.exp(-product), np.arange(400) % 4 > 0]),

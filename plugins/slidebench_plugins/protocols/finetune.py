@@ -231,7 +231,7 @@ class HazardModel(_OneOutput):
         return PartialLikelihood(RiskSets(labels), logits.double().numpy()[:, 0]).value
 
 
-_MODELS: dict[str, type[Classifier | PanelClassifier | Regressor | HazardModel]] = {
+OBJECTIVES: dict[str, type[Classifier | PanelClassifier | Regressor | HazardModel]] = {
     "classes": Classifier,
     "biomarkers": PanelClassifier,
     "regression": Regressor,
@@ -258,13 +258,13 @@ def finetune_encoder(data: TrainingData, **options: Any) -> Predictor:
     assert finetuning is not None
     cases = finetuning.cases
     schedule, _ = Schedule.take_from(options)
-    rows, held_out = _first_usable_pair(data)
+    rows, held_out = first_usable_pair(data)
     encoder = finetuning.new_encoder()
     smallest, width = cases.take(cases.tiles.argsort()[:1]), None
     if not finetuning.has_head:
         width = finetuning.apply(lambda batch: cases.encode(encoder, batch), smallest).shape[1]
     with finetuning.seeded():
-        model = _MODELS[data.kind](encoder, width, cases, data, rows)
+        model = OBJECTIVES[data.kind](encoder, width, cases, data, rows)
     if finetuning.has_head:
         finetuning.apply(model.logits, smallest)  # A wrong shape is refused before training.
 
@@ -282,7 +282,7 @@ def finetune_encoder(data: TrainingData, **options: Any) -> Predictor:
     return Finetuned(model, finetuning, report.model_copy(update=validation))
 
 
-def _first_usable_pair(data: TrainingData) -> tuple[Indices, Indices | None]:
+def first_usable_pair(data: TrainingData) -> tuple[Indices, Indices | None]:
     """Survival needs an event on each side. Without such a pair, nothing stops the training."""
     for pair in data.tuning:
         if data.kind != "survival" or all(data.labels[rows, 1].any() for rows in pair):
