@@ -96,6 +96,15 @@ STUDIES = {
     "metrics, 15 positives, some hidden": Study(
         prevalence=0.075, signal=4, hidden=0.3, metrics=MORE
     ),
+    "metrics, 1000, 50 positives, some hidden": Study(
+        patients=1000, prevalence=0.05, signal=4, hidden=0.3, metrics=MORE
+    ),
+    "metrics, 2000, 100 positives": Study(
+        patients=2000, prevalence=0.05, signal=1.5, metrics=MORE, effort=0.6
+    ),
+    "metrics, easy, 600, 60 positives": Study(
+        patients=600, prevalence=0.1, signal=3.5, metrics=MORE
+    ),
     "metrics, 200 + 100, 10 positives": Study(
         tested=100, split=FIXED, prevalence=0.1, signal=2, metrics=MORE
     ),
@@ -139,12 +148,6 @@ def replicate(name: str, seed: int, number: int) -> tuple[list, object]:
         # Of a design with an external cohort, the last predictions are that cohort's.
         by_encoder = [own[-study.targets :] for own in simulation.predict()]
         scored = [scorer.score(own) for own in by_encoder]
-        for metric in study.metrics:
-            scorer = Scorer(
-                simulation.task, simulation.design, BUILT_IN[metric], is_published=False
-            )
-            for scores, own in zip(scored, by_encoder, strict=True):
-                scores.scores += [s for s in scorer.score(own).scores if s.metric == metric]
     by_score = grouped((s for own in scored for s in own.scores), lambda s: (s.target, s.metric))
     found, ranked = [], []
     for (target, metric), scores in by_score.items():

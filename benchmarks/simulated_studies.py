@@ -19,6 +19,7 @@ from slidebench.plugin.interface import RETRIEVED
 from slidebench.results.predictions import Predictions, group_predictions
 from slidebench.specs.task import TaskSpec
 from slidebench.targets.kinds import KINDS
+from slidebench.targets.metrics import BUILT_IN
 from slidebench_plugins.protocols import linear, neighbours
 
 BETTER = 1.4
@@ -155,8 +156,11 @@ class Simulation:
             folds = [self._with_older_patients(fold) for fold in folds]
         cohorts = splitter.cohorts(np.ones(len(labels), bool))
         if kind != "biomarkers":
-            kind = "regression" if kind == "skewed" else kind
-            return TargetData(name, KINDS[kind], outputs, labels, folds, cohorts=cohorts)
+            usual = KINDS["regression" if kind == "skewed" else kind]
+            scored = replace(
+                usual, metrics=(*usual.metrics, *map(BUILT_IN.get, self.study.metrics))
+            )
+            return TargetData(name, scored, outputs, labels, folds, cohorts=cohorts)
         folds = [replace(fold, inner_folds=fold.inner_folds[:1], refit=False) for fold in folds]
         partitions = [rows for fold in folds for rows in (fold.validation, fold.test)]
         counts = np.all([labels[rows].any(axis=0) for rows in partitions], axis=0)

@@ -455,7 +455,7 @@ def _with_interval(
         by_seed=seed_means(np.array(values), seeds).tolist() if seeds > 1 else None,
         replicates=_rounded(measured.resampled, 5),
         half_samples=_filled(measured.half_samples, 5),
-        least_margin=least_margin(metric, measured.class_sizes),
+        least_margin=least_margin(metric, measured.class_sizes, value),
     )
     low, high = interval_of(score, metric)
     return score.model_copy(update={"ci_low": low, "ci_high": high})

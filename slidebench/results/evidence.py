@@ -1,6 +1,7 @@
 """This module turns recorded scores into the evidence behind their intervals and tests."""
 
 from collections.abc import Sequence
+from math import sqrt
 
 import numpy as np
 
@@ -48,7 +49,9 @@ def interval_of(score: EvidencedScore, metric: MetricDefinition) -> tuple[float,
     return low, max(high, score.value + (score.tail_margin or 0))
 
 
-def least_margin(metric: Metric, class_sizes: Sequence[int]) -> float | None:
+def least_margin(
+    metric: Metric, class_sizes: Sequence[int], value: float | None = None
+) -> float | None:
     """Returns how far a score could move with the patients whom a small class fails to show.
 
     Folds and resamples vary only as the tested patients do. With m of a class, a share of up to
@@ -66,7 +69,12 @@ def least_margin(metric: Metric, class_sizes: Sequence[int]) -> float | None:
     # Three and four count alike, so that the margin does not publish their number.
     fewest = min(sizes) if min(sizes) >= FEWEST_DESCRIBED else 3
     share = 1 - 0.025 ** (1 / fewest) if min(sizes) > 2 else 1.5
-    return min(float(share) / classes, 1)
+    margin = float(share) / classes
+    if metric.shift_variance and value is not None:
+        # A shift changes little where the model makes few errors.
+        error = abs(value - metric.bounds[0 if metric.lower_is_better else 1])
+        margin = max(margin, sqrt(min(error, metric.shift_variance) / fewest) * min(2 / classes, 1))
+    return min(margin, 1)
 
 
 def _half_samples(scores: Sequence[EvidencedScore]) -> Floats | None:

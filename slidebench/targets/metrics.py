@@ -68,6 +68,9 @@ class Metric(MetricDefinition):
     """Each class carries an equal part of a score from 0 to 1, so a rare one widens intervals."""
     scores_positives: bool = False
     """Of two classes that weigh alike, it scores only the positive one, which carries it all."""
+    shift_variance: float = 0
+    """A rare class's m training patients shift all of a model's probabilities, which resampling the
+    tested ones cannot show. Simulations put the square of that margin below this, divided by m."""
     lost_dof: tuple[int, int] = (2, 2)
     """The degrees of freedom that a regression's interval gives up, on one test set and in
     cross-validation. The built-in values were chosen by simulation."""
@@ -97,16 +100,15 @@ _BY_CLASS: dict[str, Any] = {
     "scores_positives": True,
 }
 AUPRC = _built_in("metrics:auprc", "AUPRC", **_BY_CLASS)
-F1 = _built_in("metrics:f1", "F1", **_BY_CLASS)
-# A rare class is a small part of this score, but its few patients move every probability of a model
-# that weighs classes alike. No resample shows that, so the score needs the same least margin.
+F1 = _built_in("metrics:f1", "F1", **_BY_CLASS, shift_variance=0.4)
 BRIER = _built_in(
     "metrics:brier",
     "Brier score",
     fits=_CLASSES,
     range=(0, 2),
     lower_is_better=True,
-    weighs_classes_alike=True,
+    weighs_classes_alike=True,  # The score does not, but the protocols' losses do.
+    shift_variance=0.11,
 )
 # It scores the neighbours that a protocol retrieves, and not its probabilities.
 MAP_AT_5 = _built_in("metrics:map_at_5", "mAP@5", fits=_CLASSES)

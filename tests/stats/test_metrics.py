@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
+from slidebench.results.evidence import least_margin
 from slidebench.stats import metrics
+from slidebench.targets.metrics import AUPRC, BRIER, F1
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -53,3 +55,12 @@ def test_map_at_5_on_paper():
     )
     first = (1 + 2 / 3 + 3 / 5) / 5
     assert found == pytest.approx([first, 1, 1 / 2 / 5, (2 * first + 1) / 3])
+
+
+def test_the_least_margins_of_a_rare_positive_class():
+    unseen = 1 - 0.025 ** (1 / 10)
+    assert least_margin(AUPRC, [90, 10]) == least_margin(F1, [90, 10], 0.5) == pytest.approx(unseen)
+    assert least_margin(AUPRC, [10, 90, 50]) == pytest.approx(unseen / 3)
+    assert least_margin(AUPRC, [2, 98]) == least_margin(AUPRC, [4, 96])  # It hides the count.
+    assert least_margin(BRIER, [4000, 400], 0.04) == pytest.approx(0.2 / 20)
+    assert least_margin(F1, [4000, 400], 0.3) == pytest.approx(0.4**0.5 / 20)
