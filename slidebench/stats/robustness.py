@@ -1,6 +1,7 @@
 """This module computes CRoMa, which asks whether embeddings lie nearer by class or by site."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slidebench.stats.metrics import Floats, Labels
 
@@ -9,7 +10,11 @@ _DISTANCES_AT_ONCE = 2_000_000
 
 
 def croma(
-    embeddings: Floats, labels: Labels, sites: Labels, patients: Labels, queries: Labels
+    embeddings: NDArray[np.floating],
+    labels: Labels,
+    sites: Labels,
+    patients: Labels,
+    queries: Labels,
 ) -> Floats:
     """Returns each query's margin, from -1 to 1, or NaN where it lacks neighbours of either kind.
 

@@ -36,7 +36,7 @@ def draw_calibration(target: TargetPredictions, looks: Mapping[str, Look]) -> Fi
         axes.plot([0, 1], [0, 1], color=MUTED, linewidth=0.5, linestyle=(0, (4, 4)))
         is_full = bins["count"] >= _FEWEST_JOINED
         axes.plot("predicted", "observed", data=bins[is_full], **looks[row], clip_on=False)
-        sparse = looks[row] | {"linestyle": "", "markerfacecolor": "white", "markersize": 2.5}
+        sparse: Look = looks[row] | {"linestyle": "", "markerfacecolor": "white", "markersize": 2.5}
         axes.plot("predicted", "observed", data=bins[~is_full], **sparse, clip_on=False)
         axes.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1), ylim=(0, 1))
     return page

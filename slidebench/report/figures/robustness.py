@@ -49,7 +49,7 @@ def draw_robustness(
     height = len(names) * (0.12 + LINE_HEIGHT * lines_in(names)) + 0.1
     margins, scores = page.axes(_WIDTH, height), page.axes(_WIDTH, height, _WIDTH + _GAP)
     for y, (result, found) in enumerate(measured):
-        _pair(margins, y, found.median, found.worst_tenth, looks[result.row])
+        _pair(margins, y, found.median or 0, found.worst_tenth, looks[result.row])
         effects = {
             e.question: e
             for e in result.site_effects
@@ -57,7 +57,7 @@ def draw_robustness(
         }
         mixed, held_out = effects.get("sites mixed"), effects.get("sites held out")
         if mixed:
-            _pair(scores, y, mixed.value, held_out and held_out.value, looks[result.row])
+            _pair(scores, y, mixed.value, held_out.value if held_out else None, looks[result.row])
             scores.set_xlabel(result.record.metrics[mixed.metric].label)
     # It uses no image, so any encoder's is that of all.
     if mixed and (alone := effects.get("label from site")) and alone.metric == mixed.metric:
@@ -77,8 +77,8 @@ def draw_robustness(
     return page
 
 
-def _pair(axes: Axes, y: int, filled: float | None, hollow: float | None, look: Look) -> None:
-    if hollow is not None and filled is not None:
+def _pair(axes: Axes, y: int, filled: float, hollow: float | None, look: Look) -> None:
+    if hollow is not None:
         axes.plot([hollow, filled], [y, y], color=look["color"])
         axes.plot([hollow], [y], **look, markersize=4.5, markerfacecolor="white")
     axes.plot([filled], [y], **look, markersize=4.5)
