@@ -113,7 +113,11 @@ def probe(scale, baseline="probe", is_warm=False):
 def finetune(scale):
     size = _bags(scale, {"kind": "fixed", "column": "split"})
     line = "run --encoder abmil:f --task task.yaml --out {out} --set epochs=1"
-    call = ["abmil:f", "task.yaml"], {"out": "{out}", "options": {"epochs": 1}}
+    line += " --set learning_rate=1e-4"
+    call = (
+        ["abmil:f", "task.yaml"],
+        {"out": "{out}", "options": {"epochs": 1, "learning_rate": 1e-4}},
+    )
     return Job(size, "finetune", line, "run", *call)
 
 

@@ -214,7 +214,8 @@ class Resolver:
         marks = _with_axes(marks, [axis for axis in tuned if not axis.is_protocols])
         protocol_marks = _with_axes(protocol_marks, [axis for axis in tuned if axis.is_protocols])
         given = {*self._task_options, *self._options, *slide.options, *self._tune.values}
-        grid = candidates_of(model, fitting, [*tuned, *default_axes(fitting, given)])
+        by_default = default_axes(fitting, given) if task and task.has_default_grids else ()
+        grid = candidates_of(model, fitting, [*tuned, *by_default])
         if grid:
             model, fitting = grid[0].model, grid[0].protocol
         name = _marked(spec.name, list(dict.fromkeys(marks)))

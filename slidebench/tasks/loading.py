@@ -39,6 +39,8 @@ class Task:
     data: str | None = None
     metric: Metric | None = None
     """The one that the spec names. Only scoring needs it, so its plugin may be absent."""
+    has_default_grids: bool = True
+    """A built-in simulation is there to be quick, so it tunes only what the user asks for."""
 
     def path(self, written: str) -> Path:
         return self.folder / Path(written).expanduser()
@@ -100,7 +102,8 @@ def _load(name: Path | str, registry: Registry, data: Path | str | None, cache: 
     spec = read_yaml(builtin.file).parse(TaskSpec, **listed)
     if builtin.simulator:
         folder = _simulated(builtin.simulator, cache)
-        return Task(spec.model_copy(update={"synthetic": True}), folder, builtin.options)
+        simulated = spec.model_copy(update={"synthetic": True})
+        return Task(simulated, folder, builtin.options, has_default_grids=False)
     cohort = builtin.cohort or builtin.name
     if not data and builtin.stand_in:
         log.warning(

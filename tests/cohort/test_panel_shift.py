@@ -118,7 +118,7 @@ def test_millions_of_predictions_go_to_hdf5(monkeypatch):
 def test_shuffled_labels_score_at_chance(encoder):
     split = SPLIT | {"k": [40], "draws": 1, "val": 0.1, "test": 0.8}
     cohort(800, mutated=np.random.default_rng(1).permutation, split=split)
-    options = {"epochs": 2, "min_batches": 1} if encoder == "agata:f" else {}
+    options = {"epochs": 2, "min_batches": 1, "learning_rate": 1e-4} if encoder == "agata:f" else {}
     scores = run(encoder, options=options).scores.query("group == 'all'")
     assert np.abs(scores.value - 0.5).max() < 0.05
 

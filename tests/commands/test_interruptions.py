@@ -27,6 +27,7 @@ from slidebench.files import new_folder, write_bytes
 from slidebench.training import loop
 
 LINE = ["run", "--encoder", "abmil:tiny.py", "--task", "task.yaml", "--set", "epochs=3"]
+LINE += ["--set", "learning_rate=1e-4"]
 PHASES = {"extraction": "/features", "training": "/training", "writing": "/results"}
 heavy = pytest.mark.heavy
 PRELOADED = ["torch._dynamo", "slidebench.commands.run", "slidebench.extraction.engine", "pytest"]

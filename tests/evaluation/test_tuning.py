@@ -8,9 +8,11 @@ from sklearn.linear_model import Ridge
 import slidebench
 from made_up import FIXED, SPLIT, feature_cohort, outcome_cohort, panel_cohort, run, write_table
 from slidebench.cache.store import Cache
+from slidebench.evaluation.encoders import Resolver
 from slidebench.evaluation.fitter import Fitter
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import ProtocolSpec
+from slidebench.tasks.loading import load_task
 
 SMALL = {"width": 4, "gate_width": 4, "epochs": 2, "min_batches": 2}
 TWO_FOLDS = {"folds": 2}
@@ -134,6 +136,25 @@ def test_a_trained_encoder_is_the_fit_of_its_chosen_point(fits):
         scores = [record.fits[fold].validation_score for record in alone]
         assert (choice.validation_scores, choice.chosen) == (scores, np.argmax(scores))
         assert tuned.fits[fold] == alone[choice.chosen].fits[fold]
+
+
+def test_the_default_grid_lies_around_each_encoders_own_rate_until_one_is_given():
+    feature_cohort(20)
+
+    def rates(encoder, **asked):
+        resolver = Resolver(Cache(), **asked)
+        task = load_task("task.yaml", resolver.registry, None, Cache())
+        (found,) = resolver.encoders([encoder], task)
+        return found.protocol_name, [c.protocol.options["learning_rate"] for c in found.candidates]
+
+    assert rates("abmil:f") == ("finetune", [1e-4, 3e-4, 3e-5])
+    assert rates("clam-sb:f") == ("finetune", [2e-4, 6e-4, 6e-5])
+    assert rates("marble:f", options={"pretrain.learning_rate": 0.1})[1] == [1e-4, 3e-4, 3e-5]
+    assert rates("abmil:f", tune={"dropout": [0, 0.5]})[1] == [1e-4, 3e-4, 3e-5] * 2
+    assert rates("abmil:f", tune={"learning_rate": [0.1, 0.2]})[1] == [0.1, 0.2]
+    fixed = "finetune[learning_rate=0.0001]", [1e-4]
+    assert rates("abmil:f", options={"learning_rate": 1e-4}) == fixed
+    assert rates("abmil[learning_rate=1e-4]:f", tune={"learning_rate": [0.1, 0.2]}) == fixed
 
 
 def test_a_fit_cached_without_its_score_is_made_once_more(fits):

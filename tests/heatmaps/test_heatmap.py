@@ -47,6 +47,8 @@ SPATIAL = slidebench.SlideEncoderSpec(name="spatial", build=Spatial, needs_coord
 SPOT = np.array([563, 307])
 """The top left of a dark square of one tile's size, off the run's grid."""
 
+ONE_STEP = {"epochs": 1, "min_batches": 1, "learning_rate": 1e-4}
+
 
 def run(encoder, **options):
     Path("models.py").write_text(MODELS)
@@ -197,7 +199,11 @@ def test_a_trained_encoder_is_that_of_the_fold_which_tested_the_patient(pictures
     imported_cohort()
     trained, train = [], Trainer.train
     monkeypatch.setattr(Trainer, "train", lambda t, *a: trained.append(t) or train(t, *a))
-    folder = run("abmil:f", options={"epochs": 2, "width": 8, "gate_width": 4}, exact=True)
+    folder = run(
+        "abmil:f",
+        options={"epochs": 2, "width": 8, "gate_width": 4, "learning_rate": 1e-4},
+        exact=True,
+    )
     _, late = trained
     slide = trained[0].cases.slides[0][0]
     assert (slide,) not in late.cases.slides
@@ -223,6 +229,16 @@ def test_the_candidate_that_the_fold_chose_is_drawn(pictures):
     assert np.array_equal(drawn.tiles.scores, slidebench.heatmap(alone, "s00").tiles.scores)
 
 
+@pytest.mark.heavy
+def test_a_result_from_before_the_default_grid_is_drawn_at_its_one_rate(pictures, monkeypatch):
+    imported_cohort()
+    options = {"epochs": 2, "width": 8, "gate_width": 4}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("slidebench.evaluation.encoders.default_axes", lambda *_: ())
+        folder = run("abmil:f", options=options)
+    assert "gives the run's predictions" in slidebench.heatmap(folder, "s00").notes[1]
+
+
 def test_a_pretrained_encoder_comes_from_the_cache_and_only_for_tested_slides(
     pictures, monkeypatch
 ):
@@ -236,7 +252,7 @@ def test_a_pretrained_encoder_comes_from_the_cache_and_only_for_tested_slides(
 
 def test_an_encoder_that_is_pretrained_and_then_finetuned_gives_the_runs_predictions(pictures):
     imported_cohort()
-    folder = run("elf-scratch:f", protocol="finetune", options={"epochs": 1, "min_batches": 1})
+    folder = run("elf-scratch:f", protocol="finetune", options=ONE_STEP)
     for slide in ("s00", "s03"):
         assert "gives the run's predictions" in slidebench.heatmap(folder, slide).notes[1]
     shutil.rmtree("cache")
@@ -246,7 +262,7 @@ def test_an_encoder_that_is_pretrained_and_then_finetuned_gives_the_runs_predict
 @pytest.mark.heavy
 def test_with_several_seeds_each_pretrains_as_alone_and_the_first_is_drawn(pictures):
     imported_cohort(split={"kind": "fixed", "column": "split"})
-    asked = {"protocol": "finetune", "options": {"epochs": 1, "min_batches": 1}}
+    asked = {"protocol": "finetune", "options": ONE_STEP}
     folder = run("elf-scratch:f", seed=[2, 3], **asked)
     note = slidebench.heatmap(folder, "s00").notes[1]
     assert "under seed 2" in note and "gives the run's predictions" in note

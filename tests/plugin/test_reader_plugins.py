@@ -130,6 +130,6 @@ def test_a_plugins_slides_serve_init_a_cluster_and_a_heatmap(tiny, cli):
     assert "0.50 um/px" in begun.out and "--plugin npy.py" in begun.out
     write_task(slides="slides", split={"folds": 2})
     line = f"run --encoder abmil:{tiny} --task task.yaml --plugin npy.py --cluster local:1"
-    assert (ran := cli(line)).code == 0, ran.err
+    assert (ran := cli(line, "--set", "learning_rate=1e-4")).code == 0, ran.err
     assert (drawn := cli("heatmap results --slide s1 --out s1.png")).code == 0, drawn.err
     assert Path("s1.png").exists()

@@ -10,7 +10,7 @@ import pytest
 from sklearn.utils.class_weight import compute_sample_weight
 
 import slidebench
-from made_up import FIXED, feature_cohort, outcome_cohort, run, slide_cohort, write_table
+from made_up import FIXED, feature_cohort, outcome_cohort, slide_cohort, write_table
 from slidebench import UserError
 
 MODEL = """
@@ -45,6 +45,11 @@ TARGETS = [
     {"column": "value", "kind": "regression"},
     {"name": "survival", "kind": "survival", "time": "months", "event": "dead"},
 ]
+
+
+def run(encoder, options=None):
+    """One rate is enough here, and a third of the training."""
+    return slidebench.run(encoder, "task.yaml", options={"learning_rate": 1e-4} | (options or {}))
 
 
 def plugin(loss=STANDARD, forward="self.logits(bags)", takes="bags", setup="", **spec):
@@ -163,7 +168,7 @@ def test_a_specs_defaults_yield_to_the_users_and_other_kinds_are_skipped():
     defaults = {"epochs": 1, "weight_decay": 0, "warmup": 0.1, "min_batches": 1}
     encoder = plugin(protocol_options=defaults, fits=["regression"])
     (record,) = run(encoder, options={"weight_decay": 0.5}).records
-    assert record.protocol == "finetune[weight_decay=0.5]"
+    assert record.protocol == "finetune[learning_rate=0.0001,weight_decay=0.5]"
     assert record.specs["protocol"]["options"].items() >= (defaults | {"weight_decay": 0.5}).items()
     assert record.skipped_targets["organ"] == "mine does not fit classes"
 

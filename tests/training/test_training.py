@@ -191,7 +191,9 @@ def test_a_spatial_encoder_trains_on_patients_with_several_slides():
         with h5py.File(f"bags/{row['slide']}.h5", "w") as file:
             file["features"] = np.random.default_rng(i).normal(size=(3 + i % 2, 8))
             file["coords"] = [[256 * x, 0] for x in range(3 + i % 2)]
-    results = slidebench.run("titan-like:f", "task.yaml", options={"epochs": 1, "min_batches": 1})
+    results = slidebench.run(
+        "titan-like:f", "task.yaml", options=QUICK | {"epochs": 1, "min_batches": 1}
+    )
     assert results.predictions.score.between(0, 1).tolist() == [True, True]
 
 

@@ -112,6 +112,8 @@ SPECS = [
         trains_encoder=True,
         takes_heads=True,
         reports_validation=True,
+        # Half a decade each way, the step of `linear`'s strengths. The default wins a tie.
+        default_grid={"learning_rate": (1, 3, 0.3)},
         version="1",
     ),
 ]
