@@ -13,6 +13,7 @@ from slidebench.plugin.interface import (
     Predictor,
     PretrainingData,
     Profile,
+    SavedPredictor,
     TrainingData,
 )
 from slidebench.plugin.specs import (
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from slidebench.commands.heatmap import heatmap
     from slidebench.commands.init import init
     from slidebench.commands.leaderboard import leaderboard
+    from slidebench.commands.predict import predict
     from slidebench.commands.pretrain import pretrain
     from slidebench.commands.run import run
     from slidebench.commands.score import score
@@ -60,6 +62,7 @@ __all__ = [
     "PretrainingData",
     "Profile",
     "ProtocolSpec",
+    "SavedPredictor",
     "Slide",
     "SlideEncoderSpec",
     "SlideError",
@@ -82,6 +85,7 @@ __all__ = [
     "hookimpl",
     "init",
     "leaderboard",
+    "predict",
     "pretrain",
     "run",
     "score",

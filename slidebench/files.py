@@ -222,7 +222,10 @@ def _move_in(draft: Path, folder: Path, own: Collection[str], last: str) -> None
     for name in set(own) - set(names):
         (folder / name).unlink(missing_ok=True)
     for name in names:
-        (draft / name).replace(folder / name)
+        if (draft / name).is_dir():
+            _move_in(draft / name, folder / name, (), last)
+        else:
+            (draft / name).replace(folder / name)
 
 
 def _as_text(cell: object) -> object:

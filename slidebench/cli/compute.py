@@ -29,6 +29,12 @@ from slidebench.specs.option_text import parse_values
 from slidebench.terminal import SIMULATED, log, printable, table
 
 Texts = list[str] | None
+Mpp = Annotated[
+    float | None, Option(metavar="UM", help="Microns a pixel, for files that state none.")
+]
+OverrideMpp = Annotated[
+    bool, Option("--override-mpp", help="Use --mpp for the files that state one too.")
+]
 
 _ENCODER = "SLIDE[:TILE[+TILE...]], such as elf or mean:resnet50."
 _SEED = "Chooses the folds and the starting weights. Repeat to pool seeds. Default: 0."
@@ -50,6 +56,9 @@ def run(
     plugin: Plugins = None,
     exact: Exact = False,
     fast: Fast = False,
+    keep_models: Annotated[
+        str, Option(metavar="WHICH", help="auto (up to 2 GB a result), all or none.")
+    ] = "auto",
     device: Device = "auto",
     cluster: Cluster = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the work and its cost.")] = False,
@@ -73,6 +82,7 @@ def run(
             print(forecast)
         raise_all(forecast.problems)
         return
+    arguments["keep_models"] = keep_models
     results = slidebench.run(encoder, task, out=out, cluster=cluster, **arguments)
     log.info("Results are in %s.", out)
     if json:
@@ -85,12 +95,8 @@ def extract(
     slides: Annotated[list[Path], Argument(metavar="SLIDE_OR_DIR...")],
     tile_encoder: Annotated[list[str], Option(metavar="T", help="Repeat for several.")],
     out: Annotated[Path, Option(metavar="DIR", help="Gets <tile encoder>/<slide>.h5.")],
-    mpp: Annotated[
-        float | None, Option(metavar="UM", help="Microns a pixel, for files that state none.")
-    ] = None,
-    override_mpp: Annotated[
-        bool, Option("--override-mpp", help="Use --mpp for the files that state one too.")
-    ] = False,
+    mpp: Mpp = None,
+    override_mpp: OverrideMpp = False,
     masks: Annotated[
         Path | None,
         Option(metavar="DIR", help="Your own masks: images, QuPath GeoJSON or ASAP XML."),
@@ -147,6 +153,40 @@ def embed(
     found = slidebench.embed(encoder, task, out, data=data, **arguments)
     units, width = found.embeddings.shape
     _print_written(out, f"{units:,} embeddings of width {width:,}", found.synthetic)
+
+
+def predict(
+    result: Annotated[Path, Argument(metavar="RESULT_DIR")],
+    out: Annotated[Path, Option(metavar="FILE.csv", help="Gets a row a slide and target.")],
+    slides: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="A folder of slides, or one. Repeatable.")
+    ] = None,
+    features: Annotated[
+        Texts, Option(metavar="[NAME=]PATH", help="Precomputed features, in place of slides.")
+    ] = None,
+    patients: Annotated[
+        Path | None,
+        Option(metavar="TABLE", help="Columns slide and patient. Gives a row a patient."),
+    ] = None,
+    mpp: Mpp = None,
+    override_mpp: OverrideMpp = False,
+    masks: Annotated[
+        Path | None, Option(metavar="DIR", help="The slides' masks, if the task had masks.")
+    ] = None,
+    weights: WeightFiles = None,
+    plugin: Plugins = None,
+    device: Device = "auto",
+) -> None:
+    """Apply a result's models to new slides."""
+    arguments = model_choices(weights, plugin)
+    arguments |= {"mpp": mpp, "override_mpp": override_mpp}
+    arguments |= {"slides": slides or (), "patients": patients, "masks": masks, "device": device}
+    if features and len(features) == 1 and ("=" not in features[0] or Path(features[0]).exists()):
+        arguments["features"] = features[0]
+    elif features:
+        arguments["features"] = parse_pairs(features, "--features", "NAME=PATH")
+    found = slidebench.predict(result, out, **arguments)
+    _print_written(out, str(found), found.synthetic)
 
 
 def pretrain(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from slidebench.cohort.records import Cohort, Record
 from slidebench.cohort.seeds import Seeds
 from slidebench.grouping import grouped
 from slidebench.targets.kinds import TargetKind
+
+Keep = Literal["auto", "all", "none"]
 
 
 class TargetSkipped(Exception):
@@ -113,6 +115,8 @@ class Design:
     """Why a target cannot be scored, by its name."""
     notes: Sequence[str] = ()
     seeds: Seeds = (0,)
+    keep_models: Keep = "none"
+    """Only the design that gives a task's scores keeps its folds' models."""
 
     @property
     def patients(self) -> list[str]:

@@ -1,6 +1,5 @@
 """`extract` writes the tile features of slides that belong to no task."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +8,10 @@ from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.cluster.executor import open_executor
-from slidebench.errors import SlideError, UserError, abbreviate, attempt_all, raise_all
+from slidebench.errors import SlideError, UserError, abbreviate, attempt_all
 from slidebench.evaluation.encoders import Resolver, by_name
+from slidebench.evaluation.loose_slides import check_mpp, extract_usable, find_slides
 from slidebench.evaluation.plan import as_list
-from slidebench.evaluation.tile_features import (
-    extract_features,
-    fingerprint_before_extraction,
-    fingerprint_on_workers,
-    report_arithmetic,
-)
 from slidebench.extraction.headers import read_headers
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.export import (
@@ -30,13 +24,11 @@ from slidebench.features.export import (
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, folder_name
-from slidebench.models.model import unseen_checkpoints
-from slidebench.models.weights import fetch_all
 from slidebench.parallel import core_count, thread_pool
 from slidebench.report.contact_sheet import leave_contact_sheet
-from slidebench.slides.discover import SlideFile, discover, slide_at
+from slidebench.slides.discover import SlideFile
 from slidebench.slides.known import each_slide
-from slidebench.slides.masks.attach import attach_masks, without_masks
+from slidebench.slides.masks.attach import attach_masks
 from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import Masks
 from slidebench.terminal import log
@@ -72,10 +64,7 @@ def extract(
     cluster: str | None = None,
 ) -> list[SlideStatus]:
     """Write `out/<tile encoder>/<slide>.h5`, thumbnails of the tiles, and a contact sheet."""
-    if mpp is not None and not 0 < mpp < float("inf"):
-        raise UserError(f"--mpp must be a positive number of microns a pixel, not {mpp}.")
-    if override_mpp and mpp is None:
-        raise UserError("--override-mpp needs --mpp.")
+    check_mpp(mpp, override_mpp)
     if masks is None and (mask_classes or tissue_only):
         raise UserError("--mask-class and --tissue-only need --masks.")
     classes = (mask_classes,) if isinstance(mask_classes, str) else tuple(map(str, mask_classes))
@@ -88,7 +77,8 @@ def extract(
         inputs = attempt_all(resolver.tile, as_list(tile_encoders, "tile encoder"))
         resolver.refuse_unused()
         readers = SlideReaders.of(resolver.registry)
-        files = _find(as_list(slides, "slide"), Path(out).expanduser(), mask_folder, readers)
+        is_thumbnail = partial(_is_own_thumbnail, out=Path(out).expanduser())
+        files = find_slides(as_list(slides, "slide"), mask_folder, readers, is_thumbnail)
         folder = ensure_folder(out)
         known, unreadable = read_headers(
             files, dict.fromkeys(files, mpp), cache.metadata, override_mpp
@@ -105,15 +95,7 @@ def extract(
             source.fail(each_slide("Checking", known, partial(_check, source, folder))[1])
         for name, error in list(sources[0].failures.items())[:10]:
             log.warning("'%s': %s.", name, error)
-        if usable := [name for name in known if any(name not in s.failures for s in sources)]:
-            fetch_all(unseen_checkpoints(models.values()))
-            wanted = {name: known[name] for name in usable}
-            fingerprint_on_workers(wanted, cache, executor)
-            unread = fingerprint_before_extraction(wanted, sources, cache, executor)
-            for source in sources:
-                source.fail(unread)
-            extract_features(sources, usable, executor)
-            report_arithmetic(sources, usable)
+        extract_usable(sources, known, executor)
         # Spare threads, since each waits for the disk twice a slide.
         with thread_pool(2 * core_count()) as pool:
             done = pool.map(lambda name: [_export(s, name, folder) for s in sources], files)
@@ -141,36 +123,6 @@ def _show_slides(source: Extracted, slides: list[str], out: Path) -> None:
     folder = out / "contact-sheets" / slides[0] if is_part else out
     left_out = {name: error.reason for name, error in source.failures.items()}
     leave_contact_sheet(folder, out.name, source, slides, left_out, False)
-
-
-def _find(
-    paths: Sequence[Path | str], out: Path, masks: Path | None, readers: SlideReaders
-) -> dict[str, SlideFile]:
-    slides = []
-    for given in paths:
-        path = Path(given).expanduser()
-        if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        found = discover(path, None, readers) if path.is_dir() else [slide_at(path, readers)]
-        found = [slide for slide in found if not _is_own_thumbnail(slide, out)]
-        if not found:
-            raise UserError(f"{path} holds no slide.")
-        slides += found
-    # A pattern such as *.tiff names the masks among the slides.
-    if masks and not (slides := without_masks(slides, masks)):
-        raise UserError(f"There are only masks, and no slides, in {abbreviate(paths)}.")
-    by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
-    for slide in slides:
-        by_name[slide.name][slide.path.resolve()] = slide
-    raise_all(
-        [
-            f"{abbreviate(slide.path for slide in same.values())} would share the file {name}.h5. "
-            "Rename one, or extract them into different folders."
-            for name, same in by_name.items()
-            if len(same) > 1
-        ][:5]
-    )
-    return {name: same.popitem()[1] for name, same in by_name.items()}
 
 
 def _is_own_thumbnail(slide: SlideFile, out: Path) -> bool:

@@ -12,6 +12,7 @@ from slidebench.evaluation.checks import plan_scoring, refuse_seen_slides
 from slidebench.evaluation.design import make_designs
 from slidebench.evaluation.encoders import Resolver
 from slidebench.evaluation.fit import fit
+from slidebench.evaluation.keeping import checked_keep
 from slidebench.evaluation.output import write_result
 from slidebench.evaluation.prepare import prepare
 from slidebench.evaluation.record import make_record
@@ -35,6 +36,7 @@ def run(
     plugins: Sequence[Path | str] = (),
     exact: bool = False,
     fast: bool = False,
+    keep_models: str = "auto",
     device: str = "auto",
     cluster: str | None = None,
 ) -> Results:
@@ -44,12 +46,12 @@ def run(
     `seed=[0, 1, 2]`, give one result that pools them. `tune={"dropout": [0, 0.25]}` is --tune.
     """
     mode, seeds, out = Mode.of(exact, fast), as_seeds(seed), Path(out).expanduser()
-    records, folders = [], []
+    keep, records, folders = checked_keep(keep_models), [], []
     with Cache() as cache, reader_pool(), open_executor(cluster, device, cache) as executor:
         resolver = Resolver(cache, plugins, weights, options, tune)
         plans = plan_scoring(resolver, encoders, tasks, data, protocol, mode, seeds)
         for prepared in prepare(plans, executor, out, partial(refuse_seen_slides, seeds=seeds)):
-            designs = make_designs(prepared, seeds)
+            designs = make_designs(prepared, seeds, keep)
             for fitted in fit(prepared, designs, executor):
                 scores = score(prepared.plan.task, fitted)
                 described = make_record(prepared, fitted, scores)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from slidebench.cohort.design import Design, TargetData, units_of
+from slidebench.cohort.design import Design, Keep, TargetData, units_of
 from slidebench.cohort.records import Cohort, Partition, Record, resolve_given_partitions
 from slidebench.cohort.samples import Genomics
 from slidebench.cohort.seeds import Seeds
@@ -61,7 +61,7 @@ class Designs:
     by_site: Sequence[SiteDesigns]
 
 
-def make_designs(data: CohortData, seeds: Seeds) -> Designs:
+def make_designs(data: CohortData, seeds: Seeds, keep_models: Keep) -> Designs:
     """Splits the cohort, and stops if an encoder's weights have seen a tested patient."""
     plan, task = data.plan, data.plan.task.spec
     design = make_design(task, data.cohort, plan.genomics, seeds)
@@ -79,7 +79,7 @@ def make_designs(data: CohortData, seeds: Seeds) -> Designs:
     _log_first(log.info, notes, "notes")
     skips = [f"Skipped '{name}': {why}." for name, why in design.skipped.items()]
     _log_first(log.warning, skips, "skipped targets")
-    return Designs(replace(design, notes=notes), by_site)
+    return Designs(replace(design, notes=notes, keep_models=keep_models), by_site)
 
 
 def site_designs(

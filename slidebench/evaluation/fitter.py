@@ -20,13 +20,20 @@ from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Fold, Indices
 from slidebench.errors import ContractError, Diverged, SlideError, UserError
 from slidebench.evaluation.encoders import Encoder
+from slidebench.evaluation.keeping import CachedModel, Keeper, Watched
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.pretraining import Trainable
 from slidebench.features.embeddings import Embedded, embed_units, warn_if_alike
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
 from slidebench.plugin.code import load_code
-from slidebench.plugin.interface import RETRIEVED, FitReport, PredictorMembers, TrainingData
+from slidebench.plugin.interface import (
+    RETRIEVED,
+    FitReport,
+    Predictor,
+    PredictorMembers,
+    TrainingData,
+)
 from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.plugin.tracking import refuse_untracked
 from slidebench.results.predictions import (
@@ -52,6 +59,7 @@ class FoldFit(NamedTuple):
 
     outputs: Outputs
     report: FitReport | None = None
+    model: CachedModel | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +106,8 @@ class Fitted:
     """Each fitted target's title has an item for each of its `folds`."""
     choices: Mapping[str, Sequence[Choice]] = field(default_factory=dict)
     """An encoder with a grid has them, laid out as the `reports` are."""
+    models: Mapping[str, Sequence[CachedModel | None]] = field(default_factory=dict)
+    """They are laid out as the reports are."""
 
 
 class Fitter(Trainable):
@@ -113,6 +123,8 @@ class Fitter(Trainable):
         self._clock, self._running, self._since = Lock(), 0, 0.0
         self._notes: list[str] = []
         self._reports: dict[str, list[FitReport | None]] = {}
+        self._models: dict[str, list[CachedModel | None]] = {}
+        self._keeper = Keeper(encoder, design)
         self.states: list[str] = []
         """A key for each state of the encoder that has been prepared."""
         self._offered: tuple[bytes, int] | None = None
@@ -139,6 +151,7 @@ class Fitter(Trainable):
             digests={"features": key_of(self.inputs.keys), "encoder": key_of(self.states)},
             timings=self._timings,
             reports=self._reports,
+            models=self._models,
         )
 
     def predict(self, target: TargetData, fold: Fold, again: bool = False) -> FoldFit:
@@ -152,6 +165,7 @@ class Fitter(Trainable):
             for (target, fold), fit in zip(folds_of(targets), fits, strict=True):
                 if not fold.half_sample:
                     self._reports.setdefault(target.title, []).append(fit.report)
+                    self._models.setdefault(target.title, []).append(fit.model)
                 yield fit.outputs
 
         return collect(targets, self.encoder.name, outputs())
@@ -186,14 +200,25 @@ class Fitter(Trainable):
 
     def _predict(self, target: TargetData, fold: Fold, again: bool = False) -> FoldFit:
         key = self.key(self.states[-1], target, fold)
-        if not again and (outputs := self.cached(key)) is not None:
-            return FoldFit(outputs, self.cached_report(key))
-        fit = self._fit_fold(target, fold, key, partial(self.new_encoder, target, fold))
+        outputs, metadata = self.cached(key), self._namespace.metadata(key) or {}
+        if again or outputs is None or self._keeper.must_refit(target, fold, metadata):
+            outputs, metadata = self._fit_and_cache(key, target, fold)
+        model = self._keeper.model(self._namespace.path(key), metadata, self._model, fold.seed)
+        return FoldFit(outputs, _report_in(metadata), model)
+
+    def _fit_and_cache(
+        self, key: str, target: TargetData, fold: Fold
+    ) -> tuple[Outputs, dict[str, Any]]:
+        encoders = Watched(partial(self.new_encoder, target, fold))
+        outputs, predictor = self._fit_fold(target, fold, key, encoders)
         refuse_untracked(self.encoder.protocol, self.encoder.model.spec)
-        metadata = {"report": fit.report.model_dump(mode="json")} if fit.report else {}
-        self._namespace.put(key, {"probabilities": fit.outputs}, metadata)
+        arrays, metadata = self._keeper.entry(target, fold, predictor, encoders)
+        # A predictor may have a `report` of its own, for other ends.
+        if isinstance(report := PredictorMembers(predictor).report, FitReport):
+            metadata["report"] = report.model_dump(mode="json")
+        self._namespace.put(key, {"probabilities": outputs, **arrays}, metadata)
         self.snapshot(key).unlink(missing_ok=True)
-        return fit
+        return outputs, metadata
 
     def refit(
         self, target: TargetData, fold: Fold, new_encoder: Callable[[], "nn.Module"]
@@ -202,7 +227,7 @@ class Fitter(Trainable):
         those that the cache has."""
         self.prepare(fold)
         key = self.key(self.states[-1], target, fold)
-        found = self._fit_fold(target, fold, key, new_encoder).outputs
+        found, _ = self._fit_fold(target, fold, key, new_encoder)
         self.snapshot(key).unlink(missing_ok=True)
         return found, self.cached(key)
 
@@ -224,8 +249,10 @@ class Fitter(Trainable):
         return np.asarray(kept["probabilities"]) if kept else None
 
     def cached_report(self, key: str) -> FitReport | None:
-        kept = (self._namespace.metadata(key) or {}).get("report")
-        return FitReport(**kept) if kept else None
+        return _report_in(self._namespace.metadata(key) or {})
+
+    def lacks_model(self, key: str, target: TargetData, fold: Fold) -> bool:
+        return self._keeper.must_refit(target, fold, self._namespace.metadata(key) or {})
 
     def note_failure(self, key: str) -> None:
         """A candidate that has failed is not tried again, unless a run asks for it alone."""
@@ -237,7 +264,7 @@ class Fitter(Trainable):
 
     def _fit_fold(
         self, target: TargetData, fold: Fold, key: str, start: Callable[[], "nn.Module"]
-    ) -> FoldFit:
+    ) -> tuple[Outputs, Predictor | None]:
         labels, wanted = target.labels[fold.train_val], target.predicted(fold)
         embeddings = self._embeddings[fold.train_val]
         seed = fold.training_seed
@@ -268,7 +295,7 @@ class Fitter(Trainable):
             if not (fold.half_sample and is_due_to_the_data(error)):
                 raise
             # A protocol may need more patients than a half has, which must not cost the score.
-            return FoldFit(np.full(shape, np.nan))
+            return np.full(shape, np.nan), None
 
     def new_encoder(self, target: TargetData, fold: Fold) -> "nn.Module":
         """Returns the encoder that the last prepared split starts from."""
@@ -305,7 +332,9 @@ class Fitter(Trainable):
             )
         return embedded.key, embedded
 
-    def _fit(self, data: TrainingData, inputs: Any, shape: tuple[int, int]) -> FoldFit:
+    def _fit(
+        self, data: TrainingData, inputs: Any, shape: tuple[int, int]
+    ) -> tuple[Outputs, Predictor]:
         protocol = self.encoder.protocol
         predictor = self._build(data, **protocol.options)
         dtype = np.float32 if data.kind == "biomarkers" else np.float64
@@ -318,9 +347,7 @@ class Fitter(Trainable):
         if protocol.retrieves and data.kind == "classes":
             # They follow the probabilities as further columns, so that they are cached with them.
             found = np.hstack([found, _neighbours(protocol.name, predictor, inputs, data)])
-        report = PredictorMembers(predictor).report
-        # A predictor may have a `report` of its own, for other ends.
-        return FoldFit(found, report if isinstance(report, FitReport) else None)
+        return found, predictor
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -340,6 +367,10 @@ def is_due_to_the_data(error: Exception) -> bool:
     """Tells a fit that would fail again on these patients from a fault in a file or a plugin."""
     is_passing = isinstance(error, SlideError) or isinstance(error.__cause__, OSError)
     return not (is_passing or isinstance(error, ContractError))
+
+
+def _report_in(metadata: Mapping[str, Any]) -> FitReport | None:
+    return FitReport(**metadata["report"]) if metadata.get("report") else None
 
 
 def folds_of(targets: Iterable[TargetData]) -> list[tuple[TargetData, Fold]]:

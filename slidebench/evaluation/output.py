@@ -9,6 +9,7 @@ import numpy as np
 
 from slidebench.cohort.folds import shuffled
 from slidebench.evaluation.fitter import Fitted
+from slidebench.evaluation.keeping import gather
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.record import Described
 from slidebench.files import new_hdf5, write_bytes, write_csv, write_json
@@ -25,13 +26,20 @@ def write_result(out: Path, data: CohortData, fitted: Fitted, described: Describ
     task, record = data.plan.task, described.record
     folder = folder_for(record, task, out)
     excluded = ([e.slide, e.reason, e.detail] for e in data.cohort.excluded)
+    kept = fitted.encoder and gather(
+        data, fitted.encoder, fitted.design, fitted.models, fitted.predictions
+    )
     with replacing_result(folder, task, out) as draft:
+        if kept:
+            kept.models.write(draft, kept.files)
         write_predictions(draft, task.spec, fitted.design, fitted.predictions)
         _write_embeddings(draft / EMBEDDINGS_FILE, data, fitted)
         if fitted.encoder:
             write_json(draft / REQUEST_FILE, described.request.model_dump(mode="json"), indent=1)
         write_csv(draft / EXCLUDED_FILE, ["slide", "reason", "detail"], excluded)
         write_bytes(draft / RESULT_FILE, (_json(record.model_dump(mode="json")) + "\n").encode())
+    if kept:
+        kept.models.remove_others(folder)
     return folder
 
 

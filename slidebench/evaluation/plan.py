@@ -91,7 +91,7 @@ class Plan:
         return [*(e.model for e in self.encoders), *(source.model for source in self.extracted)]
 
     def sources_of(self, encoder: Encoder) -> list[BagSource]:
-        return [self.sources[_identity(wanted)] for wanted in encoder.inputs]
+        return [self.sources[source_key(wanted)] for wanted in encoder.inputs]
 
 
 class TooManyFailures(UserError):
@@ -270,8 +270,8 @@ class _Planner:
         self.unlisted = 0
 
     def plan(self, encoders: Sequence[Encoder], others: Sequence[Input] = ()) -> Plan:
-        inputs = {_identity(wanted): wanted for encoder in encoders for wanted in encoder.inputs}
-        inputs |= {_identity(wanted): wanted for wanted in others}
+        inputs = {source_key(wanted): wanted for encoder in encoders for wanted in encoder.inputs}
+        inputs |= {source_key(wanted): wanted for wanted in others}
         sources = {identity: self._source(wanted) for identity, wanted in inputs.items()}
         if extracted := [source for source in sources.values() if isinstance(source, Extracted)]:
             self._find_slides_for(extracted)
@@ -406,6 +406,6 @@ def _portable_name(task: Task, listed: Sequence[str]) -> list[object]:
     return [task.spec.name, Path(str(task.spec.slides)).name, listed]
 
 
-def _identity(wanted: Input) -> object:
+def source_key(wanted: Input) -> object:
     """One name can stand for two tilings, since a slide encoder may bring its own."""
     return wanted.name, wanted.model.spec.model_dump_json() if wanted.model else None

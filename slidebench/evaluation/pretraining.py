@@ -1,5 +1,6 @@
 """This module pretrains an encoder on what a split offers it, and caches the result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -63,9 +64,10 @@ def check_offer(plan: Plan, encoder: Encoder, design: Design, rows: Indices) -> 
 @dataclass(frozen=True, kw_only=True)
 class Pretrained(Model[SlideEncoderSpec]):
     state_key: str
+    file: Path
     state: dict[str, Any]
-    epochs: int
-    notes: list[str]
+    epochs: int = 0
+    notes: Sequence[str] = ()
 
     def key(self, *arguments: Any) -> str:
         return self.state_key
@@ -99,7 +101,10 @@ class PretrainedEntry:
 
     def model(self, state: dict[str, Any], epochs: int) -> Pretrained:
         notes = [*self.notes, f"Pretrained on {self.units} units for {epochs} epochs."]
-        return Pretrained(self.spec, state_key=self.key, state=state, epochs=epochs, notes=notes)
+        file = self.namespace.path(self.key)
+        return Pretrained(
+            self.spec, state_key=self.key, file=file, state=state, epochs=epochs, notes=notes
+        )
 
 
 class Trainable:

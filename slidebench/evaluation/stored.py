@@ -1,6 +1,7 @@
 """This module takes a stored result back through the first stages, and checks that they agree."""
 
 import csv
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from slidebench.cache.keys import key_of
+from slidebench.cache.keys import key_of, spec_key
 from slidebench.cache.store import Cache
 from slidebench.cluster.executor import Executor
 from slidebench.cohort.design import Design, TargetData
-from slidebench.cohort.records import Exclusion
+from slidebench.cohort.records import Cohort, Exclusion
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError, abbreviate
 from slidebench.evaluation.checks import plan_scoring
@@ -33,6 +34,7 @@ from slidebench.features.mode import Mode
 from slidebench.files import as_written
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import fetch_all
+from slidebench.results.models import KeptModels
 from slidebench.results.reading import read_record
 from slidebench.results.record import (
     EXCLUDED_FILE,
@@ -45,6 +47,9 @@ from slidebench.results.record import (
 from slidebench.results.request import Request
 from slidebench.results.resamples import design_digest
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE
+from slidebench.slides.reader_choice import SlideReaders
+from slidebench.specs.task import Columns, TaskSpec
+from slidebench.tasks.loading import Task
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,52 @@ class StoredResult:
         }
         return digests.issuperset(self.request.designs or (s.design for s in self.record.scores))
 
+    def kept_models(self) -> KeptModels:
+        """Returns the index of the models that `predict` needs, or says why there are none."""
+        protocol = self.record.specs.get("protocol")
+        if isinstance(protocol, dict) and protocol.get("restore", "unknown") is None:
+            raise UserError(
+                f"The protocol {self.request.protocol} has no `restore`, so the result in "
+                f"{self.folder} has no models to apply. Run the task with another --protocol."
+            )
+        if (kept := KeptModels.read(self.folder)) is None:
+            raise UserError(
+                f"The result in {self.folder} kept no models: they were too large, or not asked "
+                "for, or an earlier release fitted them. Repeat its `run` with --keep-models all, "
+                "which fits them again once."
+            )
+        return kept
+
+    def plan_without_task(
+        self, kept: KeptModels, cache: Cache, weights: Mapping[str, Path], plugins: Sequence[Path]
+    ) -> Plan:
+        """Returns a plan with the run's encoder and no slides, and reads none of the task's files.
+        `weights` and `plugins` replace the request's."""
+        asked = self.request
+        features = {tile.name: tile.features for tile in kept.inputs if tile.features}
+        spec = TaskSpec.model_construct(
+            name=self.record.task,
+            table={},
+            columns=Columns(slide=kept.slide_column),
+            features=features,
+            slides="." if kept.has_slides else None,
+        )
+        task = Task(spec, Path(), kept.task_options, kept.is_stand_in)
+        files: dict[str, Path | str] = {**asked.weights, **weights}
+        resolver = Resolver(cache, plugins or asked.plugins, files, asked.options, asked.tune)
+        encoders = resolver.encoders([asked.encoder], task, asked.protocol)
+        mode, readers = Mode.of(asked.exact, asked.fast), SlideReaders.of(resolver.registry)
+        return Plan(task, encoders, cache, mode, readers, Cohort([]), {}, {}, (), 0)
+
+    def check_kept(self, kept: KeptModels, encoder: Encoder) -> None:
+        """Refuses an encoder or a protocol that is not the one whose models were kept."""
+        if [tile.name for tile in encoder.inputs] != [tile.name for tile in kept.inputs]:
+            raise self.changed("A tile encoder's weights or options")
+        if encoder.model.key([tile.width for tile in kept.inputs]) != kept.encoder_key:
+            raise self.changed("The slide encoder's weights, code or options")
+        if spec_key(encoder.protocol) != kept.protocol_key:
+            raise self.changed("The protocol's code or options")
+
     def reopen(self, plan: Plan, executor: Executor) -> Reopened:
         """Checks that the cohort and its features are the run's. It extracts nothing."""
         fetch_all(unseen_checkpoints(plan.models))
@@ -152,13 +203,19 @@ class StoredResult:
             return 0
         if tuning.candidates != publishable([candidate.values for candidate in encoder.grid]):
             raise self.changed("The candidates for tuning")
-        own = [c for c in tuning.choices if (c.target, c.group) == (target.name, target.group)]
+        return self.choice(target, fold)
+
+    def choice(self, target: TargetData, fold: int) -> int:
+        """Returns a position among the candidates that the record lists."""
+        assert self.record.tuning is not None
+        choices = self.record.tuning.choices
+        own = [c for c in choices if (c.target, c.group) == (target.name, target.group)]
         return own[fold].chosen
 
     def changed(self, what: str) -> UserError:
         return UserError(
-            f"{what} have changed since the result in {self.folder} was made, so a picture would "
-            "not show the model that was scored. Put them back, or run it again."
+            f"{what} have changed since the result in {self.folder} was made, so this would "
+            "not be the model that was scored. Put them back, or run it again."
         )
 
 

@@ -22,6 +22,7 @@ from slidebench.cohort.folds import Fold, tuning_folds
 from slidebench.errors import Diverged, UserError, abbreviate
 from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.fitter import Choice, Fitted, Fitter, FoldFit, is_due_to_the_data
+from slidebench.evaluation.keeping import Keeper
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.score import measure, metrics_of
 from slidebench.results.record import publishable
@@ -108,6 +109,8 @@ class Tuner(Fitter):
         key = fitter.key(state, self._target_of(trial), trial.fold)
         if fitter.cached(key) is None:
             return key, bool(self.encoder.grid) and fitter.has_failed(key)
+        if fitter.lacks_model(key, self._target_of(trial), trial.fold):
+            return key, False
         return key, not self._needs_report(trial) or fitter.cached_report(key) is not None
 
     def attempt(self, trial: Trial) -> FoldFit | None:
@@ -209,6 +212,8 @@ class _Candidate(Fitter):
         self._tuner: Tuner = proxy(tuner)
         self._owner: Fitter | None = proxy(owner) if owner else None
         self.inputs = tuner.inputs
+        if encoder.protocol.reports_validation:  # Then the losers' models, too, are cached.
+            self._keeper = Keeper(encoder, tuner.design, len(tuner.encoder.candidates))
 
     @cached_property
     def cases(self) -> "StoredCases":

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,25 @@ def is_from_extract(path: Path) -> bool:
         return False
     with open_hdf5(path) as file:
         return KEY_ATTRIBUTE in file.attrs
+
+
+def stated_origin(path: Path) -> dict[str, Any]:
+    """Return what a file of `extract` or TRIDENT says of its tile encoder and its tiling."""
+    if path.suffix.lower() not in HDF5_SUFFIXES:
+        return {}
+    with open_hdf5(path) as file:
+        stated = _attributes(file) | (dict(file["features"].attrs) if "features" in file else {})
+    sizes = {name: stated.get(name) for name in ("patch_size", "target_magnification")}
+    origin: dict[str, Any] = {
+        name: float(size)
+        for name, size in sizes.items()
+        if isinstance(size, Real) and float(size) > 0
+    }
+    if isinstance(encoder := stated.get("encoder"), str):
+        origin["encoder"] = encoder.partition("@")[0]
+    if KEY_ATTRIBUTE in stated and "precision" in stated:
+        origin["fast"] = stated["precision"] == "int8" or stated.get("decoding") == "scaled"
+    return origin
 
 
 def as_feature_matrix(features: NDArray[Any]) -> NDArray[np.floating]:

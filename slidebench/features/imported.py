@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median_low
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,7 @@ from slidebench.features.formats import (
     as_feature_matrix,
     is_from_extract,
     read_bag,
+    stated_origin,
     tile_microns,
 )
 from slidebench.filenames import (
@@ -105,6 +107,10 @@ class Imported(ABC):
         """Return a tile's side in microns, or None if positions are in level-0 pixels."""
         return None
 
+    def origin(self, slide: str) -> dict[str, Any]:
+        """Return what the file says of how a slide's features were made."""
+        return {"encoder": self.made_by} if self.made_by else {}
+
     def metadata(self, slide: str) -> BagMetadata:
         return _metadata_of(self.load(slide))
 
@@ -141,6 +147,9 @@ class FeatureFolder(Imported):
 
     def tile_microns(self, slide: str) -> float | None:
         return tile_microns(self._file(slide))
+
+    def origin(self, slide: str) -> dict[str, Any]:
+        return stated_origin(self._file(slide))
 
     def metadata(self, slide: str) -> BagMetadata:
         file = self._file(slide)

@@ -3,6 +3,7 @@ encoder that the run trained, the model is that of a fold which tested the patie
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,10 @@ from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Fold
 from slidebench.cohort.matching import Names
 from slidebench.errors import SlideError, UserError, abbreviate, suggest
+from slidebench.evaluation.applying import kept_encoder, kept_spec
+from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.fitter import Fitter
+from slidebench.evaluation.keeping import Watched
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.stored import StoredResult
 from slidebench.evaluation.tile_features import extract_missing
@@ -32,6 +36,7 @@ from slidebench.heatmaps.tile_scores import (
 from slidebench.models.build import state_digest
 from slidebench.models.device import pick_device, true_float32
 from slidebench.plugin.code import load_code
+from slidebench.results.models import KeptModel, KeptModels
 from slidebench.slides.known import TISSUE_RULE
 from slidebench.terminal import log
 
@@ -82,7 +87,13 @@ def attention_on(
             "grids, each extracted and cached as a slide. A lower --overlap is quicker.",
             *(100 - 100 / steps, steps**2, f"{steps**2 * metadata[0].tiles:,}", steps**2 - 1),
         )
-    if tested:
+    if tested and (kept := _kept_model(result, encoder, *tested)):
+        module = kept_encoder(result.folder, encoder, kept, widths, outputs)
+        start = replace(encoder.model, spec=kept_spec(encoder, kept))
+        untrained = start.start(*spec.arguments(widths, outputs), seed=kept.seed)
+        _refuse_untrained(encoder, [module], untrained)
+        notes.append(f"{_which(result, *tested)}, as the run kept it.")
+    elif tested:
         data = reopened.with_features(executor)
         module, note = _model_of_fold(Tuner(data, encoder, design, device), result, *tested)
         notes.append(note)
@@ -110,10 +121,39 @@ def _fold_testing(
     )
 
 
+def _kept_model(
+    result: StoredResult, encoder: Encoder, target: TargetData, number: int
+) -> KeptModel | None:
+    if (kept := KeptModels.read(result.folder)) is None:
+        return None
+    result.check_kept(kept, encoder)
+    own = (t for t in kept.targets if (t.name, t.group) == (target.name, target.group))
+    return next((model for t in own for model in t.models if model.fold == number), None)
+
+
+def _which(result: StoredResult, target: TargetData, number: int) -> str:
+    which = f"The model is that of fold {number} of '{target.title}', which tested this patient"
+    if len(result.request.all_seeds) > 1:
+        which += f" under seed {target.folds[number].seed}"
+    if tuning := result.record.tuning:
+        which += f" and chose {describe(tuning.candidates[result.choice(target, number)])}"
+    return which
+
+
+def _refuse_untrained(encoder: Encoder, made: Sequence[nn.Module], untrained: nn.Module) -> None:
+    """A protocol may have trained a copy of the module, or several modules."""
+    is_random = encoder.is_untrained and not encoder.pretrains
+    if len(made) != 1 or (is_random and state_digest(made[0].cpu()) == state_digest(untrained)):
+        raise UserError(
+            f"The protocol {encoder.protocol.name} does not train the one module that "
+            "`new_encoder()` gives it, so there is no model to draw."
+        )
+
+
 def _model_of_fold(
     tuner: Tuner, result: StoredResult, target: TargetData, number: int
 ) -> tuple[nn.Module, str]:
-    """Returns the model, made by the run's own steps, and a sentence that says which it is."""
+    """Makes a model that the result lacks by the run's own steps, and says which it is."""
     for fitted in tuner.targets:
         for fold in fitted.all_folds:
             tuner.prepare(fold)
@@ -122,18 +162,14 @@ def _model_of_fold(
     fitter = tuner.candidates[chosen]
     fitter.prepare(fold := target.folds[number])
     module, protocol, plan = fitter.new_encoder(target, fold), fitter.encoder.protocol, fitter.plan
-    which = f"The model is that of fold {number} of '{target.title}', which tested this patient"
-    if len(fitter.design.seeds) > 1:
-        which += f" under seed {fold.seed}"
-    if result.record.tuning:
-        which += f" and chose {describe(tuner.encoder.grid[chosen].values)}"
+    which = _which(result, target, number)
     if not protocol.trains_encoder:
         return module, f"{which}, as it was pretrained there."
     namespace = plan.cache.namespace("finetuned", spec_key(protocol), protocol.name)
     key = key_of(result.record.digests, fold.seed, plan.exact, target.title, number, chosen)
     state, metadata = namespace.arrays(key), namespace.metadata(key)
     if state is None or metadata is None:
-        log.info("A run keeps no fine-tuned weights, so fold %d is fitted again.", number)
+        log.info("The result kept no models, so fold %d is fitted again.", number)
         state, metadata = _refit(fitter, target, fold, module)
         namespace.put(key, state, metadata)
     module.load_state_dict({name: torch.as_tensor(values) for name, values in state.items()})
@@ -143,20 +179,10 @@ def _model_of_fold(
 def _refit(
     fitter: Fitter, target: TargetData, fold: Fold, untrained: nn.Module
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    made: list[nn.Module] = []
-
-    def new_encoder() -> nn.Module:
-        made.append(fitter.new_encoder(target, fold))
-        return made[-1]
-
-    found, earlier = fitter.refit(target, fold, new_encoder)
-    is_random = fitter.encoder.is_untrained and not fitter.encoder.pretrains
-    if len(made) != 1 or (is_random and state_digest(made[0].cpu()) == state_digest(untrained)):
-        raise UserError(
-            f"The protocol {fitter.encoder.protocol.name} does not train the one module that "
-            "`new_encoder()` gives it, so there is no model to draw."
-        )
-    state = {name: tensor.numpy(force=True) for name, tensor in made[0].state_dict().items()}
+    encoders = Watched(partial(fitter.new_encoder, target, fold))
+    found, earlier = fitter.refit(target, fold, encoders)
+    _refuse_untrained(fitter.encoder, encoders.made, untrained)
+    state = encoders.weights() or {}
     return state, {"difference": None if earlier is None else float(np.abs(earlier - found).max())}
 
 

@@ -252,6 +252,18 @@ class Predictor(Protocol):
         regression it gives [units, 1] values, and for survival [units, 1] log hazards."""
 
 
+@dataclass(frozen=True)
+class SavedPredictor:
+    """A protocol's `restore` gets this, and gives the predictor again."""
+
+    state: Mapping[str, NDArray[Any]]
+    """These are the arrays that the predictor's `state()` gave."""
+    kind: LabelKind
+    finetuning: Finetuning | None = None
+    """Only a protocol that trains the encoder has it. The core keeps that encoder's weights, so
+    `new_encoder()` gives it as it was trained, and `cases` are those to be predicted."""
+
+
 @dataclass(frozen=True, order=True)
 class Biomarker:
     gene: str
@@ -331,6 +343,8 @@ class PredictorMembers(_OptionalMembers):
     neighbours: Callable[[Any, int], NDArray[intp]] | None
     """From inputs and a count it gives up to so many rows of the `TrainingData` for each input,
     nearest first. A protocol that `retrieves` needs it."""
+    state: Callable[[], Mapping[str, NDArray[Any]]] | None
+    """It gives the arrays of numbers from which the protocol's `restore` rebuilds it."""
 
 
 class ObjectiveMembers(_OptionalMembers):

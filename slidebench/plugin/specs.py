@@ -207,6 +207,7 @@ class ProtocolSpec(CodeSpec):
     kind = "protocol"
     descriptive = CodeSpec.descriptive | {
         "check",
+        "restore",
         "fits",
         "takes_heads",
         "thread_safe",
@@ -218,6 +219,8 @@ class ProtocolSpec(CodeSpec):
 
     check: Code | None = None
     """`check(**options)` raises `UserError` for a bad value, before any heavy work."""
+    restore: Code | None = None
+    """`restore(saved, **options)` gives the predictor of a `SavedPredictor`, for `predict`."""
     fits: tuple[LabelKind, ...] = ("classes", "biomarkers")
     """The kinds of target that it takes."""
     trains_encoder: bool = False

@@ -13,6 +13,7 @@ from slidebench.cache.keys import files_digest, key_of
 from slidebench.cohort.records import files_of
 from slidebench.cohort.seeds import seeds_text
 from slidebench.files import folder_name, new_folder, write_json
+from slidebench.results.models import own_files
 from slidebench.results.record import (
     EMBEDDINGS_FILE,
     EXCLUDED_FILE,
@@ -94,10 +95,11 @@ def _set_aside(folder: Path, aside: Path, draft: Path) -> None:
         for name in (name for name in _OWN if (folder / name).exists()):
             shutil.copy2(folder / name, copy / name)
         copy.rename(aside)
-    # The heatmaps show the earlier model.
-    for picture in filter(is_heatmap, sorted(folder.glob("heatmaps/*.png"))):
-        (aside / picture.parent.name).mkdir(exist_ok=True)
-        picture.rename(aside / picture.relative_to(folder))
+    # The models are the earlier result's, and the heatmaps show them.
+    for file in (*own_files(folder), *filter(is_heatmap, sorted(folder.glob("heatmaps/*.png")))):
+        (aside / file.parent.name).mkdir(exist_ok=True)
+        file.replace(aside / file.relative_to(folder))
+        file.unlink(missing_ok=True)  # Renaming does nothing if both are links to one file.
     (folder / RESULT_FILE).unlink()
 
 

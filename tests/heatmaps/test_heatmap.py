@@ -195,15 +195,18 @@ def _last_tile():
     return np.asarray(Image.fromarray(tissue(1024, 1536)[512:, 1024:]).resize((384, 384)))
 
 
-def test_a_trained_encoder_is_that_of_the_fold_which_tested_the_patient(pictures, monkeypatch):
+@pytest.mark.parametrize(
+    ("keep", "note", "trainings"),
+    [("auto", "as the run kept it", 2), ("none", "gives the run's predictions", 3)],
+)
+def test_a_trained_encoder_is_that_of_the_fold_which_tested_the_patient(
+    pictures, monkeypatch, keep, note, trainings
+):
     imported_cohort()
     trained, train = [], Trainer.train
     monkeypatch.setattr(Trainer, "train", lambda t, *a: trained.append(t) or train(t, *a))
-    folder = run(
-        "abmil:f",
-        options={"epochs": 2, "width": 8, "gate_width": 4, "learning_rate": 1e-4},
-        exact=True,
-    )
+    options = {"epochs": 2, "width": 8, "gate_width": 4, "learning_rate": 1e-4}
+    folder = run("abmil:f", options=options, exact=True, keep_models=keep)
     _, late = trained
     slide = trained[0].cases.slides[0][0]
     assert (slide,) not in late.cases.slides
@@ -214,8 +217,8 @@ def test_a_trained_encoder_is_that_of_the_fold_which_tested_the_patient(pictures
         assert drawn.tiles.scores == pytest.approx(
             (logits - logits.min()) / np.ptp(logits), abs=1e-3
         )
-        assert "fold 1" in drawn.notes[1] and "gives the run's predictions" in drawn.notes[1]
-    assert len(trained) == 3
+        assert "fold 1" in drawn.notes[1] and note in drawn.notes[1]
+    assert len(trained) == trainings
 
 
 @pytest.mark.heavy
@@ -235,17 +238,18 @@ def test_a_result_from_before_the_default_grid_is_drawn_at_its_one_rate(pictures
     options = {"epochs": 2, "width": 8, "gate_width": 4}
     with monkeypatch.context() as earlier:
         earlier.setattr("slidebench.evaluation.encoders.default_axes", lambda *_: ())
-        folder = run("abmil:f", options=options)
+        folder = run("abmil:f", options=options, keep_models="none")
     assert "gives the run's predictions" in slidebench.heatmap(folder, "s00").notes[1]
 
 
-def test_a_pretrained_encoder_comes_from_the_cache_and_only_for_tested_slides(
+def test_a_pretrained_encoder_outlives_the_cache_and_is_drawn_only_for_tested_slides(
     pictures, monkeypatch
 ):
     imported_cohort(split={"kind": "fixed", "column": "split"})
     folder = run("elf-scratch:f", options={"epochs": 1, "min_batches": 1})
     monkeypatch.delattr(Trainer, "train")
-    assert "as it was pretrained" in slidebench.heatmap(folder, "s00").notes[1]
+    shutil.rmtree("cache")
+    assert "as the run kept it" in slidebench.heatmap(folder, "s00").notes[1]
     with pytest.raises(slidebench.UserError, match=r"No fold tested 's09'.*s00"):
         slidebench.heatmap(folder, "s09")
 
@@ -253,6 +257,9 @@ def test_a_pretrained_encoder_comes_from_the_cache_and_only_for_tested_slides(
 def test_an_encoder_that_is_pretrained_and_then_finetuned_gives_the_runs_predictions(pictures):
     imported_cohort()
     folder = run("elf-scratch:f", protocol="finetune", options=ONE_STEP)
+    kept = slidebench.heatmap(folder, "s03").tiles.scores
+    shutil.rmtree(folder / "fold-models")
+    assert slidebench.heatmap(folder, "s03").tiles.scores == pytest.approx(kept)
     for slide in ("s00", "s03"):
         assert "gives the run's predictions" in slidebench.heatmap(folder, slide).notes[1]
     shutil.rmtree("cache")

@@ -1,12 +1,13 @@
 """Gradient-boosted trees, for regression and for classes."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.class_weight import compute_sample_weight
 
-from slidebench import Predictor, TrainingData, UserError
+from slidebench import Predictor, SavedPredictor, TrainingData, UserError
 from slidebench_plugins.protocols.options import Boosting
 from slidebench_plugins.protocols.penalised import fitted_rows
 
@@ -57,10 +58,32 @@ def boost(data: TrainingData, rows: NDArray[np.intp], settings: Boosting, rate: 
         # XGBoost ignores gains below a fixed size, so a target in small units would never split.
         centre, spread = labels.mean(), labels.std() or 1.0
     matrix = xgboost.DMatrix(data.embeddings[rows], (labels - centre) / spread, weight=weights)
-    booster = xgboost.train(parameters, matrix, settings.trees)
+    return Trees(xgboost.train(parameters, matrix, settings.trees), data.classes, centre, spread)
 
-    def predict(inputs: NDArray[np.float32]) -> NDArray[np.float64]:
-        found = np.asarray(booster.inplace_predict(inputs), np.float64).reshape(len(inputs), -1)
-        return np.hstack([1 - found, found]) if data.classes == 2 else found * spread + centre
 
-    return predict
+def restore_boosting(saved: SavedPredictor, **_: object) -> Predictor:
+    booster = xgboost.Booster(model_file=bytearray(saved.state["trees"].tobytes()))
+    return Trees(booster, int(saved.state["classes"]), *saved.state["scale"].tolist())
+
+
+@dataclass(frozen=True)
+class Trees:
+    booster: xgboost.Booster
+    classes: int
+    centre: float
+    spread: float
+
+    def __call__(self, inputs: NDArray[np.float32]) -> NDArray[np.float64]:
+        found = np.asarray(self.booster.inplace_predict(inputs), np.float64)
+        found = found.reshape(len(inputs), -1)
+        if self.classes == 2:
+            return np.hstack([1 - found, found])
+        return found * self.spread + self.centre
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """The trees are in XGBoost's own binary JSON, which holds no code."""
+        return {
+            "trees": np.frombuffer(self.booster.save_raw("ubj"), np.uint8),
+            "classes": np.array(self.classes),
+            "scale": np.array([self.centre, self.spread]),
+        }

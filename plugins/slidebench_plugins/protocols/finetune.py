@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slidebench import FitReport, Label, Predictor, TrainingData
+from slidebench import FitReport, Label, Predictor, SavedPredictor, TrainingData
 from slidebench.plugin.interface import (
     UNKNOWN,
     Case,
@@ -250,6 +250,44 @@ class Finetuned:
     def __call__(self, cases: Cases) -> NDArray[np.float64]:
         logits = self.finetuning.apply(self.model.logits, cases)
         return self.model.predictions(logits.double()).numpy()
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """The core keeps the encoder, so this is only what follows it."""
+        return head_state(self.model)
+
+
+def restore_finetuned(saved: SavedPredictor, **_: object) -> Predictor:
+    finetuning = saved.finetuning
+    assert finetuning is not None
+    encoder = finetuning.new_encoder()
+
+    def predict(cases: Cases) -> NDArray[np.float64]:
+        vectors = finetuning.apply(lambda batch: cases.encode(encoder, batch), cases)
+        return apply_head(saved, vectors)
+
+    return predict
+
+
+def head_state(model: Headed) -> dict[str, NDArray[Any]]:
+    head = {} if model.head is None else model.head.state_dict()
+    state = {name: tensor.numpy(force=True) for name, tensor in head.items()}
+    if isinstance(model, Regressor) and model.used_standard_loss:
+        state["scale"] = np.array([model.centre, model.spread])
+    return state
+
+
+def apply_head(saved: SavedPredictor, vectors: Tensor) -> NDArray[np.float64]:
+    """Turns an encoder's outputs into predictions, by the arrays of `head_state`."""
+    state = saved.state
+    if "weight" in state:
+        weight, bias = torch.tensor(state["weight"]), torch.tensor(state["bias"])
+        vectors = functional.linear(vectors, weight, bias)
+    if saved.kind == "classes":
+        return vectors.double().softmax(1).numpy()
+    if saved.kind == "biomarkers":
+        return vectors.double().sigmoid().numpy()
+    centre, spread = state.get("scale", (0, 1))
+    return np.asarray(vectors.double().numpy() * spread + centre)
 
 
 def finetune_encoder(data: TrainingData, **options: Any) -> Predictor:

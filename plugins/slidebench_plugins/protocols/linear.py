@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from slidebench import Predictor, TrainingData
+from slidebench import Predictor, SavedPredictor, TrainingData
 from slidebench.plugin.interface import UNKNOWN
 from slidebench.toolkit import row_aurocs
 from slidebench_plugins.protocols.logistic import (
@@ -24,6 +24,7 @@ from slidebench_plugins.protocols.logistic import (
 )
 from slidebench_plugins.protocols.penalised import (
     Floats,
+    LinearModel,
     PrincipalAxes,
     Scaling,
     Spectrum,
@@ -71,12 +72,31 @@ def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> Predict
         intercepts = np.log((positives + 0.5) / (negatives + 0.5))[:, None]
         for group in _similarly_known(np.flatnonzero(positives * negatives), positives + negatives):
             coefficients[group], intercepts[group] = fit_group(labels[group], rows)
+    return LogisticModel(scaling, coefficients, intercepts, is_target)
 
-    def predict(inputs: Floats) -> NDArray[np.float64]:
-        logs = log_probabilities(_logits(coefficients, intercepts, scaling(inputs)))
-        return np.exp(logs[0].T if is_target else logs[:, 1].T, dtype=float)
 
-    return predict
+def restore_probe(saved: SavedPredictor, **_: object) -> Predictor:
+    scaling, state = Scaling.restore(saved), saved.state
+    if saved.kind in ("regression", "survival"):
+        return LinearModel(scaling, state["weights"], float(state["intercepts"]))
+    return LogisticModel(scaling, state["weights"], state["intercepts"], saved.kind == "classes")
+
+
+@dataclass(frozen=True)
+class LogisticModel:
+    """This predictor gives the probabilities of one target's classes, or of many biomarkers."""
+
+    scaling: Scaling
+    coefficients: Floats
+    intercepts: Floats
+    is_target: bool
+
+    def __call__(self, inputs: Floats) -> NDArray[np.float64]:
+        logs = log_probabilities(_logits(self.coefficients, self.intercepts, self.scaling(inputs)))
+        return np.exp(logs[0].T if self.is_target else logs[:, 1].T, dtype=float)
+
+    def state(self) -> dict[str, Floats]:
+        return self.scaling.state() | {"weights": self.coefficients, "intercepts": self.intercepts}
 
 
 def _logits(coefficients: Floats, intercepts: Floats, scaled: Floats) -> Floats:

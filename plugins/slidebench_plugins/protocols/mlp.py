@@ -11,9 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slidebench import FitReport, Predictor, TrainingData, UserError
+from slidebench import FitReport, Predictor, SavedPredictor, TrainingData, UserError
 from slidebench.plugin.interface import Cases
-from slidebench_plugins.protocols.finetune import OBJECTIVES, Indices, first_usable_pair
+from slidebench_plugins.protocols.finetune import (
+    OBJECTIVES,
+    Indices,
+    apply_head,
+    first_usable_pair,
+    head_state,
+)
 from slidebench_plugins.protocols.options import Mlp
 from slidebench_plugins.protocols.penalised import Floats, Scaling, fitted_rows
 
@@ -36,6 +42,15 @@ def fit_mlp(data: TrainingData, **options: Any) -> Predictor:
         update=sizes | {"train_losses": report.train_losses or tuple(losses)}
     )
     return network
+
+
+def restore_mlp(saved: SavedPredictor, **_: object) -> Predictor:
+    scaling, weight, bias = Scaling.restore(saved), saved.state["0.weight"], saved.state["0.bias"]
+
+    def predict(inputs: Floats) -> NDArray[np.float64]:
+        return apply_head(saved, torch.from_numpy(scaling(inputs) @ weight.T + bias).relu())
+
+    return predict
 
 
 class Network:
@@ -68,6 +83,10 @@ class Network:
 
     def __call__(self, inputs: Floats) -> NDArray[np.float64]:
         return self.objective.predictions(self.logits(inputs).double()).numpy()
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        hidden = {name: tensor.numpy() for name, tensor in self._layers[:1].state_dict().items()}
+        return self._scaling.state() | hidden | head_state(self.objective)
 
     def train_epoch(self) -> float:
         """Returns the mean loss of its steps."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.linalg import multi_dot
 from numpy.typing import DTypeLike, NDArray
 
-from slidebench import Predictor, TrainingData
+from slidebench import Predictor, SavedPredictor, TrainingData
 
 Floats = NDArray[np.floating[Any]]
 
@@ -38,6 +38,29 @@ class Scaling:
         scaled: Floats = np.subtract(embeddings, self.mean, dtype=self.mean.dtype)
         scaled /= self.spread
         return scaled
+
+    def state(self) -> dict[str, Floats]:
+        return {"mean": self.mean, "spread": self.spread}
+
+    @classmethod
+    def restore(cls, saved: SavedPredictor) -> Self:
+        return cls(saved.state["mean"], saved.state["spread"])
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    """This predictor gives values or log hazards."""
+
+    scaling: Scaling
+    weights: Floats
+    intercept: float
+
+    def __call__(self, inputs: Floats) -> NDArray[np.float64]:
+        return np.asarray(self.scaling(inputs) @ self.weights + self.intercept)
+
+    def state(self) -> dict[str, Floats]:
+        own = {"weights": self.weights, "intercepts": np.array(self.intercept)}
+        return self.scaling.state() | own
 
 
 class PrincipalAxes:
@@ -124,5 +147,4 @@ class Spectrum:
         return np.asarray(multi_dot([values, *self._scores]))
 
     def predictor(self, coefficients: Floats, intercept: float = 0) -> Predictor:
-        weights, scaling = multi_dot([*self._axes, coefficients]), self._scaling
-        return lambda inputs: scaling(inputs) @ weights + intercept
+        return LinearModel(self._scaling, multi_dot([*self._axes, coefficients]), intercept)
