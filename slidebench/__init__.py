@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from slidebench.commands.score import score
     from slidebench.commands.splits import splits
     from slidebench.commands.table import table
+    from slidebench.report.results import Results, load_results
     from slidebench.slides.blocks import UnreadableRegion
     from slidebench.slides.slide import Level, Slide
 
@@ -62,6 +63,7 @@ __all__ = [
     "PretrainingData",
     "Profile",
     "ProtocolSpec",
+    "Results",
     "SavedPredictor",
     "Slide",
     "SlideEncoderSpec",
@@ -85,6 +87,7 @@ __all__ = [
     "hookimpl",
     "init",
     "leaderboard",
+    "load_results",
     "predict",
     "pretrain",
     "run",
@@ -92,7 +95,9 @@ __all__ = [
     "splits",
     "table",
 ]
-_FOR_READERS = {
+_NOT_COMMANDS = {
+    "Results": "report.results",
+    "load_results": "report.results",
     "Level": "slides.slide",
     "Slide": "slides.slide",
     "UnreadableRegion": "slides.blocks",
@@ -102,6 +107,10 @@ _FOR_READERS = {
 def __getattr__(name: str) -> Any:
     # These load on first use, so that listing plugins stays quick.
     if name in __all__:
-        module = _FOR_READERS.get(name, f"commands.{name}")
+        module = _NOT_COMMANDS.get(name, f"commands.{name}")
         return getattr(import_module(f"slidebench.{module}"), name)
     raise AttributeError(f"module 'slidebench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -22,6 +22,7 @@ from slidebench.errors import UserError, problems_of
 from slidebench.files import write_bytes
 from slidebench.models.model import Model
 from slidebench.plugin.code import source_of
+from slidebench.plugin.in_python import is_live
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import CodeSpec
 from slidebench.terminal import listener, log
@@ -61,6 +62,11 @@ class Payload:
 
         sources = {}
         for spec in needs.specs:
+            if is_live(spec.build):
+                raise UserError(
+                    f"{spec.name} has no file for a cluster's workers to load. Put its code and "
+                    "its spec in a .py file, and name that in `plugins`."
+                )
             with suppress(UserError):
                 sources[spec.build] = source_of(spec.build)
         keys = [spec_key(spec) for spec in needs.specs]

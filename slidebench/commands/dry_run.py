@@ -14,7 +14,7 @@ from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError
 from slidebench.evaluation.checks import plan_scoring
 from slidebench.evaluation.design import SiteDesigns, site_designs
-from slidebench.evaluation.encoders import Encoder, Resolver
+from slidebench.evaluation.encoders import Encoder, EncoderLike, Resolver
 from slidebench.evaluation.fitter import folds_of
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import CohortData, settle_tissue_rule
@@ -24,6 +24,8 @@ from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import Checkpoint
+from slidebench.plugin.registry import Plugin
+from slidebench.tasks.in_python import TaskLike
 from slidebench.terminal import SIMULATED, duration_text, printable, size_text, table
 
 
@@ -118,8 +120,8 @@ class Forecast:
 
 
 def dry_run(
-    encoders: Sequence[str] | str,
-    tasks: Sequence[Path | str] | Path | str,
+    encoders: "Sequence[EncoderLike] | EncoderLike",
+    tasks: Sequence[TaskLike] | TaskLike,
     *,
     data: Path | str | None = None,
     protocol: str | None = None,
@@ -127,7 +129,7 @@ def dry_run(
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
     tune: Mapping[str, Sequence[Any]] | None = None,
-    plugins: Sequence[Path | str] = (),
+    plugins: Sequence[Plugin] = (),
     exact: bool = False,
     fast: bool = False,
     device: str = "auto",

@@ -13,7 +13,7 @@ from slidebench.cache.store import Cache
 from slidebench.cluster.executor import open_executor
 from slidebench.cohort.design import Design, units_of
 from slidebench.errors import UserError
-from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.encoders import EncoderLike, Resolver
 from slidebench.evaluation.fit import embed_cohort
 from slidebench.evaluation.plan import Plan, make_plans
 from slidebench.evaluation.prepare import prepare
@@ -21,6 +21,8 @@ from slidebench.evaluation.tile_features import report_arithmetic
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, new_hdf5
+from slidebench.plugin.registry import Plugin
+from slidebench.tasks.in_python import TaskLike
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,14 @@ class Embeddings:
 
 
 def embed(
-    encoder: str,
-    task: Path | str,
+    encoder: EncoderLike,
+    task: TaskLike,
     out: Path | str | None = None,
     *,
     data: Path | str | None = None,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
-    plugins: Sequence[Path | str] = (),
+    plugins: Sequence[Plugin] = (),
     exact: bool = False,
     fast: bool = False,
     device: str = "auto",

@@ -10,7 +10,7 @@ from slidebench.report.board.build import build_board
 from slidebench.report.board.flat import LISTS, as_json
 from slidebench.report.board.model import Board
 from slidebench.report.board.publishing import check_published, publish
-from slidebench.report.board.texts import for_terminal
+from slidebench.report.board.texts import as_html, for_terminal
 from slidebench.report.results import Places, folders_of
 from slidebench.report.summary import summary
 from slidebench.results.reading import read_records
@@ -65,6 +65,9 @@ class Leaderboard:
 
     def __repr__(self) -> str:
         return self.table()
+
+    def _repr_html_(self) -> str:
+        return as_html(self.board, with_comparisons=True)
 
 
 def leaderboard(

@@ -20,7 +20,7 @@ from slidebench.cohort.panel_shift import on_panels
 from slidebench.cohort.records import Partition
 from slidebench.errors import UserError
 from slidebench.evaluation.checks import content_marks
-from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.encoders import EncoderLike, Resolver
 from slidebench.evaluation.plan import Plan, make_plans, only_scorable
 from slidebench.evaluation.prepare import CohortData, fingerprint_rest, prepare
 from slidebench.evaluation.pretraining import Trainable, check_offer
@@ -30,20 +30,22 @@ from slidebench.features.bags import OUTLINE
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, write_bytes
 from slidebench.models import provenance
+from slidebench.plugin.registry import Plugin
+from slidebench.tasks.in_python import TaskLike
 from slidebench.terminal import log
 from slidebench.training import ranks
 
 
 def pretrain(
-    encoder: str,
-    task: Path | str,
+    encoder: EncoderLike,
+    task: TaskLike,
     out: Path | str,
     *,
     data: Path | str | None = None,
     seed: int = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
-    plugins: Sequence[Path | str] = (),
+    plugins: Sequence[Plugin] = (),
     exact: bool = False,
     device: str = "auto",
     rewrite: bool = False,

@@ -10,7 +10,7 @@ from slidebench.cluster.executor import open_executor
 from slidebench.cohort.seeds import as_seeds
 from slidebench.evaluation.checks import plan_scoring, refuse_seen_slides
 from slidebench.evaluation.design import make_designs
-from slidebench.evaluation.encoders import Resolver
+from slidebench.evaluation.encoders import EncoderLike, Resolver
 from slidebench.evaluation.fit import fit
 from slidebench.evaluation.keeping import checked_keep
 from slidebench.evaluation.output import write_result
@@ -19,12 +19,14 @@ from slidebench.evaluation.record import make_record
 from slidebench.evaluation.score import score
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
+from slidebench.plugin.registry import Plugin
 from slidebench.report.results import Results
+from slidebench.tasks.in_python import TaskLike
 
 
 def run(
-    encoders: Sequence[str] | str,
-    tasks: Sequence[Path | str] | Path | str,
+    encoders: "Sequence[EncoderLike] | EncoderLike",
+    tasks: Sequence[TaskLike] | TaskLike,
     *,
     data: Path | str | None = None,
     out: Path | str = "results",
@@ -33,7 +35,7 @@ def run(
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
     tune: Mapping[str, Sequence[Any]] | None = None,
-    plugins: Sequence[Path | str] = (),
+    plugins: Sequence[Plugin] = (),
     exact: bool = False,
     fast: bool = False,
     keep_models: str = "auto",

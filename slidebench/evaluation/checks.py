@@ -12,7 +12,7 @@ from slidebench.cohort.seeds import Seeds
 from slidebench.cohort.splits import make_design
 from slidebench.errors import UserError, abbreviate, attempt_all, problems_of, raise_all
 from slidebench.evaluation.clinical import check_clinical
-from slidebench.evaluation.encoders import Encoder, Resolver
+from slidebench.evaluation.encoders import Encoder, EncoderLike, Resolver
 from slidebench.evaluation.grid import as_tuned
 from slidebench.evaluation.plan import Plan, make_plans, only_scorable
 from slidebench.evaluation.prepare import CohortData, fingerprint_rest
@@ -28,14 +28,15 @@ from slidebench.plugin.registry import Registry
 from slidebench.slides.known import each_slide
 from slidebench.targets.kinds import BIOMARKERS, KINDS
 from slidebench.targets.metrics import MAP_AT_5, Metric
+from slidebench.tasks.in_python import TaskLike
 from slidebench.tasks.loading import Task
 from slidebench.terminal import log
 
 
 def plan_scoring(
     resolver: Resolver,
-    encoders: Sequence[str] | str,
-    tasks: Sequence[Path | str] | Path | str,
+    encoders: "Sequence[EncoderLike] | EncoderLike",
+    tasks: Sequence[TaskLike] | TaskLike,
     data: Path | str | None,
     protocol: str | None,
     mode: Mode,

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
@@ -18,13 +18,14 @@ from slidebench.cache.store import Cache
 from slidebench.cohort.design import Design, TargetData
 from slidebench.errors import UserError, abbreviate, attempt_all, raise_all, suggest
 from slidebench.evaluation.grid import Axis, Candidate, Tune, candidates_of, default_axes, keys_of
-from slidebench.grouping import grouped
+from slidebench.grouping import as_items, grouped
 from slidebench.models.model import Model
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.code import check_options
+from slidebench.plugin.in_python import is_module, slide_encoder_of
 from slidebench.plugin.interface import LabelKind, Schedule
 from slidebench.plugin.local import is_plugin_file
-from slidebench.plugin.registry import Registry
+from slidebench.plugin.registry import Plugin, Registry
 from slidebench.plugin.specs import (
     MPP_AT_1X,
     CodeSpec,
@@ -35,12 +36,17 @@ from slidebench.plugin.specs import (
     Tiling,
 )
 from slidebench.results.record import publishable
+from slidebench.specs.base import Spec
 from slidebench.specs.option_text import Part, like_default, parse_encoder, parse_tile, split_tiling
 from slidebench.tasks.loading import Task
 from slidebench.terminal import log
 
+if TYPE_CHECKING:
+    from torch import nn
+
 CodeT = TypeVar("CodeT", bound=CodeSpec)
 ModelT = TypeVar("ModelT", bound=ModelSpec)
+EncoderLike: TypeAlias = "str | SlideEncoderSpec | nn.Module | type[nn.Module] | Mapping[str, Any]"
 
 _AVERAGE = "mean"
 _TILING_CHANGE = re.compile(r"(\d+(?:\.\d+)?)(x|px|mpp)")
@@ -142,13 +148,15 @@ class Resolver:
     def __init__(
         self,
         cache: Cache,
-        plugins: Iterable[Path | str] = (),
+        plugins: Iterable[Plugin] = (),
         weights: Mapping[str, Path | str] | None = None,
         options: Mapping[str, Any] | None = None,
         tune: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        self._plugins = [str(file) for file in plugins]
-        self.cache, self.registry = cache, Registry.installed(self._plugins)
+        listed = as_items(plugins)
+        self._plugins = [str(plugin) for plugin in listed if not isinstance(plugin, Spec)]
+        self.cache, self.registry = cache, Registry.installed(listed)
+        self._from_python: set[str] = set()
         self._taken: dict[str, dict[str, Any]] = defaultdict(dict)
         self._weights = {name: Path(path).expanduser() for name, path in (weights or {}).items()}
         self._options = dict(options or {})
@@ -164,6 +172,36 @@ class Resolver:
                 if not path.is_file()
             ]
         )
+
+    def texts_of(self, encoder: object) -> list[str]:
+        """Registers a spec or a module, and returns what --encoder would be given for it. A dict
+        has such texts for keys, which name its specs or modules and their tile encoders."""
+        if isinstance(encoder, str | Path):
+            return [str(encoder)]
+        if isinstance(encoder, Mapping) and encoder and all(isinstance(k, str) for k in encoder):
+            for text, model in encoder.items():
+                self._register(model, parse_encoder(text)[0].name)
+            return list(encoder)
+        return [self._register(encoder, None)]
+
+    def _register(self, model: object, name: str | None) -> str:
+        if is_module(model):
+            spec = slide_encoder_of(model, name)
+        elif isinstance(model, SlideEncoderSpec):
+            spec = model.model_copy(update={"name": name or model.name})
+        elif isinstance(model, TileEncoderSpec):
+            raise UserError(
+                f"{model.name} is a tile encoder. Put its spec in `plugins`, and name the encoder "
+                f"'mean:{model.name}'."
+            )
+        else:
+            raise UserError(
+                "An encoder must be a text such as 'mean:uni', a SlideEncoderSpec or a "
+                f"torch.nn.Module, not a {type(model).__name__}."
+            )
+        self.registry.add_spec(spec)
+        self._from_python.add(spec.name)
+        return spec.name
 
     def encoders(
         self, texts: Sequence[str], task: Task | None = None, protocol: str | None = None
@@ -198,6 +236,11 @@ class Resolver:
             other = replace(other, options=other.options | slide.options)
             return self._encoder(other, tiles, task, protocol)
         tiles = tiles or [Part(name) for name in spec.inputs]
+        if not tiles and spec.name in self._from_python:
+            if len(imported) != 1:
+                text = f"{spec.name}:{next(iter(imported), 'TILE')}"
+                raise UserError(f"Name the tile encoder of {spec.name}, as in {{'{text}': model}}.")
+            tiles = [Part(name) for name in imported]
         if not tiles:
             example = next(iter(imported), "TILE")
             raise UserError(f"'{slide.name}' needs a tile encoder, as in {slide.name}:{example}.")

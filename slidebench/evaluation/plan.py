@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from slidebench.cache.store import Cache
 from slidebench.cohort.matching import Names, match
@@ -21,13 +21,13 @@ from slidebench.errors import (
     problems_of,
     raise_all,
 )
-from slidebench.evaluation.encoders import Encoder, Input, Resolver
+from slidebench.evaluation.encoders import Encoder, EncoderLike, Input, Resolver
 from slidebench.extraction.headers import read_headers
 from slidebench.features.bags import BagMetadata, BagSource
 from slidebench.features.extracted import Extracted
 from slidebench.features.imported import Imported, open_features
 from slidebench.features.mode import Mode
-from slidebench.grouping import grouped
+from slidebench.grouping import as_items, grouped
 from slidebench.models.model import Model, unseen_checkpoints
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.interface import LabelKind
@@ -49,7 +49,6 @@ from slidebench.terminal import log
 
 _MAX_FAILED_SHARE = 0.2
 
-Item = TypeVar("Item")
 Metadata = Mapping[BagSource, Mapping[str, BagMetadata]]
 
 
@@ -104,7 +103,7 @@ class TooManyFailures(UserError):
 
 def make_plans(
     resolver: Resolver,
-    encoders: Sequence[str] | str,
+    encoders: "Sequence[EncoderLike] | EncoderLike",
     tasks: Sequence[TaskLike] | TaskLike,
     data: Path | str | None,
     mode: Mode,
@@ -113,7 +112,7 @@ def make_plans(
 ) -> list[Plan]:
     """Returns a plan for each task, which `adapt` checks and narrows for the command's purpose.
     All problems found are raised together."""
-    texts = as_list(encoders, "encoder")
+    texts = [text for given in as_list(encoders, "encoder") for text in resolver.texts_of(given)]
     references = [task_reference(task, resolver.cache) for task in as_list(tasks, "task")]
     suites = Suites(references, resolver.registry)
     loaded = suites.load(texts, data, resolver.cache)
@@ -166,8 +165,8 @@ def plans_of_files(task: Task, cache: Cache, registry: Registry) -> list[tuple[s
     return plans or [("the table", plan_of_table(task, cache, registry))]
 
 
-def as_list(items: Sequence[Item] | str | Path, what: str) -> list[Item]:
-    listed: list[Item] = [items] if isinstance(items, str | Path) else list(items)  # type: ignore[list-item]
+def as_list(items: object, what: str) -> list[Any]:
+    listed = as_items(items)
     if not listed:
         raise UserError(f"Name at least one {what}.")
     return listed

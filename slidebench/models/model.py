@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from slidebench.cache.keys import key_of, spec_key
 from slidebench.models.weights import Checkpoint
+from slidebench.plugin.in_python import is_live
 from slidebench.plugin.specs import ModelSpec
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class Model(Generic[SpecT]):
 
     def key(self, *arguments: Any) -> str:
         """Return the cache key of the model's output. Unseen weights give a key with no entries."""
-        if self.checkpoint is None and self.spec.version is None and not self._is_random:
+        is_unversioned = self.spec.version is None or is_live(self.spec.build)
+        if self.checkpoint is None and is_unversioned and not self._is_random:
             # Its code may load weights from a file that the spec does not name.
             from slidebench.models.build import state_digest
 

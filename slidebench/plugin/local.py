@@ -129,7 +129,7 @@ def _defined_in(path: Path) -> list[Any]:
         with _importing_from(place.parent, further) as helpers:
             exec(compile(code, str(place), "exec"), vars(module))
             specs = [v for v in vars(module).values() if isinstance(v, _DECLARED)]
-            references = [reference for spec in specs for reference in _code_of(spec).values()]
+            references = [reference for spec in specs for reference in code_of(spec).values()]
             for reference in references:
                 if place.with_name(f"{reference.partition(':')[0]}.py").exists():
                     load_code(reference)
@@ -145,7 +145,7 @@ def _defined_in(path: Path) -> list[Any]:
     return [_renamed_to_alias(spec, alias, {source.name, *helpers}) for spec in specs]
 
 
-def _code_of(spec: Any) -> dict[str, str]:
+def code_of(spec: Any) -> dict[str, str]:
     fields = ("build", "check", "on_arrays", "function")
     return {name: code for name in fields if (code := getattr(spec, name, None))}
 
@@ -194,7 +194,7 @@ def _renamed_to_alias(spec: Any, alias: str, own_modules: set[str]) -> Any:
     if not isinstance(spec, CodeSpec | Metric):
         return spec
     changes: dict[str, Any] = {}
-    for field, reference in _code_of(spec).items():
+    for field, reference in code_of(spec).items():
         if reference.partition(":")[0] in own_modules:
             attribute = "_" + re.sub(r"\W", "_", reference)
             setattr(sys.modules[alias], attribute, load_code(reference))

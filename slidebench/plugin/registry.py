@@ -11,9 +11,12 @@ import pluggy
 
 from slidebench.errors import UserError, suggest
 from slidebench.filenames import add_suffixes
+from slidebench.files import as_path
+from slidebench.grouping import as_items
 from slidebench.plugin import built_in, hooks
 from slidebench.plugin.code import load_code
 from slidebench.plugin.dependencies import watch
+from slidebench.plugin.in_python import with_content_version
 from slidebench.plugin.local import specs_in_file
 from slidebench.plugin.specs import (
     BuiltinTask,
@@ -36,7 +39,8 @@ AnySpec = (
     | SlideReaderSpec
     | BuiltinTask
 )
-Plugin = Path | str
+Plugin = Path | str | AnySpec
+"""A plugin is a file, or from Python a spec itself."""
 SpecT = TypeVar("SpecT", bound=AnySpec | CodeSpec)
 
 _HOOKS: dict[str, tuple[type, ...]] = {
@@ -63,9 +67,10 @@ class Registry:
         self._manager = pluggy.PluginManager(hooks.GROUP)
         self._manager.add_hookspecs(hooks)
         self._files: dict[Path, list[Any]] = {}
+        self._given: list[AnySpec] = []
 
     @classmethod
-    def installed(cls, files: Iterable[Path | str] = ()) -> "Registry":
+    def installed(cls, plugins: Iterable[Plugin] | Plugin = ()) -> "Registry":
         forget_keys()
         registry = cls()
         registry.add(lambda: built_in, "slidebench")
@@ -74,8 +79,11 @@ class Registry:
             if package != "slidebench":
                 watch()
             registry.add(point.load, package)
-        for file in files:
-            registry.add_file(Path(file))
+        for plugin in as_items(plugins):
+            if isinstance(plugin, AnySpec):
+                registry.add_spec(plugin)
+            else:
+                registry.add_file(as_path(plugin, "A plugin", "a file or a spec"))
         return registry
 
     def add(self, load: Callable[[], object], package: str) -> None:
@@ -100,6 +108,12 @@ class Registry:
             self._files[place] = specs_in_file(path.expanduser(), self.tile_encoder)
             self._enter(self._files[place], path.name)
         return self._files[place]
+
+    def add_spec(self, spec: AnySpec) -> None:
+        """Takes a spec that was given from Python. Giving it twice does no harm."""
+        if spec not in self._given:
+            self._given.append(spec)
+            self._enter([with_content_version(spec)], "your Python code")
 
     def all(self, kind: type[SpecT]) -> list[SpecT]:
         return [entry.spec for entry in self.entries if isinstance(entry.spec, kind)]

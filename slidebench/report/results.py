@@ -1,23 +1,26 @@
 """This module holds `Results`, which is how the Python API returns a run's result folders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from html import escape
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slidebench.errors import UserError
-from slidebench.files import as_written
-from slidebench.grouping import grouped
+from slidebench.files import as_path, as_written
+from slidebench.grouping import as_items, grouped
 from slidebench.report.board.build import build_board
+from slidebench.report.board.texts import as_html
 from slidebench.report.score_tables import score_tables
 from slidebench.report.summary import summary
 from slidebench.results.predictions import read_arrays
-from slidebench.results.reading import Folders
+from slidebench.results.reading import read_record, read_records
 from slidebench.results.record import (
     EXCLUDED_FILE,
     PREDICTION_ARRAYS_FILE,
     PREDICTIONS_FILE,
+    RESULT_FILE,
     ResultRecord,
     caveat_of,
 )
@@ -78,6 +81,7 @@ class Results:
         import pandas as pd
 
         def read(record: ResultRecord, folder: Path) -> Iterator["DataFrame"]:
+            _refuse_replaced(record, folder)
             kinds = [KINDS[target.kind] for target in record.targets]
             has_classes = any(kind.has_classes or kind.is_panel for kind in kinds)
             texts = (*_TEXT_COLUMNS, "label", "predicted") if has_classes else _TEXT_COLUMNS
@@ -91,6 +95,8 @@ class Results:
             for record, folder in zip(self.records, self.folders, strict=True)
             for frame in read(record, folder)
         ]
+        if not frames:
+            raise UserError(f"These results have no {name}, as a published copy has none.")
         return pd.concat(frames, ignore_index=True)
 
     def plain(self) -> dict[str, Any]:
@@ -113,9 +119,39 @@ class Results:
     def __repr__(self) -> str:
         return self.table()
 
+    def _repr_html_(self) -> str:
+        try:
+            return as_html(build_board(self.records))
+        except UserError:  # Results that cannot be compared can still be shown.
+            return f"<pre>{escape(self.table())}</pre>"
 
-Places = Results | Folders
+
+Places = Results | Path | str | Sequence[Results | Path | str]
 
 
-def folders_of(results: Places) -> Folders:
-    return results.folders if isinstance(results, Results) else results
+def load_results(folders: Places) -> Results:
+    """Opens the results below these folders, as `run` and `score` returned them."""
+    records = read_records(folders_of(folders))
+    return Results(list(records.values()), [file.parent for file in records])
+
+
+def folders_of(results: Places) -> list[Path]:
+    folders = []
+    for item in as_items(results):
+        if isinstance(item, Results):
+            for record, folder in zip(item.records, item.folders, strict=True):
+                _refuse_replaced(record, folder)
+            folders += item.folders
+        else:
+            folders.append(as_path(item, "A result", "a folder, or what `run` returned"))
+    return folders
+
+
+def _refuse_replaced(record: ResultRecord, folder: Path) -> None:
+    """Another model of the same name has the same folder, and must not pass for this one."""
+    file = folder / RESULT_FILE
+    if file.is_file() and read_record(file).digests != record.digests:
+        raise UserError(
+            f"A later run has replaced the result of '{record.encoder}' in {folder}. To compare "
+            "the two, run them under different names."
+        )

@@ -1,5 +1,8 @@
 """This module holds what all specs share: a frozen base class, and types for their fields."""
 
+import sys
+import uuid
+from types import ModuleType
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -11,6 +14,8 @@ Texts = Annotated[
     tuple[Text, ...], BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts)
 ]
 AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
+LIVE = sys.modules.setdefault("slidebench_live", ModuleType("slidebench_live"))
+"""This module gives a name to code that cannot be imported, such as a notebook's."""
 
 
 class Spec(BaseModel):
@@ -27,8 +32,21 @@ def short_for(key: str) -> BeforeValidator:
 
 
 def _as_reference(code: Any) -> Any:
-    return f"{code.__module__}:{code.__qualname__}" if callable(code) else code
+    if not callable(code):
+        return code
+    module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "")
+    # A notebook may give the name to another class before the spec is used.
+    if name and module != "__main__" and _attribute(sys.modules.get(module), name) == code:
+        return f"{module}:{name}"
+    setattr(LIVE, alias := f"code_{uuid.uuid4().hex}", code)
+    return f"{LIVE.__name__}:{alias}"
+
+
+def _attribute(owner: object, name: str) -> object:
+    for part in name.split("."):
+        owner = getattr(owner, part, None)
+    return owner
 
 
 Code = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$"), BeforeValidator(_as_reference)]
-"""`module:attribute`. A top-level function or class may be given in its place."""
+"""`module:attribute`. A function or class may be given in its place."""

@@ -1,10 +1,17 @@
-"""This module writes a board for the terminal, as Markdown and as LaTeX. It escapes every name."""
+"""This module writes a board as terminal text, Markdown, HTML and LaTeX. It escapes every name."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from html import escape
 from textwrap import indent
 
-from slidebench.report.board.layout import TEST_HEADING, Table, suite_tables, task_tables
+from slidebench.report.board.layout import (
+    TEST_HEADING,
+    Table,
+    ranking_table,
+    suite_tables,
+    task_tables,
+)
 from slidebench.report.board.model import Board
 from slidebench.report.latex import Cell, LatexTable, latex_file
 from slidebench.report.score_tables import analysis_tables, omissions
@@ -35,6 +42,19 @@ def as_markdown(board: Board) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def as_html(board: Board, with_comparisons: bool = False) -> str:
+    """Returns the tables for a notebook, whose MathJax must leave a name's dollar signs alone."""
+    tables: Iterable[Table] = _every_table(board)
+    if not with_comparisons:
+        tables = [ranking_table(board, suite) for suite in board.suites if len(suite.columns) > 1]
+        tables += [shown for task in board.tasks.values() for shown in task_tables(task)]
+    notes = [*board.notes]
+    for task in board.tasks.values():
+        notes += [f"{task.title}: {note}" for note in omissions(task.results[0].record)]
+    blocks = [*map(_html_table, tables), *_html("p", notes)]
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *blocks, "</div>"])
+
+
 def as_latex(board: Board) -> str:
     return latex_file(map(_for_latex, _every_table(board)))
 
@@ -59,6 +79,19 @@ def _every_table(board: Board) -> Iterator[Table]:
 def _on_screen(shown: Table) -> str:
     cells = table([*map(one_line, shown.header)], ([*map(one_line, row)] for row in shown.rows))
     return "\n".join([one_line(shown.title), cells, *map(one_line, shown.notes)])
+
+
+def _html(tag: str, texts: Iterable[str], style: str = "") -> list[str]:
+    return [f"<{tag}{style}>{escape(one_line(text))}</{tag}>" for text in texts]
+
+
+def _html_table(shown: Table) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return "".join(["<tr>", *_html(tag, cells, ' style="text-align: left"'), "</tr>"])
+
+    head, body = row("th", shown.header), "".join(row("td", cells) for cells in shown.rows)
+    cells = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+    return "\n".join([*_html("h4", [shown.title]), cells, *_html("p", shown.notes)])
 
 
 def _markdown_section(tables: Iterable[Table]) -> Iterator[str]:
