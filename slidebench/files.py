@@ -41,13 +41,13 @@ class DiskFull(OSError):
 def as_path(place: object, what: str, expected: str = "a path") -> Path:
     """Returns a path that was given from Python, where it could be anything."""
     if not isinstance(place, str | os.PathLike):
-        raise UserError(f"{what} must be {expected}, not a {type(place).__name__}.")
+        raise UserError(f"{what} must be {expected}, not {type(place).__name__}.")
     return Path(place).expanduser()
 
 
 def ensure_folder(folder: Path | str) -> Path:
     """Finds out now, and not after hours of work, that nothing can be written there."""
-    path = Path(folder).expanduser()
+    path = as_path(folder, "`out`")
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()

@@ -8,7 +8,7 @@ from torch import nn
 
 from slidebench.cache.store import Cache
 from slidebench.errors import SlideError, UserError
-from slidebench.evaluation.encoders import Resolver, with_defaults_of
+from slidebench.evaluation.encoders import EncoderLike, Resolver, with_defaults_of
 from slidebench.extraction.readers import ReaderPool
 from slidebench.models.build import construct
 from slidebench.models.contract import Finding, check_slide_encoder, check_tile_encoder
@@ -17,7 +17,7 @@ from slidebench.models.model import Model
 from slidebench.models.weights import fetch_all
 from slidebench.plugin.interface import ModelMembers
 from slidebench.plugin.local import is_plugin_file
-from slidebench.plugin.registry import Registry
+from slidebench.plugin.registry import Plugin, Registry
 from slidebench.plugin.specs import (
     ModelSpec,
     ProtocolSpec,
@@ -33,18 +33,23 @@ _ANY_WIDTH = 768
 
 
 def check(
-    name: str,
+    name: "EncoderLike | TileEncoderSpec",
     *,
     weights: Mapping[str, Path | str] | None = None,
-    plugins: Sequence[Path | str] = (),
+    plugins: Sequence[Plugin] = (),
     random_weights: bool = False,
     slide: Path | str | None = None,
     device: str = "auto",
 ) -> dict[str, list[Finding]]:
     """`name` is that of a model, a slide reader or an installed package, or is a plugin file or a
-    hub id. `slide` is a file for the readers of its suffix to open."""
+    hub id. `slide` is a file for the readers of its suffix to open. From Python, a model
+    may also be given as its spec or its module."""
     with Cache() as cache:
         resolver = Resolver(cache, plugins, weights)
+        if isinstance(name, TileEncoderSpec):
+            resolver.registry.add_spec(name)
+            name = name.name
+        name = resolver.texts_of(name)[0]
         specs = sorted(_specs(resolver.registry, name), key=lambda spec: spec.kind)
         chosen = [resolver.model(spec) for spec in specs if isinstance(spec, ModelSpec)]
         readers = [spec for spec in specs if isinstance(spec, SlideReaderSpec)]

@@ -34,6 +34,7 @@ def download(
             return resolver.encoders([text])[0].models
 
         texts = [] if tile_encoders and not encoders else as_list(encoders, "encoder")
+        texts = [text for given in texts for text in resolver.texts_of(given)]
         models = [model for group in attempt_all(models_of, texts) for model in group]
         models += [tile.model for tile in attempt_all(resolver.tile, tile_encoders)]
         resolver.refuse_unused()

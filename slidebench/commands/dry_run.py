@@ -25,6 +25,7 @@ from slidebench.features.mode import Mode
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.registry import Plugin
+from slidebench.plugin.specs import ProtocolSpec
 from slidebench.tasks.in_python import TaskLike
 from slidebench.terminal import SIMULATED, duration_text, printable, size_text, table
 
@@ -124,7 +125,7 @@ def dry_run(
     tasks: Sequence[TaskLike] | TaskLike,
     *,
     data: Path | str | None = None,
-    protocol: str | None = None,
+    protocol: str | ProtocolSpec | None = None,
     seed: int | Sequence[int] = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,

@@ -20,7 +20,7 @@ from slidebench.evaluation.prepare import prepare
 from slidebench.evaluation.tile_features import report_arithmetic
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
-from slidebench.files import ensure_folder, new_hdf5
+from slidebench.files import as_path, ensure_folder, new_hdf5
 from slidebench.plugin.registry import Plugin
 from slidebench.tasks.in_python import TaskLike
 
@@ -47,7 +47,7 @@ def embed(
     cluster: str | None = None,
 ) -> Embeddings:
     """Embed each of a task's units, labelled or not. With `out`, also write them to HDF5."""
-    file = Path(out).expanduser() if out else None
+    file = as_path(out, "`out`") if out else None
     if file and (file.is_dir() or file.suffix.lower() not in (".h5", ".hdf5")):
         raise UserError(f"--out must name an .h5 file, not {file}.")
     mode = Mode.of(exact, fast)

@@ -23,7 +23,7 @@ from slidebench.features.export import (
 )
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
-from slidebench.files import ensure_folder, folder_name
+from slidebench.files import as_path, ensure_folder, folder_name
 from slidebench.parallel import core_count, thread_pool
 from slidebench.report.contact_sheet import leave_contact_sheet
 from slidebench.slides.discover import SlideFile
@@ -77,7 +77,7 @@ def extract(
         inputs = attempt_all(resolver.tile, as_list(tile_encoders, "tile encoder"))
         resolver.refuse_unused()
         readers = SlideReaders.of(resolver.registry)
-        is_thumbnail = partial(_is_own_thumbnail, out=Path(out).expanduser())
+        is_thumbnail = partial(_is_own_thumbnail, out=as_path(out, "`out`"))
         files = find_slides(as_list(slides, "slide"), mask_folder, readers, is_thumbnail)
         folder = ensure_folder(out)
         known, unreadable = read_headers(

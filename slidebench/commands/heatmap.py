@@ -10,7 +10,7 @@ from slidebench.cluster.dispatch import check_device
 from slidebench.errors import UserError
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.stored import StoredResult
-from slidebench.files import ensure_folder, folder_name
+from slidebench.files import as_path, ensure_folder, folder_name
 from slidebench.heatmaps.attention import attention_on, find_slide
 from slidebench.heatmaps.background import SlideBackground, tile_microns
 from slidebench.heatmaps.drawing import Picture, refuse_to_replace
@@ -54,10 +54,10 @@ def heatmap(
         raise UserError(f"--overlap is a share from 0 to {MAX_OVERLAP}, not {overlap:g}.")
     if not 1 <= top <= MAX_TOP:
         raise UserError(f"--top must be from 1 to {MAX_TOP}, not {top}.")
-    file = Path(out).expanduser().absolute() if out else None
+    file = as_path(out, "`out`").absolute() if out else None
     if file and file.suffix.lower() != ".png":
         raise UserError(f"--out must name a .png file, not {out}.")
-    stored = StoredResult.read(Path(result).expanduser())
+    stored = StoredResult.read(as_path(result, "`result`"))
     check_device(device)
     with Cache(Cache().root.absolute()) as cache, stored.where_it_ran():
         plan = stored.plan(cache)

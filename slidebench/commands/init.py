@@ -12,7 +12,7 @@ from slidebench.cohort.records import read_cohort
 from slidebench.cohort.table import ARCHIVES
 from slidebench.errors import UserError
 from slidebench.features.imported import open_features
-from slidebench.files import ensure_folder
+from slidebench.files import as_path, ensure_folder
 from slidebench.plugin.registry import Registry
 from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.base import Spec
@@ -41,7 +41,7 @@ def init(
     plugins: Sequence[Path | str] = (),
 ) -> InitReport:
     """Write a commented task to `out`, which must not exist, and report on the cohort."""
-    table, out = Path(table).expanduser(), Path(out).expanduser()
+    table, out = as_path(table, "`table`"), as_path(out, "`out`")
     root = Path(slides).expanduser() if slides else None
     imported = _feature_keys(features or {})
     targets = [target] if isinstance(target, str) else list(target)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slidebench.errors import abbreviate
+from slidebench.files import as_path
 from slidebench.report.board.build import build_board
 from slidebench.report.board.flat import LISTS, as_json
 from slidebench.report.board.model import Board
@@ -93,7 +94,7 @@ def leaderboard(
             "These give away their test patients' labels. Do not share: %s.", abbreviate(old, 3)
         )
     if out is not None:
-        folder = Path(out).expanduser()
+        folder = as_path(out, "`out`")
         if check:
             check_published(board, folder)
         else:

@@ -28,7 +28,7 @@ from slidebench.evaluation.tile_features import extract_missing
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.bags import OUTLINE
 from slidebench.features.mode import Mode
-from slidebench.files import ensure_folder, write_bytes
+from slidebench.files import as_path, ensure_folder, write_bytes
 from slidebench.models import provenance
 from slidebench.plugin.registry import Plugin
 from slidebench.tasks.in_python import TaskLike
@@ -54,7 +54,7 @@ def pretrain(
 
     With `rewrite` nothing is trained: `out` keeps its weights, and gets the present format.
     """
-    file = Path(out).expanduser()
+    file = as_path(out, "`out`")
     if file.suffix.lower() != ".safetensors" or file.is_dir():
         raise UserError(f"--out must name a .safetensors file, not {file}.")
     earlier = _first_format(file) if rewrite else None

@@ -19,7 +19,9 @@ from slidebench.evaluation.record import make_record
 from slidebench.evaluation.score import score
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.mode import Mode
+from slidebench.files import as_path
 from slidebench.plugin.registry import Plugin
+from slidebench.plugin.specs import ProtocolSpec
 from slidebench.report.results import Results
 from slidebench.tasks.in_python import TaskLike
 
@@ -30,7 +32,7 @@ def run(
     *,
     data: Path | str | None = None,
     out: Path | str = "results",
-    protocol: str | None = None,
+    protocol: str | ProtocolSpec | None = None,
     seed: int | Sequence[int] = 0,
     weights: Mapping[str, Path | str] | None = None,
     options: Mapping[str, Any] | None = None,
@@ -47,7 +49,7 @@ def run(
     The arguments are those of `slidebench run`, with `options` for --set. Several seeds, as in
     `seed=[0, 1, 2]`, give one result that pools them. `tune={"dropout": [0, 0.25]}` is --tune.
     """
-    mode, seeds, out = Mode.of(exact, fast), as_seeds(seed), Path(out).expanduser()
+    mode, seeds, out = Mode.of(exact, fast), as_seeds(seed), as_path(out, "`out`")
     keep, records, folders = checked_keep(keep_models), [], []
     with Cache() as cache, reader_pool(), open_executor(cluster, device, cache) as executor:
         resolver = Resolver(cache, plugins, weights, options, tune)

@@ -46,7 +46,7 @@ def score(
         raise UserError(f"--name must be the model's name, in at most {_LONGEST_NAME} characters.")
     if not name.isprintable():
         raise UserError("--name must be one line of text.")
-    folder = as_path(out, "--out")
+    folder = as_path(out, "`out`")
     with Cache() as cache, reader_pool(), _as_file(predictions) as (file, title):
         split = split_task(task, data, seed, like, Registry.installed(plugins), cache)
         spec, excluded = split.data.plan.task.spec, split.data.cohort.excluded
@@ -67,7 +67,7 @@ def _as_file(predictions: object) -> Iterator[tuple[Path, str]]:
             file.write_bytes(frame_as_csv(predictions))
             yield file, "The DataFrame"
         return
-    file = as_path(predictions, "--predictions", "a file or a DataFrame")
+    file = as_path(predictions, "`predictions`", "a file or a DataFrame")
     if not file.is_file():
         raise UserError(f"There is no file {file}. --predictions takes a table, such as a .csv.")
     yield file, str(file)

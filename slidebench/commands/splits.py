@@ -51,7 +51,7 @@ def splits(
     """
     from pandas import DataFrame
 
-    file = None if out is None else as_path(out, "--out")
+    file = None if out is None else as_path(out, "`out`")
     if file:
         _check_out(file)
     with Cache() as cache, reader_pool():

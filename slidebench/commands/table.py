@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from slidebench.errors import UserError, abbreviate, raise_all, suggest
+from slidebench.files import as_path
 from slidebench.report.board.build import build_board
 from slidebench.report.board.model import Board, Column
 from slidebench.report.choosing import Names, listed, matching
@@ -31,7 +32,7 @@ def table(
     The arguments are those of `slidebench table`. `rename` maps names to display names, or holds
     texts of the form OLD=NEW.
     """
-    file = None if out is None else Path(out).expanduser()
+    file = None if out is None else as_path(out, "`out`")
     if file and (file.suffix.lower() not in SUFFIXES or file.is_dir()):
         raise UserError(f"--out must be a file that ends in .tex, .md or .csv, and {out} is not.")
     everything = list(read_records(folders_of(results)).values())

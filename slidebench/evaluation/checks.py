@@ -25,6 +25,7 @@ from slidebench.models.provenance import Marks, ids_file, provenance_of, refuse_
 from slidebench.plugin.code import load_code
 from slidebench.plugin.interface import Schedule
 from slidebench.plugin.registry import Registry
+from slidebench.plugin.specs import ProtocolSpec
 from slidebench.slides.known import each_slide
 from slidebench.targets.kinds import BIOMARKERS, KINDS
 from slidebench.targets.metrics import MAP_AT_5, Metric
@@ -38,7 +39,7 @@ def plan_scoring(
     encoders: "Sequence[EncoderLike] | EncoderLike",
     tasks: Sequence[TaskLike] | TaskLike,
     data: Path | str | None,
-    protocol: str | None,
+    protocol: str | ProtocolSpec | None,
     mode: Mode,
     seeds: Seeds,
 ) -> list[Plan]:

@@ -153,6 +153,9 @@ class Resolver:
         options: Mapping[str, Any] | None = None,
         tune: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
+        for keyword, given in {"weights": weights, "options": options}.items():
+            if not isinstance(given, Mapping | None):
+                raise UserError(f"`{keyword}` must be a dict, not {type(given).__name__}.")
         listed = as_items(plugins)
         self._plugins = [str(plugin) for plugin in listed if not isinstance(plugin, Spec)]
         self.cache, self.registry = cache, Registry.installed(listed)
@@ -184,6 +187,15 @@ class Resolver:
             return list(encoder)
         return [self._register(encoder, None)]
 
+    def protocol_name(self, protocol: object) -> str | None:
+        """Registers a protocol that was given as a spec."""
+        if isinstance(protocol, ProtocolSpec):
+            self.registry.add_spec(protocol)
+            return protocol.name
+        if isinstance(protocol, str | None):
+            return protocol
+        raise UserError(f"A protocol must be a name or a spec, not {type(protocol).__name__}.")
+
     def _register(self, model: object, name: str | None) -> str:
         if is_module(model):
             spec = slide_encoder_of(model, name)
@@ -197,7 +209,7 @@ class Resolver:
         else:
             raise UserError(
                 "An encoder must be a text such as 'mean:uni', a SlideEncoderSpec or a "
-                f"torch.nn.Module, not a {type(model).__name__}."
+                f"torch.nn.Module, not {type(model).__name__}."
             )
         self.registry.add_spec(spec)
         self._from_python.add(spec.name)

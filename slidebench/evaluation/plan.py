@@ -32,7 +32,7 @@ from slidebench.models.model import Model, unseen_checkpoints
 from slidebench.models.weights import Checkpoint
 from slidebench.plugin.interface import LabelKind
 from slidebench.plugin.registry import Registry
-from slidebench.plugin.specs import Tiling
+from slidebench.plugin.specs import ProtocolSpec, Tiling
 from slidebench.slides.discover import discover
 from slidebench.slides.known import KnownSlide, each_slide
 from slidebench.slides.masks.attach import (
@@ -108,17 +108,18 @@ def make_plans(
     data: Path | str | None,
     mode: Mode,
     adapt: Callable[[Plan], Plan],
-    protocol: str | None = None,
+    protocol: str | ProtocolSpec | None = None,
 ) -> list[Plan]:
     """Returns a plan for each task, which `adapt` checks and narrows for the command's purpose.
     All problems found are raised together."""
     texts = [text for given in as_list(encoders, "encoder") for text in resolver.texts_of(given)]
+    protocol_name = resolver.protocol_name(protocol)
     references = [task_reference(task, resolver.cache) for task in as_list(tasks, "task")]
     suites = Suites(references, resolver.registry)
     loaded = suites.load(texts, data, resolver.cache)
     names = [task.spec.name for task in loaded]
     raise_all([f"Two tasks are called '{n}'. Rename one." for n in names if names.count(n) > 1])
-    resolved = attempt_all(lambda task: resolver.encoders(texts, task, protocol), loaded)
+    resolved = attempt_all(lambda task: resolver.encoders(texts, task, protocol_name), loaded)
     resolver.refuse_unused()
     readers = SlideReaders.of(resolver.registry)
 

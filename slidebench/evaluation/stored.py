@@ -1,6 +1,7 @@
 """This module takes a stored result back through the first stages, and checks that they agree."""
 
 import csv
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, chdir
 from dataclasses import dataclass, replace
@@ -47,6 +48,7 @@ from slidebench.results.record import (
 from slidebench.results.request import Request
 from slidebench.results.resamples import design_digest
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE
+from slidebench.specs.base import LIVE
 from slidebench.slides.reader_choice import SlideReaders
 from slidebench.specs.task import Columns, TaskSpec
 from slidebench.tasks.loading import Task
@@ -102,6 +104,11 @@ class StoredResult:
     def plan(self, cache: Cache) -> Plan:
         """Returns the run's plan, less the slides that it left out, even if now readable."""
         asked = self.request
+        if LIVE.__name__ in json.dumps(self.record.specs):
+            raise UserError(
+                f"The result in {self.folder} was made by code that has no file, which cannot be "
+                "loaded again. Put the code and its spec in a .py file, and run that."
+            )
         resolver = Resolver(cache, asked.plugins, asked.weights, asked.options, asked.tune)
         mode = Mode.of(asked.exact, asked.fast)
         (plan,) = plan_scoring(

@@ -1,6 +1,7 @@
 """These functions call a slide encoder's module, and name its author's mistake if it has one."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from slidebench.errors import ContractError
 from slidebench.plugin.interface import Bag, Label, ModelMembers
 
+_TAKEN_FOR_TENSOR = re.compile(r"Tensor, not (list|Bag)|^'(list|Bag)' object has no attribute")
 _OWN_LOSS = "A loss belongs in a method `loss(bags, label)`, which only training calls."
 
 
@@ -17,7 +19,12 @@ def output_of(module: nn.Module, bags: Sequence[Bag]) -> Tensor:
     """Returns one case's vector or logits."""
     try:
         output = module(bags)
-    except TypeError:
+    except (TypeError, AttributeError) as error:
+        if _TAKEN_FOR_TENSOR.search(str(error)):
+            raise ContractError(
+                "`forward` gets a list with one `Bag` for each tile encoder, and the tiles are in "
+                f"`bags[0].features`. It failed with {error!r}."
+            ) from error
         if _takes(module.forward, bags):
             raise
         raise ContractError(

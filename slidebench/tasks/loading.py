@@ -15,6 +15,7 @@ from slidebench.cache.store import Cache
 from slidebench.cohort.records import SIDES, Partition, files_of
 from slidebench.cohort.table import normalise_name
 from slidebench.errors import DataAbsent, UserError
+from slidebench.files import as_path
 from slidebench.plugin.code import load_code, source_of
 from slidebench.plugin.registry import Registry
 from slidebench.plugin.specs import BuiltinTask
@@ -48,6 +49,8 @@ class Task:
 
 def load_task(name: Path | str, registry: Registry, data: Path | str | None, cache: Cache) -> Task:
     data = data or os.environ.get("SLIDEBENCH_DATA")
+    if data:
+        as_path(data, "`data`")
     task = _load(name, registry, data, cache)
     metric = registry.find(Metric, task.spec.metric) if task.spec.metric else None
     return replace(task, reference=str(name), metric=metric)

@@ -102,6 +102,7 @@ def test_a_scripts_class_is_trained_and_a_second_run_is_cached():
     assert entries[0] == entries[1] != []
 
 
+@pytest.mark.heavy
 def test_a_dict_with_a_data_frame_is_the_task_that_its_files_are():
     rows = pd.DataFrame(feature_cohort(split=FIXED, synthetic=True)).set_index("slide")
     task = {
@@ -140,14 +141,19 @@ def test_what_is_not_supported_is_a_user_error():
     feature_cohort(6, features={"f": "feats.npz", "g": "feats.npz"})
     pool = notebook()["Pool"]
     calls = {
-        "not a int": lambda: run(3),
-        "not a function": lambda: run(lambda bags: bags),
+        "not int": lambda: run(3),
+        "not function": lambda: run(lambda bags: bags),
         "Name the tile encoder of Pool": lambda: run(pool),
         r"Linear takes \(in_features, out_features\)": lambda: run(torch.nn.Linear),
+        "`out` must be a path": lambda: run(out=None),
+        "`options` must be a dict": lambda: run(options=["epochs=2"]),
+        r"bags\[0\].features": lambda: embed(
+            {"mine:f": torch.nn.Sequential(torch.nn.Linear(8, 2))}
+        ),
         "declared by both": lambda: run({"mean:f": pool}),
         "a file or a spec": lambda: run(plugins=[3]),
         "only a task's table": lambda: slidebench.run("mean:f", pd.DataFrame({"a": [1]})),
-        "not a NoneType": lambda: slidebench.run("mean:f", None),
+        "not NoneType": lambda: slidebench.run("mean:f", None),
         "dict: unknown key 'tabel'": lambda: slidebench.run("mean:f", {"tabel": "a.csv"}),
         r"task\['table'\] is a set": lambda: slidebench.run("mean:f", {"table": {1}}),
         "what `run` returned": lambda: slidebench.leaderboard([pd.DataFrame()]),
