@@ -93,9 +93,7 @@ def _has_no_file(reference: str) -> bool:
 
 def _instance_fields(module: Any, name: str) -> dict[str, Any]:
     if "outputs" in inspect.signature(type(module).__init__).parameters:
-        raise UserError(
-            f"{name} has its own head, so each split must build and train it. Give its class."
-        )
+        raise UserError(f"{name} has its own head, which each split must train. Give its class.")
     try:
         frozen = deepcopy(module).cpu().float()
     except Exception as error:

@@ -148,7 +148,7 @@ class _Targets:
         for target in design.targets:
             for name in (target.name, *(target.outputs if target.groups else ())):
                 self._named[normalise_name(name)].append(target)
-        self._known = {t.title: t.groups or is_known(t.labels) for t in design.targets}
+        self._known = {t.title: is_known(t.labels) for t in design.targets if not t.groups}
         if not self._column and len(self._names) > 1:
             raise UserError(
                 f"{sheet.title} needs a column 'target', since the task has several: "

@@ -7,7 +7,7 @@ file's own labels may settle it, and otherwise it is refused.
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -33,6 +33,7 @@ _CALLS = ("predicted", "predicted_label", "y_hat")
 _PROBABILITIES = ("score", "probability", "prob", "logit", "y_prob", "y_score", "prediction")
 _VALUES = ("score", "prediction", "predicted", "pred", "y_pred", "y_hat")
 _RISKS = ("risk", "risk_score", "hazard", "score")
+_NO_LABELS = {*COLUMNS, "group", "cohort", "split", "seed", *_PROBABILITIES, *_VALUES, *_RISKS}
 _CLASS_COLUMN = re.compile(r"(?:p|probs?|proba|probability|score|logits?)(?:[ _.:]+|(?=\d))(.+)")
 _NUMBERED_NAME = re.compile(r"\d+[ _]+(.+)")
 _ROUNDING = 0.005
@@ -108,11 +109,13 @@ def read_outputs(
     own = sheet.find_all(*spec.columns, filled_in=entries)
     # A column that is named as in the task's table may hold that table's cells.
     copied = [column for column in own if _is_copied(column, design, entries)]
+    # Those must not be taken for predictions, even if the label's column is called `score`.
+    sheet = replace(sheet, header=[column for column in sheet.header if column not in copied])
+    own = [c for c in own if c not in copied and normalise_name(c) not in _NO_LABELS]
     usual = sheet.find_all(*_LABELS, filled_in=entries)
     if target.kind.has_classes:
-        labels = [column for column in dict.fromkeys(own + usual) if column not in copied]
         codes = {}
-        for column in labels:
+        for column in dict.fromkeys(own + usual):
             codes |= _check_classes(sheet, column, target, entries)
         outputs = _class_outputs(sheet, target, entries, codes)
         _check_calls(sheet, target, entries, outputs, codes)
@@ -123,9 +126,9 @@ def read_outputs(
         expected |= dict.fromkeys(sheet.find_all("time", filled_in=entries), truth[:, 0])
         expected |= dict.fromkeys(sheet.find_all("event", filled_in=entries), truth[:, 1])
         status = truth[:, 1] if spec.event else 1 - truth[:, 1]
-        expected |= dict.fromkeys(sheet.find_all(spec.columns[1], filled_in=entries), status)
-    expected |= dict.fromkeys(sheet.find_all(spec.columns[0], filled_in=entries), truth[:, 0])
-    for column in (column for column in expected if column not in copied):
+        expected |= {c: status for c in sheet.find_all(spec.columns[1]) if c in own}
+    expected |= {c: truth[:, 0] for c in sheet.find_all(spec.columns[0]) if c in own}
+    for column in expected:
         _check_numbers(sheet, column, entries, expected[column])
     names = _RISKS if target.kind.has_times else _VALUES
     if not (found := sheet.find(*names, filled_in=entries)):
@@ -279,9 +282,10 @@ def _class_columns(
     found: dict[int, str] = {}
     unnamed = []
     for column in sheet.find_all(*sheet.header, filled_in=entries):
-        prefixed = _CLASS_COLUMN.fullmatch(normalise_name(column))
+        is_bare = meaning(column) in map(meaning, target.outputs)
+        prefixed = None if is_bare else _CLASS_COLUMN.fullmatch(normalise_name(column))
         text = prefixed[1] if prefixed else column
-        if not prefixed and normalise_name(column) in (*COLUMNS, *_LABELS, "time", "event"):
+        if not (is_bare or prefixed) or normalise_name(column) in (*COLUMNS, *_LABELS, "event"):
             continue
         index = codes.get(text) if codes and text.isdecimal() else _class_of(text, target)
         if index is None and prefixed and (numbered := _NUMBERED_NAME.fullmatch(text)):

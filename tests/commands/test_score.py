@@ -193,6 +193,18 @@ def test_folds_and_the_positive_class_are_not_guessed():
     assert set(values(score(named)).values()) == {1}
 
 
+def test_a_label_column_called_score_is_not_taken_for_predictions():
+    rows = pd.DataFrame(
+        outcome_cohort(split=FIXED, targets=[{"column": "score", "kind": "regression"}])
+    )
+    rows = rows.rename(columns={"value": "score"})
+    write_table(rows.to_dict("records"))
+    frame = rows.assign(prediction=rows["months"]).drop(columns="label")
+    test = frame.query("split == 'test'")
+    found = score(frame).scores.set_index("metric")["value"]
+    assert found["pearson"] == pytest.approx(test["score"].corr(test["months"]))
+
+
 def test_slides_without_features_are_left_out_as_in_a_run():
     feature_cohort(features={"f": "feats.npz", "g": "fewer.npz"})
     with np.load("feats.npz") as whole:
