@@ -16,7 +16,7 @@ from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.stored import StoredResult
 from slidebench.extraction.readers import reader_pool
 from slidebench.features.imported import Imported
-from slidebench.files import ensure_folder
+from slidebench.files import as_path, ensure_folder
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import fetch_all
 from slidebench.results.models import KeptModels
@@ -48,7 +48,7 @@ def predict(
     check_mpp(mpp, override_mpp)
     if file := _absolute(out) if out else None:
         refuse_to_replace(file)
-    stored = StoredResult.read(Path(result).expanduser())
+    stored = StoredResult.read(as_path(result, "`result`"))
     kept = stored.kept_models()
     given = Given(
         [_absolute(path) for path in ([slides] if isinstance(slides, Place) else slides)],

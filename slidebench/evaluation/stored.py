@@ -48,8 +48,8 @@ from slidebench.results.record import (
 from slidebench.results.request import Request
 from slidebench.results.resamples import design_digest
 from slidebench.slides.known import FIRST_TISSUE_RULE, TISSUE_RULE
-from slidebench.specs.base import LIVE
 from slidebench.slides.reader_choice import SlideReaders
+from slidebench.specs.base import LIVE
 from slidebench.specs.task import Columns, TaskSpec
 from slidebench.tasks.loading import Task
 
@@ -104,11 +104,7 @@ class StoredResult:
     def plan(self, cache: Cache) -> Plan:
         """Returns the run's plan, less the slides that it left out, even if now readable."""
         asked = self.request
-        if LIVE.__name__ in json.dumps(self.record.specs):
-            raise UserError(
-                f"The result in {self.folder} was made by code that has no file, which cannot be "
-                "loaded again. Put the code and its spec in a .py file, and run that."
-            )
+        self._refuse_code_without_file()
         resolver = Resolver(cache, asked.plugins, asked.weights, asked.options, asked.tune)
         mode = Mode.of(asked.exact, asked.fast)
         (plan,) = plan_scoring(
@@ -119,6 +115,13 @@ class StoredResult:
             groups = asked.arithmetic.get(source.name, {}).items()
             source.pin(next(stated, None), {s: how for how, slides in groups for s in slides})
         return self.without_excluded(plan)
+
+    def _refuse_code_without_file(self) -> None:
+        if LIVE.__name__ in json.dumps(self.record.specs):
+            raise UserError(
+                f"The result in {self.folder} was made by code that has no file, which cannot be "
+                "loaded again. Put the code and its spec in a .py file, and run that."
+            )
 
     def without_excluded(self, plan: Plan) -> Plan:
         known = {(exclusion.slide, exclusion.reason) for exclusion in plan.cohort.excluded}
@@ -154,6 +157,7 @@ class StoredResult:
     ) -> Plan:
         """Returns a plan with the run's encoder and no slides, and reads none of the task's files.
         `weights` and `plugins` replace the request's."""
+        self._refuse_code_without_file()
         asked = self.request
         features = {tile.name: tile.features for tile in kept.inputs if tile.features}
         spec = TaskSpec.model_construct(

@@ -114,7 +114,7 @@ def read_outputs(
     own = [c for c in own if c not in copied and normalise_name(c) not in _NO_LABELS]
     usual = sheet.find_all(*_LABELS, filled_in=entries)
     if target.kind.has_classes:
-        codes = {}
+        codes: dict[str, int] = {}
         for column in dict.fromkeys(own + usual):
             codes |= _check_classes(sheet, column, target, entries)
         outputs = _class_outputs(sheet, target, entries, codes)
