@@ -46,7 +46,9 @@ class Tune:
     def __init__(self, tune: Mapping[str, Any] | None, settings: Collection[str]) -> None:
         if not isinstance(tune, Mapping | None):
             raise UserError("Write `tune` as a dict of lists, such as {'dropout': [0, 0.25]}.")
-        self.values = dict(attempt_all(lambda pair: _listed(*pair), (tune or {}).items()))
+        self.values = dict(
+            attempt_all(lambda pair: _listed(str(pair[0]), pair[1]), (tune or {}).items())
+        )
         self._settings = settings
         self._tunable: set[str] = set()
         self._why_not: dict[str, str] = {}

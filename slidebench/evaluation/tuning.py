@@ -186,7 +186,8 @@ class Tuner(Fitter):
         if not is_scored.any():
             return Choice(0, [None] * len(table))
         means = table[:, is_scored].mean(axis=1)
-        scores = [float(mean) if np.isfinite(mean) else None for mean in means]
+        # The order of a sum must not break a tie.
+        scores = [float(f"{mean:.12g}") if np.isfinite(mean) else None for mean in means]
         units = sum(len(trials[i].fold.test) for i in np.flatnonzero(is_scored).tolist())
         name = f"negative {metric.name}" if metric.lower_is_better else metric.name
         return Choice(_ranking(scores)[0], scores, name, units)

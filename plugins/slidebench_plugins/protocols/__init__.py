@@ -91,6 +91,7 @@ SPECS = [
             "weight_decay": 0.01,
         },
         fits=_EVERY_KIND,
+        reports_validation=True,
         version="1",
     ),
     ProtocolSpec(
