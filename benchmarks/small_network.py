@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from slidebench import Bag, TrainingData
-from slidebench.training.cases import StoredCases
+from slidebench import TrainingData
+from slidebench.features.bags import StoredBag
+from slidebench.training.cases import BagStore, StoredCases
 from slidebench.training.context import TrainContext
 from slidebench.training.loop import Finetuner
 from slidebench_plugins.protocols import finetune
@@ -24,20 +25,16 @@ class Network(nn.Sequential):
 class OneTileBags:
     """Stands in for the cache: a unit's only slide is named by its row."""
 
-    sources = (None,)
-
     def __init__(self, embeddings: np.ndarray) -> None:
-        self.bags = [[Bag(row)] for row in torch.from_numpy(embeddings).split(1)]
+        self.embeddings = embeddings
 
-    def load(self, slides):
-        return self.bags[slides[0]]
+    def load(self, row):
+        return StoredBag(self.embeddings[row : row + 1])
 
 
 def cases_of(embeddings: np.ndarray) -> StoredCases:
-    count = len(embeddings)
-    return StoredCases(
-        OneTileBags(embeddings), [(row,) for row in range(count)], np.ones(count, np.intp)
-    )
+    store, count = BagStore([OneTileBags(embeddings)], False, torch.float32, 10**9), len(embeddings)
+    return StoredCases(store, [(row,) for row in range(count)], np.ones(count, np.intp))
 
 
 def fine_tune(data: TrainingData, tested: np.ndarray) -> np.ndarray:

@@ -67,6 +67,7 @@ def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitt
             note = f"Site effects are not tuned: they use {describe(encoder.grid[0].values)}."
             fitted = replace(fitted, notes=[*fitted.notes, note])
         yield replace(fitted, by_site=by_sites, timings={**fitted.timings, **timings[encoder.name]})
+    data.bags.clear()
     # The baseline retrieves nothing, so it would have no score to be ranked by.
     if plan.task.spec.columns.stratum and plan.task.metric != MAP_AT_5:
         predictions = _from_strata(design, design.strata())

@@ -229,6 +229,7 @@ class Fitter(Trainable):
         key = self.key(self.states[-1], target, fold)
         found, _ = self._fit_fold(target, fold, key, new_encoder)
         self.snapshot(key).unlink(missing_ok=True)
+        self.bags.leave_device()
         return found, self.cached(key)
 
     def key(self, state: str, target: TargetData, fold: Fold) -> str:
@@ -286,9 +287,10 @@ class Fitter(Trainable):
             data = replace(data, finetuning=Finetuner(cases, start, context, has_head))
             inputs = self.cases.take(wanted)
         shape = len(wanted), len(target.outputs)
+        fit = partial(self._fit, data, inputs, shape)
         try:
             with self._timed("fit_s"):
-                return self._fit(data, inputs, shape)
+                return self.cases.store.yielding_memory(fit) if data.finetuning else fit()
         except ContractError as error:
             raise ContractError(f"{self.encoder.model.spec.name}: {error}") from error
         except (UserError, ValueError) as error:
@@ -326,6 +328,7 @@ class Fitter(Trainable):
         """Returns a key for all that a fit starts from, and the embeddings that a probe takes."""
         if self.finetunes:
             return key_of(model.key(self.inputs.widths), self.inputs.keys), None
+        self.bags.leave_device()
         with self._timed("embed_s"):
             embedded = embed_units(
                 model, self.inputs, self.plan.cache, self.device, self.plan.exact

@@ -23,6 +23,7 @@ from slidebench.evaluation.plan import (
     width_of,
     without_failures,
 )
+from slidebench.evaluation.shared_bags import SharedBags
 from slidebench.evaluation.tile_features import (
     extract_features,
     fingerprint_before_extraction,
@@ -54,6 +55,7 @@ class CohortData:
     cohort: Cohort
     metadata: Metadata = field(default_factory=dict)
     extraction: ExtractionSummary = field(default_factory=ExtractionSummary)
+    bags: SharedBags = field(default_factory=SharedBags, compare=False)
 
     @property
     def slides(self) -> dict[str, KnownSlide]:

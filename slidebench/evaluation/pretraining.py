@@ -18,7 +18,6 @@ from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.plan import Plan
 from slidebench.evaluation.prepare import CohortData
 from slidebench.models.model import Model
-from slidebench.parallel import sharers
 from slidebench.plugin.interface import PretrainingData
 from slidebench.plugin.specs import SlideEncoderSpec
 from slidebench.plugin.tracking import refuse_untracked
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from slidebench.training.context import TrainContext
     from slidebench.training.pretraining import Pretrainer
 
-_MEMORY_SHARE = 0.3
 _SNAPSHOTS = "training"
 
 
@@ -113,6 +111,7 @@ class Trainable:
     def __init__(self, data: CohortData, encoder: Encoder, design: Design, device: str) -> None:
         self.plan, self.encoder, self.design = data.plan, encoder, design
         self.inputs, self.device = data.inputs(encoder, design.units), device
+        self.bags = data.bags
 
     @cached_property
     def context(self) -> "TrainContext":
@@ -129,16 +128,12 @@ class Trainable:
 
     @cached_property
     def cases(self) -> "StoredCases":
-        import torch
+        from slidebench.training.cases import StoredCases
 
-        from slidebench.models.device import free_bytes
-        from slidebench.training import ranks
-        from slidebench.training.cases import BagStore, StoredCases
-
-        budget = int(_MEMORY_SHARE * free_bytes(torch.device("cpu")) / (ranks.count() * sharers()))
-        by_slide = self.encoder.model.spec.needs_coords
-        store = BagStore(self.inputs.sources, by_slide, self.context.dtype, budget)
         slides = [unit.slides for unit in self.design.units]
+        # A unit of one slide has the same bags for a spatial encoder as for any other.
+        by_slide = self.encoder.model.spec.needs_coords and max(map(len, slides)) > 1
+        store = self.bags.store(self.inputs, by_slide, self.context)
         return StoredCases(store, slides, np.array(self.inputs.tiles))
 
     def snapshot(self, key: str) -> Path:
@@ -152,6 +147,7 @@ class Trainable:
         """Returns the encoder as pretrained on these units, from the cache if it has it."""
         from slidebench.training import ranks
 
+        self.bags.leave_device()  # An objective may first run a large model of its own.
         trainer, entry = self._set_up(rows, seed)
         cached = entry.read()
         ranks.wait_for_all()  # All must have looked before any writes.
@@ -159,7 +155,14 @@ class Trainable:
             return cached
         log.info("Pretraining %s on %d units.", self.encoder.name, len(rows))
         patients = [self.design.units[row].patient for row in rows]
-        module, epochs = trainer.run(self.cases.take(rows), patients, self.snapshot(entry.key))
+        cases, unused = self.cases.take(rows), [trainer]
+        del trainer  # After a failure its model must leave the GPU, and a new one is built.
+
+        def train() -> tuple["nn.Module", int]:
+            fresh = unused.pop() if unused else self._set_up(rows, seed)[0]
+            return fresh.run(cases, patients, self.snapshot(entry.key))
+
+        module, epochs = cases.store.yielding_memory(train)
         state = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
         assert entry.spec.pretrain is not None
         refuse_untracked(entry.spec, entry.spec.pretrain)

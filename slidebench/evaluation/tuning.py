@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from threading import Lock
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import proxy
 
 import numpy as np
@@ -30,9 +30,6 @@ from slidebench.specs.option_text import value_text
 from slidebench.stats.metrics import row_aurocs
 from slidebench.targets.metrics import MAP_AT_5, Metric
 from slidebench.terminal import log
-
-if TYPE_CHECKING:
-    from slidebench.training.cases import StoredCases
 
 
 class Trial(NamedTuple):
@@ -209,16 +206,12 @@ class _Candidate(Fitter):
         self, data: CohortData, encoder: Encoder, tuner: Tuner, owner: Fitter | None
     ) -> None:
         super().__init__(data, encoder, tuner.design, tuner.device)
-        # A cycle of references would keep the bags in memory after the tuner is dropped.
+        # A cycle of references would keep the embeddings in memory after the tuner is dropped.
         self._tuner: Tuner = proxy(tuner)
         self._owner: Fitter | None = proxy(owner) if owner else None
         self.inputs = tuner.inputs
         if encoder.protocol.reports_validation:  # Then the losers' models, too, are cached.
             self._keeper = Keeper(encoder, tuner.design, len(tuner.encoder.candidates))
-
-    @cached_property
-    def cases(self) -> "StoredCases":
-        return self._tuner.cases
 
     @cached_property
     def _thread_pools(self) -> Any:

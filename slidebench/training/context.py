@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slidebench.parallel import core_count, map_ahead, thread_pool
-from slidebench.plugin.interface import Bag, Case, Cases
-
-_READERS = 4
+from slidebench.plugin.interface import Case, Cases
+from slidebench.training.cases import READERS, StoredCases, indices_on, moved
 
 
 @dataclass(frozen=True)
@@ -51,33 +50,25 @@ class TrainContext:
         max_tiles: int | None = None,
         epoch: int = 0,
     ) -> Iterator[tuple[Tensor, list[Case]]]:
-        """Yields each chunk's rows and bags on the device. Only a few runs of tiles are read ahead,
-        however large a chunk is."""
+        """Yields each chunk's rows and bags on the device. Of bags that are not there already, only
+        a few runs of tiles are read ahead, however large a chunk is."""
+        chunks, load, are_held = list(chunks), cases.load, False
+        if isinstance(cases, StoredCases):
+            load = cases.nearest
+            are_held = cases.hold((row for rows in chunks for row in rows.tolist()), self.device)
 
         def read(run: tuple[NDArray[np.intp], NDArray[np.intp]]) -> tuple[Any, list[Case]]:
             rows, part = run
-            return rows, [cases.load(row, max_tiles, (self.seed, epoch)) for row in part.tolist()]
+            return rows, [load(row, max_tiles, (self.seed, epoch)) for row in part.tolist()]
 
         runs = ((rows, part) for rows in chunks for part in cases.chunks(rows, self.chunk_tiles))
-        readers, batch = min(_READERS, core_count()), list[Case]()
-        with thread_pool(readers) as pool:
-            for rows, part in map_ahead(pool, read, runs, readers):
-                batch += map(self._moved, part)
+        readers, batch = min(READERS, core_count()), list[Case]()
+        with thread_pool(readers) as pool:  # It starts no thread until it is given work.
+            for rows, part in map(read, runs) if are_held else map_ahead(pool, read, runs, readers):
+                batch += (moved(case, self.device) for case in part)
                 if len(batch) == len(rows):
-                    yield torch.tensor(rows, device=self.device), batch
+                    yield indices_on(self.device, rows), batch
                     batch = []
-
-    def _moved(self, case: Case) -> Case:
-        if self.device.type == "cpu":
-            return case
-        return [
-            Bag(
-                bag.features.to(self.device),
-                None if bag.coords is None else bag.coords.to(self.device),
-                bag.tile_size,
-            )
-            for bag in case
-        ]
 
     def apply(self, model: Callable[[Sequence[Case]], Tensor], cases: Cases) -> Tensor:
         """Returns the model's output for every case, with all of its tiles."""

@@ -4,6 +4,7 @@ Unequal bags are packed end to end, so that a layer runs once a batch and never 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -108,11 +109,13 @@ def softmax_by_bag(logits: Tensor, lengths: Sequence[int]) -> Tensor:
     if min(lengths) == max(lengths):
         return logits.reshape(len(lengths), lengths[0], -1).softmax(1).flatten(0, 1)
     # Only the narrow logits are padded.
-    is_tile = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    places = is_tile.flatten().nonzero()[:, 0].to(logits.device)
-    padded = logits.new_full((is_tile.numel(), logits.shape[1]), -torch.inf)
+    longest, owners = max(lengths), _owners(lengths, logits.device)
+    starts = accumulate(lengths[:-1], initial=0)
+    shifts = _sent([bag * longest - start for bag, start in enumerate(starts)], logits.device)
+    places = torch.arange(len(logits), device=logits.device) + shifts[owners]
+    padded = logits.new_full((len(lengths) * longest, logits.shape[1]), -torch.inf)
     padded[places] = logits  # Not `index_copy`, which MPS lacks in PyTorch 2.6.
-    return padded.view(*is_tile.shape, -1).softmax(1).flatten(0, 1).index_select(0, places)
+    return padded.view(len(lengths), longest, -1).softmax(1).flatten(0, 1).index_select(0, places)
 
 
 def sum_by_bag(weights: Tensor, values: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -121,10 +124,22 @@ def sum_by_bag(weights: Tensor, values: Tensor, lengths: Sequence[int]) -> Tenso
     if min(lengths) == max(lengths):
         return weights.reshape(bags, lengths[0], -1).mT @ values.reshape(bags, lengths[0], -1)
     if bags * len(values) <= DENSE_WEIGHTS:
-        owns = torch.eye(bags).repeat_interleave(torch.tensor(lengths), 1).to(weights.device)
-        return (owns[:, None] * weights.T) @ values
+        owns = (
+            _owners(lengths, weights.device) == torch.arange(bags, device=weights.device)[:, None]
+        )
+        return (owns[:, None].float() * weights.T) @ values
     pairs = zip(weights.split(list(lengths)), values.split(list(lengths)), strict=True)
     return torch.stack([bag_weights.T @ bag_values for bag_weights, bag_values in pairs])
+
+
+def _owners(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """Returns the number of each packed tile's bag."""
+    return torch.repeat_interleave(_sent(lengths, device), output_size=sum(lengths))
+
+
+def _sent(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """A blocking copy would wait for all the work that is queued on a GPU."""
+    return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
 
 
 def info_nce(queries: Tensor, keys: Tensor, temperature: Tensor | float) -> Tensor:
