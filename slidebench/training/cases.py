@@ -81,22 +81,25 @@ class BagStore:
         return self._on_device.get(slides) or self.load(slides)
 
     def hold(self, units: Sequence[Slides], device: torch.device) -> bool:
-        """Puts as many of these cases as fit where the device computes on them. Says whether all
-        are there, so that none must be read or copied."""
-        has_own_memory = device.type != "cpu" or self._on_device.budget > 0
-        shelf = self._on_device if has_own_memory else self._in_memory
+        """Puts as many of these cases on the device as its budget allows. Says whether all are
+        where the device computes on them, so that none must be read or copied."""
+        if device.type == "cpu" and not self._on_device.budget:
+            return all(map(self._in_memory.get, units))
+        with torch.inference_mode(False):
+            return self._fill(self._on_device, units, device)
+
+    def _fill(self, shelf: _Shelf, units: Sequence[Slides], device: torch.device) -> bool:
         missing = [slides for slides in units if shelf.get(slides) is None]
         if missing and not shelf.is_full:
             readers = min(READERS, core_count())
-            with thread_pool(readers) as pool, torch.inference_mode(False):
+            with thread_pool(readers) as pool:
                 cases = map_ahead(pool, self.load, missing, readers)
                 for slides, case in zip(missing, cases, strict=True):
                     # This thread makes the copy, because each thread has its own current GPU.
-                    if has_own_memory:
-                        shelf.put(slides, case, device)
+                    shelf.put(slides, case, device)
                     if shelf.is_full:
                         break
-        return all(shelf.get(slides) is not None for slides in missing)
+        return all(map(shelf.get, missing))
 
     def leave_device(self) -> None:
         """Frees the device's memory for other work. The next training brings the bags back."""
