@@ -71,6 +71,11 @@ class _Applier:
         self._embeddings: dict[str, NDArray[np.float32]] = {}
 
     def predict(self, target: KeptTarget, model: KeptModel) -> NDArray[np.float64]:
+        if not self._encoder.protocol.trains_encoder:
+            return self._predict(target, model)
+        return self._new.cases.store.yielding_memory(lambda: self._predict(target, model))
+
+    def _predict(self, target: KeptTarget, model: KeptModel) -> NDArray[np.float64]:
         protocol, new = self._encoder.protocol, self._new
         if protocol.restore is None:
             raise UserError(f"The protocol {protocol.name} no longer has `restore`.")
