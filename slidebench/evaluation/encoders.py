@@ -49,6 +49,8 @@ ModelT = TypeVar("ModelT", bound=ModelSpec)
 EncoderLike: TypeAlias = "str | SlideEncoderSpec | nn.Module | type[nn.Module] | Mapping[str, Any]"
 
 _AVERAGE = "mean"
+_FOR_PANELS = {"linear": "linear-shared"}
+"""A fine-tuned encoder's biomarkers learn from each other, so by default a frozen one's do too."""
 _TILING_CHANGE = re.compile(r"(\d+(?:\.\d+)?)(x|px|mpp)")
 
 
@@ -260,7 +262,7 @@ class Resolver:
             raise UserError(f"{spec.name} takes {spec.max_inputs} tile encoder, not {len(tiles)}.")
         own = _Own(slide)
         marks, model = self._model(spec, own)
-        fitting, protocol_marks = self._with_options(self._protocol(spec, protocol), own)
+        fitting, protocol_marks = self._with_options(self._protocol(spec, protocol, task), own)
         own.refuse_unknown()
         # Rows that differ only in their protocol's options must not share the encoder's name.
         keys = {key for option in fitting.options for key in keys_of(option, fitting.name)}
@@ -313,9 +315,14 @@ class Resolver:
         spec = self.registry.find(SlideEncoderSpec, name)
         return spec is None or not (task.spec.slides or set(spec.inputs) <= set(task.spec.features))
 
-    def _protocol(self, spec: SlideEncoderSpec, name: str | None) -> ProtocolSpec:
-        protocol = self.registry.get(ProtocolSpec, name or spec.protocol)
-        return with_defaults_of(spec, protocol) if protocol.name == spec.protocol else protocol
+    def _protocol(
+        self, spec: SlideEncoderSpec, name: str | None, task: Task | None
+    ) -> ProtocolSpec:
+        for_panels = _FOR_PANELS.get(spec.protocol, spec.protocol)
+        default = for_panels if task and task.spec.asks_all_biomarkers else spec.protocol
+        protocol = self.registry.get(ProtocolSpec, name or default)
+        is_own = protocol.name in (spec.protocol, for_panels)
+        return with_defaults_of(spec, protocol) if is_own else protocol
 
     def tile(self, text: str) -> Input:
         return self._input(parse_tile(text), None, ())

@@ -233,4 +233,4 @@ def test_by_default_noise_wins_few_biomarkers():
         found = found.query("group == 'all' and metric == 'auroc'")
         called.append((found.better + found.worse).mean())
         assert found.test.str.contains("MARBLE").eq(paper_statistics).all()
-    assert called[0] <= 0.05 and called[1] > 0.3
+    assert round(called[0], 9) <= 0.05 and called[1] > 0.3

@@ -75,7 +75,7 @@ def write_cohort(design):
 def outcome_of(design):
     """What identifies each score and each cached fit, and the numbers by their names."""
     write_cohort(design)
-    (record,) = slidebench.run("mean:f", "task.yaml").records
+    (record,) = slidebench.run("mean:f", "task.yaml", protocol="linear").records
     numbers = {
         f"{s.target} {s.group} {s.k} {s.metric} {s.interval} {s.n} {s.ranked} {s.design}": [
             round(value, 5) for value in (s.value, s.ci_low, s.ci_high)

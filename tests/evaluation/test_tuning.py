@@ -214,6 +214,7 @@ def twice(change_labels, encoder="mean:f", **asked):
 # Every protocol that has options needs an entry: what to set, and what to tune.
 SETTINGS = {
     "linear": ({}, {"balanced": [True, False]}),
+    "linear-shared": ({}, {"balanced": [True, False]}),
     "cox": ({}, {"c": [0.01, None]}),
     "xgboost": ({"trees": 3}, {"depth": [1, 2]}),
     "knn": ({}, {"neighbours": [3, 9]}),

@@ -16,7 +16,19 @@ SPECS = [
         fits=_EVERY_KIND,
         probes_site=True,
         thread_safe=True,
-        version="2",
+        version="2",  # Raise that of linear-shared with it.
+    ),
+    ProtocolSpec(
+        name="linear-shared",
+        description="As linear, with each biomarker's probe shrunk towards the panel's mean probe",
+        build="slidebench_plugins.protocols.shared:fit_shared",
+        restore="slidebench_plugins.protocols.linear:restore_probe",
+        check="slidebench_plugins.protocols.options:Linear",
+        options={"c": None, "balanced": True},
+        fits=_EVERY_KIND,
+        probes_site=True,
+        thread_safe=True,
+        version="1",
     ),
     ProtocolSpec(
         name="cox",

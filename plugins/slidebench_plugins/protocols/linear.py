@@ -57,7 +57,7 @@ def fit_probe(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
     return fit_logistic(data, c, balanced)
 
 
-def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> Predictor:
+def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> "LogisticModel":
     """`c` fixes the inverse regularisation strength; `balanced` weighs every class alike."""
     rows = fitted_rows(data)
     scaling = Scaling.of(data.embeddings[rows], np.float32)
@@ -66,11 +66,11 @@ def fit_logistic(data: TrainingData, c: float | None, balanced: bool) -> Predict
         coefficients, intercepts = fit_group(data.labels[None], rows)
     else:
         labels = np.ascontiguousarray(data.labels.T)
-        positives, negatives = _class_counts(labels.take(rows, axis=1))
+        positives, negatives = class_counts(labels.take(rows, axis=1))
         # A biomarker that lacks a class keeps these: its smoothed prevalence, for every unit.
         coefficients = np.zeros((len(labels), 1, data.embeddings.shape[1]), np.float32)
-        intercepts = np.log((positives + 0.5) / (negatives + 0.5))[:, None]
-        for group in _similarly_known(np.flatnonzero(positives * negatives), positives + negatives):
+        intercepts = prevalence_logits(positives, negatives)
+        for group in similarly_known(np.flatnonzero(positives * negatives), positives + negatives):
             coefficients[group], intercepts[group] = fit_group(labels[group], rows)
     return LogisticModel(scaling, coefficients, intercepts, is_target)
 
@@ -103,7 +103,7 @@ def _logits(coefficients: Floats, intercepts: Floats, scaled: Floats) -> Floats:
     return times(coefficients, scaled.T) + intercepts[..., None]
 
 
-def _similarly_known(biomarkers: Indices, known: Indices) -> Iterator[Indices]:
+def similarly_known(biomarkers: Indices, known: Indices) -> Iterator[Indices]:
     """Yields groups within which the number of known rows differs by less than a factor of two."""
     while len(biomarkers):
         is_similar = 2 * known[biomarkers] > known[biomarkers].max()
@@ -138,9 +138,9 @@ def _fit_group(
         seen = np.where(np.isin(rows, fitted), solver.labels, UNKNOWN)
         truth = labels.take(held_out, axis=1)
         if not is_target:
-            lacks_class = ~_has_both_classes(seen)
+            lacks_class = ~has_both_classes(seen)
             seen[lacks_class] = truth[lacks_class] = UNKNOWN
-        if is_target or _has_both_classes(truth).any():
+        if is_target or has_both_classes(truth).any():
             inner.append(seen)
             validations.append(Validation(logits_of(held_out), truth))
     strength, start = c or _UNTUNED, solver.origin()
@@ -201,7 +201,7 @@ def _best_by_auroc(tuner: Solver, validations: Sequence[Validation]) -> tuple[fl
         return float(least + _CLEAR_AUROC_DROP / np.sqrt(biomarkers))
 
     def cost(logits: Floats, truth: Labels) -> Floats:
-        scorable = _has_both_classes(truth)
+        scorable = has_both_classes(truth)
         return -row_aurocs(truth[scorable], logits[scorable, 0])
 
     strengths = (BIOMARKER_PATH / tuner.labels.shape[1]).tolist()
@@ -228,9 +228,14 @@ def _best(
     return best
 
 
-def _class_counts(labels: Labels) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def class_counts(labels: Labels) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return np.count_nonzero(labels == 1, axis=1), np.count_nonzero(labels == 0, axis=1)
 
 
-def _has_both_classes(labels: Labels) -> NDArray[np.bool_]:
-    return np.asarray(np.minimum(*_class_counts(labels)) > 0)
+def prevalence_logits(positives: Indices, negatives: Indices) -> Floats:
+    """Returns a column of log odds, smoothed so that a class may be missing."""
+    return np.asarray(np.log((positives + 0.5) / (negatives + 0.5)))[:, None]
+
+
+def has_both_classes(labels: Labels) -> NDArray[np.bool_]:
+    return np.asarray(np.minimum(*class_counts(labels)) > 0)
