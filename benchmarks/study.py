@@ -15,7 +15,7 @@ import yaml
 from tabulate import tabulate
 from torch.utils.data import DataLoader, Dataset
 
-import slidebench
+from slidebench import Bag, run
 from slidebench.models.build import construct
 from slidebench.models.device import describe, half_types, pick_device
 from slidebench.parallel import core_count
@@ -92,7 +92,7 @@ def usual_fit(bags, counts, rate, seed, epochs, size, device):
         rows[:] = wanted
         for features, label in loader:
             with torch.autocast(device.type, torch.bfloat16, enabled=size.usual_bfloat16):
-                logits = head(encoder([slidebench.Bag(features.to(device, non_blocking=True))]))
+                logits = head(encoder([Bag(features.to(device, non_blocking=True))]))
             truth = label.to(device, non_blocking=True)
             yield torch.nn.functional.cross_entropy(logits.float(), truth)
 
@@ -116,7 +116,7 @@ def our_study(folder, size):
     options = {"epochs": size.epochs, "patience": None}
     if size.batch_size:
         options["batch_size"] = size.batch_size
-    results = slidebench.run(
+    results = run(
         "abmil:bags",
         folder / "task.yaml",
         out=folder / "results",
@@ -159,7 +159,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         files, labels, tiles = simulate(Path(name), size, device)
         bags = Bags(files, labels)
-        # Neither side pays for starting the device, or for what torch imports on first use.
+        # Neither side pays for starting the device, or for imports.
         usual_fit(Bags(files[:6], labels), (2, 2), RATES[0], 0, 1, size, device)
         record, ours = timed(lambda: our_study(Path(name), size))
         print(f"slidebench took {ours:.1f} s.", flush=True)
