@@ -63,6 +63,8 @@ def split_task(
             "predictions. Give the task another `metric`."
         )
     if stored:
+        if stored.record.synthetic:  # Its features may have said so, and they are not read here.
+            task = replace(task, spec=task.spec.model_copy(update={"synthetic": True}))
         plan = plan_of_table(task, cache, registry)
         plan = checked_plan(stored.without_excluded(plan), seeds, registry)
         cohort = CohortData(plan, plan.cohort)

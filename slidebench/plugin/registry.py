@@ -105,7 +105,8 @@ class Registry:
         """Takes the specs of one .py or YAML file, and returns them."""
         place = path.expanduser().resolve()
         if place not in self._files:
-            self._files[place] = specs_in_file(path.expanduser(), self.tile_encoder)
+            specs = specs_in_file(path.expanduser(), self.tile_encoder)
+            self._files[place] = [with_content_version(spec) for spec in specs]
             self._enter(self._files[place], path.name)
         return self._files[place]
 

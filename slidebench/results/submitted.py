@@ -332,7 +332,9 @@ def _not_tested(
     tested = (e for e in entries if e.partition == Partition.TEST)
     if all(e.fold and e.unit in tests.get((e.k, e.fold - 1), ()) for e in tested):
         return UserError(f"{sheet.title} numbers its folds from 1. Number them from 0.")
-    if folds := sorted({number for (_, number), units in tests.items() if entry.unit in units}):
+    folds = sorted({number for (_, number), units in tests.items() if entry.unit in units})
+    is_also_right = any(e.unit == entry.unit and e.fold in folds for e in entries)
+    if folds and not is_also_right:
         return UserError(
             f"{sheet.at(entry)}: '{entry.name}' is given for fold {entry.fold}, but "
             f"'{target.title}' tests it in fold {abbreviate(folds)}. {_OTHER_SPLITS}"

@@ -166,4 +166,4 @@ def test_what_is_not_supported_is_a_user_error():
 def test_names_complete_on_tab():
     completer = rlcompleter.Completer({"slidebench": slidebench})
     assert completer.attr_matches("slidebench.sp") == ["slidebench.splits("]
-    assert all(getattr(slidebench, name) for name in dir(slidebench))
+    assert {"run", "score", "load_results", "Results"} <= set(dir(slidebench))

@@ -41,6 +41,7 @@ def score(frame, **options):
 
 
 DESIGNS = {
+    "two folds": lambda: outcome_cohort(20, split={"folds": 2}),
     "folds": lambda: outcome_cohort(targets=OUTCOMES, split={"folds": 3}),
     "external": external_cohort,
     "groups": lambda: outcome_cohort(by="organ", split={"folds": 2, "repeats": 2}),
@@ -51,7 +52,10 @@ DESIGNS = {
 
 @pytest.mark.parametrize(
     "design",
-    ["folds", *(pytest.param(name, marks=pytest.mark.heavy) for name in list(DESIGNS)[1:])],
+    [
+        pytest.param(name, marks=() if name == "two folds" else pytest.mark.heavy)
+        for name in DESIGNS
+    ],
 )
 def test_a_results_own_predictions_score_the_same_and_pair_with_it(design):
     DESIGNS[design]()
@@ -61,7 +65,7 @@ def test_a_results_own_predictions_score_the_same_and_pair_with_it(design):
 
     keys = ["unit", "target", "k", "fold"]
     splits, predicted = slidebench.splits("task.yaml"), ours.predictions
-    if design in ("folds", "groups", "draws"):
+    if design not in ("external", "panel"):
         for frame in (splits, predicted):
             frame["k"] = frame["k"].astype(float).fillna(0).astype(int).replace(0, None)
         tested = splits[splits["split"] == "test"]
@@ -176,7 +180,8 @@ def test_folds_and_the_positive_class_are_not_guessed():
     rows["label"] = rows["label"].map({0: "LUAD", 1: "LUSC"})
     feature_cohort(targets=[{"column": "label", "kind": "binary", "positive": "LUAD"}])
     write_table(rows.to_dict("records"))
-    frame = slidebench.splits("task.yaml").query("split == 'test'")
+    whole = slidebench.splits("task.yaml")
+    frame = whole.query("split == 'test'").copy()
     is_lusc = frame["unit"].str[-1].astype(int) % 2
     frame["score"] = 0.2 + 0.6 * is_lusc
     faults = {
@@ -184,6 +189,7 @@ def test_folds_and_the_positive_class_are_not_guessed():
         "its label 1 is 'LUSC'": frame.assign(score=0.5, y_true=is_lusc),
         "numbers its folds from 1|there is no fold 5": frame.assign(fold=frame["fold"] + 1),
         "tests it in fold": frame.assign(fold=(frame["fold"] + 1) % 5),
+        "mark them as train or val": whole.drop(columns="split").assign(score=0.5),
         "slides of one patient": rows[["slide"]].assign(p_LUAD=np.linspace(0, 1, len(rows))),
     }
     for cause, given in faults.items():
@@ -205,6 +211,7 @@ def test_a_label_column_called_score_is_not_taken_for_predictions():
     assert found["pearson"] == pytest.approx(test["score"].corr(test["months"]))
 
 
+@pytest.mark.heavy
 def test_slides_without_features_are_left_out_as_in_a_run():
     feature_cohort(features={"f": "feats.npz", "g": "fewer.npz"})
     with np.load("feats.npz") as whole:
