@@ -125,7 +125,8 @@ class _Units:
             is_exact = entry.name in self._by_slide
             slides = [entry.name] if is_exact else self._slides.find(entry.name)
             rows = {self._by_slide[slide] for slide in slides}
-        if not rows and self._role != "slide":
+        # The barcode of a slide that the task lacks must not stand for its patient's others.
+        if not rows and (self._role == "patient" or self._may_be_patient(entry.name)):
             rows = self._by_patient.get(patient_in(entry.name), ())
         if len(rows) > 1:
             raise UserError(
@@ -133,6 +134,10 @@ class _Units:
                 "scores each on its own. Give each slide a row, with its ID under 'unit'."
             )
         return next(iter(rows), None)
+
+    def _may_be_patient(self, name: str) -> bool:
+        is_whole = meaning(patient_in(name)) == meaning(name)
+        return self._role == "unit" and is_whole and not self.is_left_out(name)
 
     def is_left_out(self, name: str) -> bool:
         return bool(name and self._excluded.find(name))

@@ -19,6 +19,7 @@ from made_up import (
     run,
     slide_cohort,
     write_table,
+    write_task,
 )
 from slidebench import UserError
 
@@ -197,6 +198,25 @@ def test_folds_and_the_positive_class_are_not_guessed():
             score(given)
     named = frame[["unit", "score"]].rename(columns={"score": "p_LUSC"})
     assert set(values(score(named)).values()) == {1}
+
+
+def test_a_survival_score_that_may_be_a_time_is_refused():
+    rows = pd.DataFrame(outcome_cohort(targets=OUTCOMES[2:], split={"folds": 2}))
+    with pytest.raises(UserError, match="goes with longer survival"):
+        score(rows[["patient"]].assign(score=rows["months"]))
+    with pytest.raises(UserError, match="'dead' is '1' for 'p000'"):
+        score(rows[["patient"]].assign(risk=0, dead=1 - rows["dead"]))
+    (c_index,) = values(score(rows[["patient"]].assign(risk=rows["months"]))).values()
+    assert c_index < 0.01  # Tied times count a half.
+
+
+def test_a_slide_that_the_task_lacks_does_not_stand_for_its_patient():
+    slides = [f"TCGA-AA-{number:04}-01Z-00-DX1" for number in range(12)]
+    write_table([{"slide": s, "patient": s[:12], "label": i % 2} for i, s in enumerate(slides)])
+    write_task(slides="absent", unit="slide", split={"folds": 2})
+    slides[0] = slides[0].replace("DX1", "DX2")
+    with pytest.raises(UserError, match="not in the task"):
+        score(pd.DataFrame({"unit": slides, "score": 0.5}))
 
 
 def test_a_label_column_called_score_is_not_taken_for_predictions():
