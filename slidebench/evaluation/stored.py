@@ -156,7 +156,7 @@ class StoredResult:
         self, kept: KeptModels, cache: Cache, weights: Mapping[str, Path], plugins: Sequence[Path]
     ) -> Plan:
         """Returns a plan with the run's encoder and no slides, and reads none of the task's files.
-        `weights` and `plugins` replace the request's."""
+        `weights` and `plugins` replace the request's of the same names."""
         self._refuse_code_without_file()
         asked = self.request
         features = {tile.name: tile.features for tile in kept.inputs if tile.features}
@@ -169,8 +169,11 @@ class StoredResult:
         )
         task = Task(spec, Path(), kept.task_options, kept.is_stand_in)
         files: dict[str, Path | str] = {**asked.weights, **weights}
-        resolver = Resolver(cache, plugins or asked.plugins, files, asked.options, asked.tune)
+        given = {file.name for file in plugins}
+        code = [*(Path(f) for f in asked.plugins if Path(f).name not in given), *plugins]
+        resolver = Resolver(cache, code, files, asked.options, asked.tune)
         encoders = resolver.encoders([asked.encoder], task, asked.protocol)
+        resolver.refuse_unused()
         mode, readers = Mode.of(asked.exact, asked.fast), SlideReaders.of(resolver.registry)
         return Plan(task, encoders, cache, mode, readers, Cohort([]), {}, {}, (), 0)
 
