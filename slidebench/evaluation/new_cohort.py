@@ -229,13 +229,15 @@ def _read_patients(table: Path, kept: KeptModels) -> dict[str, str]:
     columns = ["slide", "patient"]
     try:
         rows = read_table(table, columns)
-    except UserError as error:
+    except UserError:
         if not kept.patient_column:
             raise
+        columns = [kept.slide_column, kept.patient_column]
         try:
-            rows = read_table(table, columns := [kept.slide_column, kept.patient_column])
-        except UserError:
-            raise error from None
+            rows = read_table(table, columns)
+        except UserError as error:
+            wanted = "'slide' and 'patient', or the task's '{}' and '{}'".format(*columns)
+            raise UserError(f"--patients takes the columns {wanted}. {error}") from error
     listed: dict[str, str] = {}
     for row in rows:
         slide, written = (row.cells[column] for column in columns)

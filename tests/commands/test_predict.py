@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -85,8 +86,8 @@ def slow(*values):
     ("encoder", "protocol", "options"),
     [
         ("mean:f", "linear", {"c": 1.0}),
-        ("mean:f", "prototype", {}),
-        ("mean:f", "knn", {"neighbours": 3}),
+        slow("mean:f", "prototype", {}),
+        slow("mean:f", "knn", {"neighbours": 3}),
         ("abmil:f", "finetune", BRIEFLY | {"learning_rate": 0.01, "width": 8, "gate_width": 4}),
         slow("own.py:f", "finetune", BRIEFLY),
         slow("mean:f", "cox", {}),
@@ -163,6 +164,7 @@ def test_a_kept_probe_is_scikit_learns_and_marks_what_it_was_trained_on(cli):
     assert "no slide" in found["absent"]["reason"] and "no patient" in found["nan"]["reason"]
 
 
+@pytest.mark.heavy
 def test_a_panel_keeps_only_its_largest_draws_and_gives_their_mean():
     panel_cohort()
     (folder,) = run().folders
@@ -178,6 +180,7 @@ def test_a_panel_keeps_only_its_largest_draws_and_gives_their_mean():
     assert {row["predicted"] for row in rows} == {0, 1}
 
 
+@pytest.mark.heavy
 def test_new_slides_are_read_as_the_runs_were_and_other_features_are_refused(tiny, cli):
     rows = slide_cohort(8)
     write_table(rows[:6], "dev.csv")
@@ -218,6 +221,28 @@ def test_new_slides_are_read_as_the_runs_were_and_other_features_are_refused(tin
         slidebench.predict(folder, slides="new")
 
 
+@pytest.mark.heavy
+def test_a_moved_result_applies_its_tasks_masks(tiny, tmp_path):
+    rows = slide_cohort(8)
+    write_table(rows[:6], "dev.csv")
+    write_table(rows[6:], "far.csv")
+    Path("masks").mkdir()
+    for row in rows:
+        left_half = np.kron([[255, 0]], np.ones((32, 32))).astype("uint8")
+        Image.fromarray(left_half).save(f"masks/{row['slide']}.png")
+    tables = {"train": "dev.csv", "far": "far.csv"}
+    write_task(slides="slides", masks="masks", table=tables, split=KFOLD, unit="slide")
+    (folder,) = run(f"mean:{tiny}").folders
+    expected = [row for row in read(folder / "predictions.csv") if row["cohort"] == "far"]
+    moved = Path(shutil.copytree(folder, "moved"))
+    request = json.loads((moved / "request.json").read_text())
+    (moved / "request.json").write_text(json.dumps(request | {"folder": str(tmp_path / "gone")}))
+    with pytest.raises(UserError, match="Give --masks"):
+        slidebench.predict(moved, slides="slides")
+    slidebench.predict(moved, "new.csv", slides="slides", masks="masks")
+    assert_same(read("new.csv"), expected)
+
+
 def test_models_over_the_limit_are_fitted_again_only_on_request(monkeypatch):
     columns = {"slide": "slide", "patient": "patient", "site": "site"}
     outcome_cohort(40, split=FIXED, columns=columns)
@@ -238,6 +263,15 @@ def test_models_over_the_limit_are_fitted_again_only_on_request(monkeypatch):
             sizes.append(len(file))
     # Half-samples and site effects have only their probabilities.
     assert len(sizes) > 10 and sum(size > 1 for size in sizes) == 1
+
+
+@pytest.mark.heavy
+def test_workers_give_cached_predictions_their_models(monkeypatch):
+    outcome_cohort(20, split={"folds": 2})
+    run(keep_models="none")
+    monkeypatch.delattr(Fitter, "_fit")
+    (folder,) = run(keep_models="all", cluster="local:1").folders
+    assert {row["models"] for row in slidebench.predict(folder, features="feats.npz").rows} == {2}
 
 
 def test_a_changed_result_takes_its_models_aside_and_leaves_the_users_files():
