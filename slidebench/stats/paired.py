@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import stdtr, stdtridf, stdtrit
 
 from slidebench.grouping import grouped
 from slidebench.stats.intervals import fold_factor
@@ -129,12 +129,12 @@ class Evidence:
             parts = self._fold_variances(contrasts)
         else:
             parts = self._cross_validation_variances(contrasts)
-        if self.seeds > 1:
-            between, seed_dof = _variance(self.by_seed(contrasts))
-            parts.append((between / self.seeds, seed_dof))
         variances = np.array([variance for variance, _ in parts])
         dofs = np.array([np.full(len(contrasts), dof) for _, dof in parts], float)
-        return Estimates(contrasts @ self.values, *_independent_sum(np.sqrt(variances), dofs))
+        found = Estimates(contrasts @ self.values, *_independent_sum(np.sqrt(variances), dofs))
+        if self.seeds == 1:
+            return found
+        return _with_seeds(found, self.by_seed(contrasts).var(axis=1, ddof=1), self.seeds)
 
     def _bootstrap_variance(self, contrasts: Floats) -> _Variance:
         assert self.replicates is not None
@@ -223,18 +223,16 @@ def pooled_estimate(terms: Sequence[Term], contrasts: Floats) -> Estimates:
         # How these covary is not known, so assume the worst: that they move as one.
         standard_errors.append(estimates[:, 0].sum(axis=0))
         dofs.append(estimates[:, 1].min(axis=0))
-    if (seeds := terms[0].evidence.seeds) > 1:
-        # Each term's error has its own variance between seeds. A bad seed may lower all of them at
-        # once, as through a shared pretraining, and their covariance is then missing.
-        by_seed = np.array([term.weight * term.evidence.by_seed(contrasts) for term in terms])
-        covariance = by_seed.sum(axis=0).var(axis=1, ddof=1) - by_seed.var(axis=2, ddof=1).sum(
-            axis=0
-        )
-        standard_errors.append(np.sqrt(np.maximum(covariance, 0) / seeds))
-        dofs.append(np.full(len(contrasts), seeds - 1))
     means = np.sum([term.weight * term.evidence.values for term in terms], axis=0)
     pooled = _independent_sum(np.array(standard_errors), np.array(dofs))
-    return Estimates(contrasts @ means, *pooled)
+    found, seeds = Estimates(contrasts @ means, *pooled), terms[0].evidence.seeds
+    if seeds == 1:
+        return found
+    # Each term's error has its own variance between seeds. A bad seed may lower all of them at
+    # once, as through a shared pretraining, and their covariance is then missing.
+    by_seed = np.array([term.weight * term.evidence.by_seed(contrasts) for term in terms])
+    covariance = by_seed.sum(axis=0).var(axis=1, ddof=1) - by_seed.var(axis=2, ddof=1).sum(axis=0)
+    return _with_seeds(found, np.maximum(covariance, 0), seeds)
 
 
 def pair_contrasts(count: int) -> Floats:
@@ -291,6 +289,19 @@ def _with_shared_resamples(terms: Sequence[Term], contrasts: Floats) -> tuple[Fl
         independent_terms = np.fmax((standard_errors.sum(axis=0) / error) ** 2, 1)
     most_dof = independent_terms * dofs.min(axis=0)
     return error, np.minimum(_independent_sum(standard_errors, dofs)[1], most_dof)
+
+
+def _with_seeds(estimates: Estimates, between: Floats, seeds: int) -> Estimates:
+    """Adds the variance of the seeds' mean, given that `between` the seeds.
+
+    A few seeds may agree by chance, and Satterthwaite's dof would then be far too high. These are
+    the dof of Cochran and Cox's critical value: the two parts' own, weighted by their variances.
+    """
+    variance = estimates.standard_errors**2 + between / seeds
+    share = between / seeds / np.where(variance > 0, variance, 1)
+    level = 1 - LEVEL / 2
+    critical = (1 - share) * stdtrit(estimates.dof, level) + share * stdtrit(seeds - 1, level)
+    return Estimates(estimates.values, np.sqrt(variance), stdtridf(level, critical))
 
 
 def _by_seed(folds: Floats, seeds: int) -> Floats:

@@ -9,7 +9,15 @@ import pytest
 from scipy import stats
 
 import slidebench
-from made_up import FIXED, external_cohort, feature_cohort, outcome_cohort, panel_cohort, run
+from made_up import (
+    FIXED,
+    external_cohort,
+    feature_cohort,
+    normal,
+    outcome_cohort,
+    panel_cohort,
+    run,
+)
 from slidebench import UserError
 from slidebench.evaluation.fitter import Fitter
 from slidebench.results import predictions
@@ -99,14 +107,23 @@ def test_the_paired_test_adds_the_variance_of_the_seeds_mean():
     results = noisy(1.0, ["mean:f", "max:f"], seed=[0, 1, 2])
     a, b = (record.scores[0] for record in results.records)
     parts = [np.subtract(getattr(a, n), getattr(b, n)) for n in ("replicates", "half_samples")]
-    variances = np.array([*(np.var(part, ddof=1) for part in parts), 0])
-    variances[2] = stats.sem(np.subtract(a.by_seed, b.by_seed)) ** 2
-    dof = variances.sum() ** 2 / (variances**2 / [a.n - 1, 7, 2]).sum()
-    margin = stats.t.ppf(0.975, dof) * np.sqrt(variances.sum())
+    variances = np.array([np.var(part, ddof=1) for part in parts])
+    dof = variances.sum() ** 2 / (variances**2 / [a.n - 1, 7]).sum()
+    weights = variances.sum(), stats.sem(np.subtract(a.by_seed, b.by_seed)) ** 2
+    margin = np.average(stats.t.ppf(0.975, [dof, 2]), weights=weights) * np.sqrt(sum(weights))
     found = slidebench.leaderboard(results).comparisons.iloc[0]
-    assert variances[2] > 0 and margin > a.least_margin
+    assert weights[1] > 0 and margin > a.least_margin
     assert found.ci_high - found.difference == pytest.approx(margin, rel=1e-5)
     assert found.test == "paired bootstrap over patients and half-samples, over 3 seeds"
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_few_seeds_that_agree_by_chance_do_not_make_a_difference_significant(seeds):
+    """Each row is a study of no true difference, where the seeds cause most of the error."""
+    folds = normal(0, 2000, 1) + 5 * normal(1, 2000, seeds)
+    replicates = np.tile([-1, 1.0], (2000, 50))
+    evidence = Evidence(folds.mean(1), 100, folds, replicates=replicates, seeds=seeds)
+    assert 0.03 < np.mean(evidence.estimate(np.eye(2000)).p < 0.05) < 0.07
 
 
 def test_a_seed_that_is_bad_on_every_task_does_not_average_out_over_a_suite():
