@@ -78,14 +78,14 @@ STUDIES = {
     "panel, 400": Study("biomarkers", 400, effort=0.6),
     "panel, no signal, 1000": Study("biomarkers", 1000, signal=0, effort=0.6),
     "panel, draws, 600 + 400": Study("biomarkers", 600, 400, DRAWS | {"k": [150]}, effort=0.6),
-    "3 seeds, k-fold": Study(seeds=3, effort=0.6),
-    "3 seeds, k-fold, no signal": Study(seeds=3, signal=0, effort=0.6),
-    "3 seeds, k-fold, unstable, 600": Study(patients=600, seeds=3, instability=0.8, effort=0.6),
-    "3 seeds, fixed, 200 + 400": Study(tested=400, split=FIXED, seeds=3, effort=0.6),
+    "3 seeds, k-fold": Study(seeds=3, effort=0.4),
+    "3 seeds, k-fold, no signal": Study(seeds=3, signal=0, effort=0.4),
+    "3 seeds, k-fold, unstable, 600": Study(patients=600, seeds=3, instability=0.8, effort=0.4),
+    "3 seeds, fixed, 200 + 400": Study(tested=400, split=FIXED, seeds=3, effort=0.4),
     "3 seeds, fixed, unstable, 200 + 400": Study(
-        tested=400, split=FIXED, seeds=3, instability=0.8, effort=0.6
+        tested=400, split=FIXED, seeds=3, instability=0.8, effort=0.4
     ),
-    "3 seeds, draws of 32, own test sets": Study(split=HELD_OUT, seeds=3, effort=0.6),
+    "3 seeds, draws of 32, own test sets": Study(split=HELD_OUT, seeds=3, effort=0.4),
     "fine-tuned, 200": Study(is_fine_tuned=True, effort=0.6),
     "fine-tuned, 100 + 400": Study("binary", 100, 400, FIXED, is_fine_tuned=True, effort=0.6),
     "metrics": Study(metrics=MORE),
