@@ -72,7 +72,8 @@ def least_margin(
     margin = float(share) / classes
     if metric.shift_variance and value is not None:
         # A shift changes little where the model makes few errors.
-        error = abs(value - metric.bounds[0 if metric.lower_is_better else 1])
+        least, most = metric.bounds
+        error = 2 * abs(value - (least if metric.lower_is_better else most)) / (most - least)
         margin = max(margin, sqrt(min(error, metric.shift_variance) / fewest) * min(2 / classes, 1))
     return min(margin, 1)
 

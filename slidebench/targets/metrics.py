@@ -100,7 +100,7 @@ _BY_CLASS: dict[str, Any] = {
     "scores_positives": True,
 }
 AUPRC = _built_in("metrics:auprc", "AUPRC", **_BY_CLASS)
-F1 = _built_in("metrics:f1", "F1", **_BY_CLASS, shift_variance=0.4)
+F1 = _built_in("metrics:f1", "F1", **_BY_CLASS, shift_variance=0.8)
 BRIER = _built_in(
     "metrics:brier",
     "Brier score",
@@ -123,7 +123,7 @@ MSE = _built_in(
     has_tail_margin=True,
 )
 MAE = _built_in(
-    "metrics:mae", "MAE", fits=_VALUES, range=(0, None), lower_is_better=True, lost_dof=(4, 4)
+    "metrics:mae", "MAE", fits=_VALUES, range=(0, None), lower_is_better=True, lost_dof=(4, 8)
 )
 R2 = _built_in(
     "metrics:r2", "R²", fits=_VALUES, range=(None, 1), lost_dof=(2, 8), divides_by_variance=True

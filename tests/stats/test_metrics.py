@@ -63,4 +63,4 @@ def test_the_least_margins_of_a_rare_positive_class():
     assert least_margin(AUPRC, [10, 90, 50]) == pytest.approx(unseen / 3)
     assert least_margin(AUPRC, [2, 98]) == least_margin(AUPRC, [4, 96])  # It hides the count.
     assert least_margin(BRIER, [4000, 400], 0.04) == pytest.approx(0.2 / 20)
-    assert least_margin(F1, [4000, 400], 0.3) == pytest.approx(0.4**0.5 / 20)
+    assert least_margin(F1, [4000, 400], 0.3) == pytest.approx(0.8**0.5 / 20)
