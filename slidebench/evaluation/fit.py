@@ -71,7 +71,9 @@ def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitt
     # The baseline retrieves nothing, so it would have no score to be ranked by.
     if plan.task.spec.columns.stratum and plan.task.metric != MAP_AT_5:
         predictions = _from_strata(design, design.strata())
-        yield Fitted("stratum-only", "prevalence", design, predictions)
+        has_panel = any(target.kind.is_panel for target in design.targets)
+        protocol = "prevalence-shared" if has_panel else "prevalence"
+        yield Fitted("stratum-only", protocol, design, predictions)
 
 
 def embed_cohort(
@@ -91,17 +93,30 @@ def predict_from_stratum(
     """Returns what the stratum alone, such as the cancer type, predicts for `wanted`."""
     if not classes:
         return _mean_or_hazard(kind, labels, strata, wanted)[:, None]
-    table = labels if kind.is_panel else kind.members(labels, classes).astype(np.int8)
-    overall = (table == 1).sum(0) / np.maximum((table >= 0).sum(0), 1)
-    rates = np.empty((len(wanted), table.shape[1]))
-    for stratum in np.unique(wanted):
-        own = table[strata == stratum]
-        rate = ((own == 1).sum(0) + _PRIOR_UNITS * overall) / ((own >= 0).sum(0) + _PRIOR_UNITS)
-        rates[wanted == stratum] = rate
     if kind.is_panel:
-        return rates
-    balanced = rates / overall
+        return _panel_rates(labels, strata, wanted)
+    members = kind.members(labels, classes)
+    overall = members.mean(axis=0)
+    balanced = np.empty((len(wanted), classes))
+    for stratum in np.unique(wanted):
+        own = members[strata == stratum]
+        rate = (own.sum(axis=0) + _PRIOR_UNITS * overall) / (len(own) + _PRIOR_UNITS)
+        balanced[wanted == stratum] = rate / overall
     return np.asarray(balanced / balanced.sum(axis=1, keepdims=True))
+
+
+def _panel_rates(calls: NDArray[Any], strata: Labels, wanted: Labels) -> Floats:
+    """Returns each biomarker's rate in each stratum. Like an encoder's, this baseline's biomarkers
+    learn from each other: a rate leans, by one positive, towards the biomarker's overall rate
+    times the stratum's burden, which is its observed over its expected positives in the panel."""
+    overall = ((calls == 1).sum(axis=0) + 0.5) / ((calls >= 0).sum(axis=0) + 1)
+    rates = np.empty((len(wanted), calls.shape[1]))
+    for stratum in np.unique(wanted):
+        own = calls[strata == stratum]
+        positives, known = (own == 1).sum(axis=0), (own >= 0).sum(axis=0)
+        burden = (positives.sum() + 1) / (known @ overall + 1)
+        rates[wanted == stratum] = (positives + 1) / (known + 1 / np.minimum(overall * burden, 1))
+    return rates
 
 
 def _mean_or_hazard(kind: TargetKind, labels: Floats, strata: Labels, wanted: Labels) -> Floats:

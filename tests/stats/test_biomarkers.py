@@ -77,8 +77,17 @@ def test_constant_scores_are_chance():
 
 
 def test_the_stratum_baseline_worked_by_hand():
-    labels = np.array([[1], [1], [0], [0], [0], [-1]])
+    """The second biomarker has no positive, and is ranked by the burden of the first."""
+    labels = np.array([[1, 0], [1, 0], [0, 0], [0, 0], [0, 0], [-1, 0]])
     found = predict_from_stratum(
         BIOMARKERS, labels, 2, np.array([0, 0, 0, 1, 1, 1]), np.array([0, 1, 2])
     )
-    assert found[:, 0] == pytest.approx([(2 + 2) / 8, (0 + 2) / 7, 0.4])
+    common, rare = 2.5 / 6, 0.5 / 7
+    high, low = 3 / (3 * common + 3 * rare + 1), 1 / (2 * common + 3 * rare + 1)
+    expected = [
+        [3 / (3 + 1 / (common * high)), 1 / (3 + 1 / (rare * high))],
+        [1 / (2 + 1 / (common * low)), 1 / (3 + 1 / (rare * low))],
+        [common, rare],
+    ]
+    assert found == pytest.approx(np.array(expected))
+    assert found[0, 1] > found[1, 1]

@@ -22,7 +22,7 @@ def build_board(
 
     Without `rank_tests` it has no Wilcoxon or Friedman test, whose library is slow to import.
     """
-    unique = _latest_runs(records)
+    unique = _latest_runs(map(_in_todays_words, records))
     names = _row_names(unique)
     metrics = metrics_in(unique)
     designs = grouped(unique, _design_of)
@@ -37,6 +37,20 @@ def build_board(
     tasks = {task.title: task for task, _ in built}
     suites = list(_suites(built, paper_statistics, rank_tests))
     return Board(rows, tasks, suites, list(_notes(list(tasks.values()))), metrics)
+
+
+def _in_todays_words(record: ResultRecord) -> ResultRecord:
+    """Before version 5, `finetune` tried one learning rate. Such a result gets the name and the
+    command that give it today, so that it cannot pass for a tuned one. Simulated tasks still
+    try one rate."""
+    name, _, marks = record.protocol.removesuffix("]").partition("[")
+    is_set = any("learning_rate=" in word for word in [marks, *record.command])
+    if record.schema_version >= 5 or name != "finetune" or is_set or record.synthetic:
+        return record
+    rate = "learning_rate=0.0001"
+    protocol = f"finetune[{','.join(sorted(filter(None, [*marks.split(','), rate])))}]"
+    command = [*record.command, "--set", f"finetune.{rate}"]
+    return record.model_copy(update={"protocol": protocol, "command": command})
 
 
 def _design_of(record: ResultRecord) -> tuple[bool, str, Seeds, str]:
