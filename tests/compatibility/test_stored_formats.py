@@ -95,3 +95,16 @@ def test_the_third_format_of_results_still_pairs_with_a_new_run(name, patients, 
         assert (before.resamples, before.patients) == (now.resamples, now.patients)
         assert now.replicates == pytest.approx(before.replicates, abs=0.02)
         assert now.half_samples == pytest.approx(before.half_samples, abs=0.021)
+
+
+def test_the_fifth_format_of_results_with_its_models_and_the_fourth_of_tasks():
+    shutil.copytree(STORED.with_name("v5"), ".", dirs_exist_ok=True)
+    frozen, tuned = read_records(["frozen", "tuned"], check=True).values()
+    assert tuned.all_seeds == (0, 1) and tuned.tuning and tuned.fits
+    (new,) = slidebench.run("mean:f", "task.yaml", seed=[0, 1]).records
+    assert new.digests == frozen.digests
+    assert new.scores[0].value == pytest.approx(frozen.scores[0].value)
+    slidebench.predict("tuned", features="new.csv", out="again.csv")
+    stored = pd.read_csv("predicted.csv").score.tolist()
+    # The sample's models may have run in bfloat16.
+    assert pd.read_csv("again.csv").score.tolist() == pytest.approx(stored, abs=0.01)
