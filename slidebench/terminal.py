@@ -12,6 +12,8 @@ _LOG_EVERY_S = 30
 
 listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
 """Where it is set, it hears of all progress and nothing is shown."""
+relay: ContextVar[Callable[[str], None] | None] = ContextVar("relay", default=None)
+"""Where it is set, it gets the status at each advance, for another process to show."""
 SIMULATED = "SIMULATED DATA: these scores say nothing about real slides."
 
 
@@ -21,6 +23,9 @@ def progress(
 ) -> Iterator[Callable[[float], None]]:
     """Yields `advance(amount)`. A terminal gets a bar, and a log file a line now and then. Both
     end with what `status()` said at the last advance."""
+    if send := relay.get():
+        yield lambda _: send(status())
+        return
     if listening := listener.get():
         yield listening
         return

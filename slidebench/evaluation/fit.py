@@ -153,7 +153,7 @@ def _fit_sites(
                 cost = f"takes up to {folds} more trainings. `site_effects: false` saves them"
                 log.info("%s: '%s' by %s %s.", encoder.name, question, column, cost)
             try:
-                fitted = Fitter(data, encoder, design, device).fit()
+                fitted = Tuner(data, encoder, design, device).fit()
             except UserError as error:  # The task's own scores must not be lost to it.
                 log.warning("%s has no '%s' by %s. %s", encoder.name, question, column, error)
             else:

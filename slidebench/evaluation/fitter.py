@@ -23,6 +23,7 @@ from slidebench.evaluation.encoders import Encoder
 from slidebench.evaluation.keeping import CachedModel, Keeper, Watched
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.pretraining import Trainable
+from slidebench.evaluation.small_fits import is_small
 from slidebench.features.embeddings import Embedded, embed_units, warn_if_alike
 from slidebench.models.model import Model
 from slidebench.parallel import core_count, map_ahead, sharers, thread_pool
@@ -290,7 +291,7 @@ class Fitter(Trainable):
         fit = partial(self._fit, data, inputs, shape)
         try:
             with self._timed("fit_s"):
-                return self.cases.store.yielding_memory(fit) if data.finetuning else fit()
+                return self._train(fit) if data.finetuning else fit()
         except ContractError as error:
             raise ContractError(f"{self.encoder.model.spec.name}: {error}") from error
         except (UserError, ValueError) as error:
@@ -298,6 +299,25 @@ class Fitter(Trainable):
                 raise
             # A protocol may need more patients than a half has, which must not cost the score.
             return np.full(shape, np.nan), None
+
+    def _train(self, fit: Callable[[], tuple[Outputs, Predictor]]) -> tuple[Outputs, Predictor]:
+        from slidebench.models.device import torch_threads
+
+        if not self.is_small:
+            return self.cases.store.yielding_memory(fit)
+        with torch_threads(1), self._thread_pools.limit(limits=1):
+            return self.cases.store.yielding_memory(fit)
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Says whether the encoder's trainings have one thread each, and may run side by side."""
+        if self.encoder.pretrains:  # Each split then starts from an encoder of its own.
+            return False
+        arguments = self.encoder.model.spec.arguments(
+            self.inputs.widths, len(self.targets[0].outputs)
+        )
+        start = partial(self.encoder.model.start, *arguments, seed=0)
+        return is_small(self.inputs, start, self.context.device.type)
 
     def new_encoder(self, target: TargetData, fold: Fold) -> "nn.Module":
         """Returns the encoder that the last prepared split starts from."""

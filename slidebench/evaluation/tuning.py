@@ -6,10 +6,11 @@ fitted on the whole. No label outside a split's `train_val` is read here.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import starmap
 from threading import Lock
 from typing import Any, NamedTuple
 from weakref import proxy
@@ -21,10 +22,18 @@ from slidebench.cohort.design import Design, TargetData
 from slidebench.cohort.folds import Fold, tuning_folds
 from slidebench.errors import Diverged, UserError, abbreviate
 from slidebench.evaluation.encoders import Encoder
-from slidebench.evaluation.fitter import Choice, Fitted, Fitter, FoldFit, is_due_to_the_data
+from slidebench.evaluation.fitter import (
+    Choice,
+    Fitted,
+    Fitter,
+    FoldFit,
+    folds_of,
+    is_due_to_the_data,
+)
 from slidebench.evaluation.keeping import Keeper
 from slidebench.evaluation.prepare import CohortData
 from slidebench.evaluation.score import measure, metrics_of
+from slidebench.evaluation.small_fits import train_side_by_side
 from slidebench.results.record import publishable
 from slidebench.specs.option_text import value_text
 from slidebench.stats.metrics import row_aurocs
@@ -65,6 +74,11 @@ class Tuner(Fitter):
         return [state for fitter in (self, *self._variants) for state in fitter.states]
 
     def fit(self) -> Fitted:
+        if self.finetunes and not self.encoder.pretrains:
+            pairs = folds_of(self.targets)
+            self.prepare(pairs[0][1])
+            if self._train_ahead(trial for pair in pairs for trial in self.trials(*pair)):
+                self._train_ahead(starmap(self.final_trial, pairs))
         fitted = super().fit()
         if not self.encoder.grid:
             return fitted
@@ -79,6 +93,20 @@ class Tuner(Fitter):
             notes=[*fitted.notes, *notes],
             digests={**fitted.digests, "encoder": key_of(self.all_states)},
         )
+
+    def _train_ahead(self, trials: Iterable[Trial]) -> bool:
+        """Has the small ones that the cache lacks made side by side. Says that none has failed."""
+        jobs: dict[str, Callable[[], object]] = {}
+        for trial in trials:
+            fitter = self.candidates[trial.candidate]
+            fitter.prepare(trial.fold)
+            key, is_done = self.is_done(trial, fitter.states[-1])
+            if not is_done and fitter.is_small:
+                jobs[key] = partial(self.attempt, trial)
+        if not jobs:
+            return True
+        with self._timed("fit_s"):
+            return train_side_by_side(self.encoder.name, list(jobs.values()), self.cases)
 
     def prepare(self, fold: Fold) -> None:
         super().prepare(fold)

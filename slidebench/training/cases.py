@@ -88,6 +88,10 @@ class BagStore:
         with torch.inference_mode(False):
             return self._fill(self._on_device, units, device)
 
+    def read_ahead(self, units: Sequence[Slides]) -> None:
+        """Reads as many of these cases as memory keeps, so that forked processes share them."""
+        self._fill(self._in_memory, units, torch.device("cpu"))
+
     def _fill(self, shelf: _Shelf, units: Sequence[Slides], device: torch.device) -> bool:
         missing = [slides for slides in units if shelf.get(slides) is None]
         if missing and not shelf.is_full:
