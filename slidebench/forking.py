@@ -70,7 +70,8 @@ def run_forked(label: str, jobs: Jobs, processes: int) -> bool:
 @contextmanager
 def _forked(jobs: Jobs, count: int) -> Iterator[list[Connection]]:
     """Yields a pipe to each process, of which there are fewer if the system refuses more."""
-    context, pipes, children = multiprocessing.get_context("fork"), [], list[BaseProcess]()
+    context = multiprocessing.get_context("fork")
+    pipes, children = list[Connection](), list[BaseProcess]()
     try:
         with warnings.catch_warnings(), suppress(OSError):
             # Python warns of any other thread, and so of torch's idle ones, which no child uses.
