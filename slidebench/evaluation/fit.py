@@ -71,9 +71,7 @@ def fit(data: CohortData, designs: Designs, executor: Executor) -> Iterator[Fitt
     # The baseline retrieves nothing, so it would have no score to be ranked by.
     if plan.task.spec.columns.stratum and plan.task.metric != MAP_AT_5:
         predictions = _from_strata(design, design.strata())
-        has_panel = any(target.kind.is_panel for target in design.targets)
-        protocol = "prevalence-shared" if has_panel else "prevalence"
-        yield Fitted("stratum-only", protocol, design, predictions)
+        yield Fitted("stratum-only", "prevalence", design, predictions)
 
 
 def embed_cohort(
