@@ -85,7 +85,7 @@ def test_the_training_share_is_what_models_of_other_patients_disagree_on(studies
     for signal, expected in ((0, 1), (1.0, 7 / (7 + 800 / 4.2)), (0.3, 7 / (7 + 800 / 44))):
         study = studies.Study("regression", 1000, signal=signal)
         answers = (
-            own[0] for seed in range(4) for own in studies.Simulation(study, [seed]).answers()[:2]
+            own[0] for seed in range(4) for own in studies.Simulation(study, [seed]).predict()[:2]
         )
         assert np.mean([*map(training_share, answers)]) == pytest.approx(expected, abs=0.17)
 
@@ -95,7 +95,7 @@ def test_equal_encoders_on_a_fixed_split_are_seldom_told_apart(studies):
     for seed in range(40):
         simulation = studies.Simulation(studies.Study("regression", 60, 300, FIXED), [seed])
         scorer = Scorer(simulation.task, simulation.design, is_published=False)
-        scores = [scorer.score(own).scores[0] for own in simulation.answers()[:2]]
+        scores = [scorer.score(own).scores[0] for own in simulation.predict()[:2]]
         evidence = evidence_of(scores)
         given_the_models = replace(evidence, half_samples=None)
         called.append([kind.estimate(PAIR).p[0] < 0.05 for kind in (evidence, given_the_models)])
