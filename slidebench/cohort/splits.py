@@ -48,11 +48,6 @@ def make_design(
 ) -> Design:
     """Returns each target's labels and folds, and stops if no target can be scored. A design that
     is not `to_fit` lacks the half-samples and cross-checks, which only intervals need."""
-    if cohort.records and all(record.cohort for record in cohort.records):
-        raise UserError(
-            f"The task '{task.name}' has only external cohorts ({abbreviate(task.table)}). Name "
-            "the table to train on `train`, or list the files without names to pool them."
-        )
     design = design_or_reasons(task, cohort, genomics, seed, to_fit)
     if not design.targets and not design.skipped:
         raise UserError(

@@ -1,17 +1,11 @@
 """Odd but legal tasks: what they score, what they say and what they publish."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import slidebench
 from made_up import external_cohort, outcome_cohort, run, write_table
 from sheets import design
-from slidebench.cohort.records import read_cohort
-from slidebench.cohort.splits import make_design
-from slidebench.specs.task import TaskSpec
-from slidebench.specs.yaml_file import read_yaml
 
 SURVIVAL = {"kind": "survival", "time": "months", "event": "dead"}
 
@@ -36,10 +30,16 @@ def test_external_positives_do_not_count_towards_the_least():
 
 def test_tables_that_are_all_external_are_explained():
     outcome_cohort(table={"hospital_a": "labels.csv"})
-    # Loading the task would refuse it sooner.
-    task = read_yaml(Path("task.yaml")).parse(TaskSpec, name="task")
-    with pytest.raises(slidebench.UserError, match="only external cohorts"):
-        make_design(task, read_cohort(task, Path), None, 0)
+    with pytest.raises(slidebench.UserError, match="must be `train` or `development`"):
+        run()
+
+
+def test_a_training_table_without_labels_is_not_called_external():
+    rows = external_cohort(targets=[{"column": "organ", "kind": "multiclass"}])
+    write_table([row | {"organ": ""} for row in rows[:40]], "dev.csv")
+    write_table([row | {"organ": ""} for row in rows[40:60]], "test.csv")
+    with pytest.raises(slidebench.UserError, match="No target of the task 'task' can be scored"):
+        run()
 
 
 def test_a_dash_is_no_status():
