@@ -6,7 +6,7 @@ make the cohort favour a method.
 """
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,28 +46,14 @@ _AMINO_ACIDS = list("ACDEFGHIKLMNPQRSTVWY")
 _DIVERGENCE = 0.25
 
 
-@dataclass(frozen=True)
-class CancerType:
-    name: str
-    risks: tuple[float, ...]
-    """How much more often each pathway is altered. Over the types, each averages 1."""
-    shifts: Morphology
-
-
 _CANCER_TYPES = (
-    CancerType(
-        "Simulated Amber Tumour", (1.7, 1.2, 0.7, 0.4, 1.2, 0.7), Morphology(0, -1, 1, 0, 0, 1)
-    ),
-    CancerType(
-        "Simulated Birch Tumour", (0.4, 1.7, 1.2, 0.7, 0.4, 1.7), Morphology(1, 0, -1, 1, 0, 0)
-    ),
-    CancerType(
-        "Simulated Cedar Tumour", (0.7, 0.4, 1.7, 1.2, 1.7, 0.4), Morphology(0, 1, 0, -1, 1, -1)
-    ),
-    CancerType(
-        "Simulated Dune Tumour", (1.2, 0.7, 0.4, 1.7, 0.7, 1.2), Morphology(-1, 0, 0, 0, -1, 0)
-    ),
+    ("Simulated Amber Tumour", (1.7, 1.2, 0.7, 0.4, 1.2, 0.7), Morphology(0, -1, 1, 0, 0, 1)),
+    ("Simulated Birch Tumour", (0.4, 1.7, 1.2, 0.7, 0.4, 1.7), Morphology(1, 0, -1, 1, 0, 0)),
+    ("Simulated Cedar Tumour", (0.7, 0.4, 1.7, 1.2, 1.7, 0.4), Morphology(0, 1, 0, -1, 1, -1)),
+    ("Simulated Dune Tumour", (1.2, 0.7, 0.4, 1.7, 0.7, 1.2), Morphology(-1, 0, 0, 0, -1, 0)),
 )
+"""Each has a name, how much more often each pathway is altered, and the shifts of its traits. Over
+the types, a pathway's risk averages 1."""
 
 
 @dataclass(frozen=True)
@@ -132,8 +118,8 @@ def _descendant(ancestor: str, random: np.random.Generator) -> str:
 
 
 def _patient(name: str, panel: str, genes: list[Gene], random: np.random.Generator) -> Patient:
-    cancer = _CANCER_TYPES[random.integers(len(_CANCER_TYPES))]
-    risks = dict(zip(PATHWAY_TRAITS, cancer.risks, strict=True))
+    cancer, own_risks, own_shifts = _CANCER_TYPES[random.integers(len(_CANCER_TYPES))]
+    risks = dict(zip(PATHWAY_TRAITS, own_risks, strict=True))
     alterations = tuple(
         (gene, kind)
         for gene in genes
@@ -142,10 +128,10 @@ def _patient(name: str, panel: str, genes: list[Gene], random: np.random.Generat
     )
     raised = {PATHWAY_TRAITS[gene.pathway] for gene, _ in alterations}
     shifts = _PATHWAY_SHIFT * np.array([trait in raised for trait in Morphology._fields])
-    shifts += random.normal(cancer.shifts, 1)
+    shifts += random.normal(own_shifts, 1)
     look = Morphology(*(np.exp(shifts * _NOISE) * _USUAL))
     sample_type = "Metastasis" if random.random() < _METASTATIC else "Primary"
-    return Patient(name, panel, cancer.name, sample_type, alterations, look)
+    return Patient(name, panel, cancer, sample_type, alterations, look)
 
 
 _FUSION_PARTNER = "FAKEPARTNER"
@@ -163,24 +149,22 @@ def write_study(
         )
     _write(
         folder / "data_clinical_sample.txt",
+        ("#Patient", "Sample", "Cancer Type", "Sample Type"),
+        ("#Simulated patient", "Simulated sample", "Made-up type", "Primary or metastasis"),
+        ("#STRING", "STRING", "STRING", "STRING"),
+        ("#1", "1", "1", "1"),
         ("PATIENT_ID", "SAMPLE_ID", "CANCER_TYPE", "SAMPLE_TYPE"),
-        ((p.name, p.sample, p.cancer_type, p.sample_type) for p in patients),
-        preamble=[
-            ("#Patient", "Sample", "Cancer Type", "Sample Type"),
-            ("#Simulated patient", "Simulated sample", "Made-up type", "Primary or metastasis"),
-            ("#STRING", "STRING", "STRING", "STRING"),
-            ("#1", "1", "1", "1"),
-        ],
+        *((p.name, p.sample, p.cancer_type, p.sample_type) for p in patients),
     )
     _write(
         folder / "data_gene_panel_matrix.txt",
         ("SAMPLE_ID", "mutations", "cna", "structural_variants"),
-        ((p.sample, p.panel, p.panel, p.panel) for p in patients),
+        *((p.sample, p.panel, p.panel, p.panel) for p in patients),
     )
     _write(
         folder / "data_mutations.txt",
         ("Hugo_Symbol", "Tumor_Sample_Barcode", "Variant_Classification", "HGVSp_Short"),
-        (
+        *(
             (gene.symbol, p.sample, *_mutation(gene.sequence, random))
             for p in patients
             for gene in _reported(p, "mutation")
@@ -195,12 +179,12 @@ def write_study(
     _write(
         folder / "data_cna.txt",
         ("Hugo_Symbol", *(p.sample for p in patients)),
-        ((gene.symbol, *(level.get(gene.symbol, "0") for level in levels)) for gene in genes),
+        *((gene.symbol, *(level.get(gene.symbol, "0") for level in levels)) for gene in genes),
     )
     _write(
         folder / "data_sv.txt",
         ("Sample_Id", "SV_Status", "Site1_Hugo_Symbol", "Site2_Hugo_Symbol"),
-        (
+        *(
             (p.sample, "SOMATIC", _FUSION_PARTNER, gene.symbol)
             for p in patients
             for gene in _reported(p, "fusion")
@@ -209,7 +193,7 @@ def write_study(
     _write(
         folder / "uniprot_functions.tsv",
         ("Entry", "Gene Names (primary)", "Function [CC]", "Sequence"),
-        ((f"SIM{n:03}", g.symbol, _function(g), g.sequence) for n, g in enumerate(genes, 1)),
+        *((f"SIM{n:03}", g.symbol, _function(g), g.sequence) for n, g in enumerate(genes, 1)),
     )
 
 
@@ -243,13 +227,8 @@ def _mutation(sequence: str, random: np.random.Generator) -> tuple[str, str]:
     return list(shares)[random.choice(len(shares), p=list(shares.values()))]
 
 
-def _write(
-    path: Path,
-    header: Sequence[str],
-    rows: Iterable[Sequence[str]],
-    preamble: Sequence[Sequence[str]] = (),
-) -> None:
-    path.write_text("".join("\t".join(row) + "\n" for row in (*preamble, header, *rows)))
+def _write(path: Path, *rows: Sequence[str]) -> None:
+    path.write_text("".join("\t".join(row) + "\n" for row in rows))
 
 
 _SIZE = (768, 512)

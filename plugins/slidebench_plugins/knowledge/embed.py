@@ -74,7 +74,7 @@ def patient_summaries(data: PretrainingData, settings: Settings) -> Knowledge:
 def mutant_proteins(data: PretrainingData, settings: Settings) -> Knowledge:
     """Embeds one item for each distinct altered sequence, or window of one."""
     known = annotate(_changed_genes(data), settings, data.study, proteins=True)
-    groups = [sorted(set(profile.changes)) for profile in _profiles_of(data)]
+    groups = [sorted(set(profile.changes)) for profile in profiles_of(data)]
     occurrences = Counter(change for group in groups for change in group)
     rows: dict[str, int] = {}
     row_of: dict[tuple[str, str], int] = {}
@@ -196,29 +196,25 @@ def download(**options: Any) -> dict[str, Path]:
     return paths
 
 
-def _profiles_of(data: PretrainingData) -> Sequence[Profile]:
-    if data.profiles is None:
-        raise UserError("This encoder learns from genomics. Give the task a `genomics` folder.")
+def profiles_of(data: PretrainingData) -> Sequence[Profile]:
+    if not data.profiles or not any(profile.biomarkers for profile in data.profiles):
+        raise UserError(
+            "MARBLE aligns slides with biomarkers, and no pretraining patient has one. Point the "
+            "task's `genomics` at a cBioPortal study, or use agata, which needs none."
+        )
     return data.profiles
 
 
 def _tumours_of(data: PretrainingData, shuffle: bool) -> list[Tumour]:
     """Shuffling swaps only the gene, so that a control still knows alteration and cancer type."""
-    profiles = _profiles_of(data)
+    profiles = profiles_of(data)
     genes = {biomarker.gene for profile in profiles for biomarker in profile.biomarkers}
     dealt = _deal(genes) if shuffle else {}
-    return [
-        Tumour(
-            tuple(
-                Biomarker(gene, kind)
-                for gene, kind in sorted(
-                    {(dealt.get(b.gene, b.gene), b.kind) for b in profile.biomarkers}
-                )
-            ),
-            " ".join((profile.cancer_type or "").split()),
-        )
-        for profile in profiles
-    ]
+    tumours = []
+    for profile in profiles:
+        found = {Biomarker(dealt.get(b.gene, b.gene), b.kind) for b in profile.biomarkers}
+        tumours.append(Tumour(tuple(sorted(found)), " ".join((profile.cancer_type or "").split())))
+    return tumours
 
 
 def _subjects_of(tumour: Tumour) -> list[Subject]:
@@ -230,7 +226,7 @@ def _altered_genes(tumours: Iterable[Tumour]) -> list[str]:
 
 
 def _changed_genes(data: PretrainingData) -> list[str]:
-    return sorted({gene for profile in _profiles_of(data) for gene, _ in profile.changes})
+    return sorted({gene for profile in profiles_of(data) for gene, _ in profile.changes})
 
 
 def _deal(genes: Iterable[str]) -> dict[str, str]:

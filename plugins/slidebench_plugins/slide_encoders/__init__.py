@@ -4,6 +4,7 @@ docs/slide-encoders.md gives the sources of the published ones, and docs/trained
 describes those that start from random weights.
 """
 
+from functools import partial
 from typing import Any
 
 from slidebench import Pretraining, SlideEncoderSpec, Tiling, Weights
@@ -12,11 +13,17 @@ from slidebench_plugins.knowledge import PROTEIN_OPTIONS, TEXT_OPTIONS
 _PACKAGE = "slidebench_plugins.slide_encoders"
 _NON_COMMERCIAL = "CC-BY-NC-ND-4.0"
 
-ELF = SlideEncoderSpec(
+_published = partial(SlideEncoderSpec, version="1", checked="oracle")
+_of_one_input = partial(_published, max_inputs=1)
+_own = partial(
+    SlideEncoderSpec, version="1", licence="Apache-2.0", trained_on=(), checked="definition"
+)
+_from_scratch = partial(_own, from_scratch=True, protocol="finetune")
+
+ELF = _published(
     name="elf",
     description="One attention pooler over the features of five tile encoders",
     build=f"{_PACKAGE}.elf:Elf",
-    version="1",
     inputs=("virchow2", "conch-v1.5", "h-optimus-0", "gigapath", "uni"),
     tiling=Tiling(px=256, mpp=1.0),
     stand_in="elf-scratch:resnet18-112+resnet50-112",
@@ -44,7 +51,6 @@ ELF = SlideEncoderSpec(
         "TCGA-THCA",
         "TCGA-UCEC",
     ),
-    checked="oracle",
 )
 
 ELF_ZSCORED = ELF.model_copy(
@@ -56,14 +62,12 @@ ELF_ZSCORED = ELF.model_copy(
     }
 )
 
-TITAN = SlideEncoderSpec(
+TITAN = _of_one_input(
     name="titan",
     description="A transformer over the tile grid, aligned with pathology reports",
     build=f"{_PACKAGE}.titan:Titan",
-    version="1",
     inputs=("conch-v1.5",),
     input_width=768,
-    max_inputs=1,
     needs_coords=True,
     weights=Weights(
         repo="MahmoodLab/TITAN",
@@ -76,17 +80,14 @@ TITAN = SlideEncoderSpec(
     parameters=45_486_336,
     licence=_NON_COMMERCIAL,
     trained_on=("MGB", "GTEx"),
-    checked="oracle",
 )
 
-CHIEF = SlideEncoderSpec(
+CHIEF = _of_one_input(
     name="chief",
     description="Attention pooling, trained with slide labels from 19 organs",
     build=f"{_PACKAGE}.abmil:Chief",
-    version="1",
     inputs=("ctranspath",),
     input_width=768,
-    max_inputs=1,
     weights=Weights(
         file="CHIEF_pretraining.pth",
         url="https://drive.google.com/drive/folders/1uRv9A1HuTW5m_pJoyMzdN31bE1i-tDaV",
@@ -95,18 +96,15 @@ CHIEF = SlideEncoderSpec(
     ),
     parameters=656_641,
     licence="GPL-3.0 or AGPL-3.0, non-commercial",
-    checked="oracle",
 )
 
-GIGAPATH = SlideEncoderSpec(
+GIGAPATH = _of_one_input(
     name="gigapath",
     description="Prov-GigaPath's LongNet, a transformer with dilated attention",
     build=f"{_PACKAGE}.gigapath:GigaPath",
     options={"readout": "mean_final"},
-    version="1",
     inputs=("gigapath",),
     input_width=1536,
-    max_inputs=1,
     needs_coords=True,
     weights=Weights(
         repo="prov-gigapath/prov-gigapath",
@@ -119,17 +117,14 @@ GIGAPATH = SlideEncoderSpec(
     parameters=86_330_880,
     licence="Apache-2.0, research only",
     trained_on=("Providence",),
-    checked="oracle",
 )
 
-PRISM = SlideEncoderSpec(
+PRISM = _of_one_input(
     name="prism",
     description="A Perceiver, trained with clinical reports",
     build=f"{_PACKAGE}.prism:Prism",
-    version="1",
     inputs=("virchow",),
     input_width=2560,
-    max_inputs=1,
     weights=Weights(
         repo="paige-ai/Prism",
         file="model.safetensors",
@@ -140,17 +135,14 @@ PRISM = SlideEncoderSpec(
     parameters=99_034_880,
     licence=_NON_COMMERCIAL,
     trained_on=("MSKCC",),
-    checked="oracle",
 )
 
-FEATHER = SlideEncoderSpec(
+FEATHER = _of_one_input(
     name="feather",
     description="Attention pooling, trained on 108 diagnoses",
     build=f"{_PACKAGE}.abmil:Feather",
-    version="1",
     inputs=("conch-v1.5",),
     input_width=768,
-    max_inputs=1,
     weights=Weights(
         repo="MahmoodLab/abmil.base.conch_v15.pc108-24k",
         file="model.safetensors",
@@ -161,22 +153,9 @@ FEATHER = SlideEncoderSpec(
     parameters=788_097,
     licence=_NON_COMMERCIAL,
     trained_on=("MGB",),
-    checked="oracle",
 )
 
 PUBLISHED = [ELF, ELF_ZSCORED, TITAN, CHIEF, GIGAPATH, PRISM, FEATHER]
-
-
-def _from_scratch(protocol: str = "finetune", **fields: Any) -> SlideEncoderSpec:
-    return SlideEncoderSpec(
-        from_scratch=True,
-        version="1",
-        licence="Apache-2.0",
-        trained_on=(),
-        checked="definition",
-        protocol=protocol,
-        **fields,
-    )
 
 
 def _agata(name: str, description: str, **fields: Any) -> SlideEncoderSpec:
@@ -214,6 +193,12 @@ def _marble(
         download="slidebench_plugins.knowledge.embed:download" if downloads else None,
     )
     return _agata(name, description, pretrain=pretrain)
+
+
+def _weighted(name: str, description: str, text_weight: float) -> SlideEncoderSpec:
+    text = TEXT_OPTIONS if text_weight > 0 else {}
+    proteins = PROTEIN_OPTIONS if text_weight < 1 else {}
+    return _marble(name, description, "Marble", text_weight=text_weight, heads=8, **text | proteins)
 
 
 ABMIL = _from_scratch(
@@ -261,30 +246,9 @@ ELF_SCRATCH = _from_scratch(
 )
 
 MARBLES = [
-    _marble(
-        "marble",
-        "Agata, aligned with biomarkers' descriptions and mutant proteins",
-        "Marble",
-        text_weight=0.5,
-        heads=8,
-        **(TEXT_OPTIONS | PROTEIN_OPTIONS),
-    ),
-    _marble(
-        "marble-llm",
-        "Agata, aligned with biomarkers' descriptions",
-        "Marble",
-        text_weight=1.0,
-        heads=8,
-        **TEXT_OPTIONS,
-    ),
-    _marble(
-        "marble-plm",
-        "Agata, aligned with mutant proteins",
-        "Marble",
-        text_weight=0.0,
-        heads=8,
-        **PROTEIN_OPTIONS,
-    ),
+    _weighted("marble", "Agata, aligned with biomarkers' descriptions and mutant proteins", 0.5),
+    _weighted("marble-llm", "Agata, aligned with biomarkers' descriptions", 1.0),
+    _weighted("marble-plm", "Agata, aligned with mutant proteins", 0.0),
     _marble(
         "marble-multihot",
         "Agata, aligned with a vector of which biomarkers are present",
@@ -303,17 +267,13 @@ MARBLES = [
 TRAINED = [ABMIL, AGATA, TITAN_LIKE, ELF_SCRATCH, *MARBLES]
 
 SPECS = [
-    SlideEncoderSpec(
+    _own(
         name=name,
         description=f"The {word} of each feature over a case's tiles",
         build="slidebench_plugins.slide_encoders.pooling:Pooling",
         on_arrays="slidebench_plugins.slide_encoders.array_pooling:pool",
         options={"reduction": name},
-        version="1",
         parameters=0,
-        licence="Apache-2.0",
-        trained_on=(),
-        checked="definition",
     )
     for name, word in (("mean", "mean"), ("max", "maximum"))
 ]

@@ -42,7 +42,6 @@ class Abmil(nn.Module):
         return torch.cat([self._pool(*pack(run, self.widths)) for run in runs(cases)])
 
     def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
-        """For each input, one weight a tile. They sum to 1."""
         weights, _ = self._weigh(*pack([bags], self.widths))
         return [weights[:, 0]] * len(bags)
 
@@ -68,7 +67,6 @@ class Chief(nn.Module):
         return self.attention(bags)[0] @ only(bags).features
 
     def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
-        """For each input, one weight a tile. They sum to 1."""
         return [in_chunks(self.attention_net, only(bags).features).softmax(0)]
 
 
@@ -85,7 +83,6 @@ class Feather(nn.Module):
         return weights @ projected
 
     def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
-        """For each input, one weight a tile. They sum to 1."""
         return [self._weigh(only(bags).features)[0]]
 
     def _weigh(self, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,7 +51,6 @@ class Elf(nn.Module):
         return [_average_halves(weights @ bag.features) for weights, bag in pairs]
 
     def attention(self, bags: Sequence[Bag]) -> list[Tensor]:
-        """For each input, one weight a tile. They sum to 1."""
         gates = self._fuse()
         return [self._score_in_chunks(bag.features, gates).softmax(0) for bag in bags]
 

@@ -61,7 +61,10 @@ class GigaPath(nn.Module):
         tokens = torch.cat(
             [self.cls_token[0], self.patch_embed(bag.features) + _position_code(bag)]
         )
-        tokens = self.encoder(tokens, self.readout)
+        for block in list(self.encoder.layers)[: self.readout.blocks]:
+            tokens = block(tokens)
+        if self.readout.encoder_norm:
+            tokens = self.encoder.layer_norm(tokens)
         embedding: Tensor = self.norm(tokens[0] if self.readout.class_token else tokens[1:].mean(0))
         return embedding
 
@@ -81,13 +84,6 @@ class Encoder(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(Block() for _ in range(DEPTH))
         self.layer_norm = nn.LayerNorm(WIDTH)
-
-    def forward(self, tokens: Tensor, readout: Readout) -> Tensor:
-        for block in list(self.layers)[: readout.blocks]:
-            tokens = block(tokens)
-        if readout.encoder_norm:
-            tokens = self.layer_norm(tokens)
-        return tokens
 
 
 class Block(nn.Module):

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 import slidebench_plugins.knowledge.embed as embed
-from slidebench import Bag, PretrainingData, Profile, UserError
+from slidebench import Bag, PretrainingData, Profile
 from slidebench.plugin import interface
 from slidebench.toolkit import digest_of
 from slidebench_plugins.knowledge.settings import Settings
@@ -194,7 +194,7 @@ class Marble(Alignment):
     ) -> None:
         self.check(data, text_weight, heads, temperature, **settings)
         sources = (embed.biomarker_texts, text_weight), (embed.mutant_proteins, 1 - text_weight)
-        sides, knowledge = [], []
+        profiles, sides, knowledge = embed.profiles_of(data), [], []
         for source, share in sources:
             if share == 0:
                 continue
@@ -202,7 +202,7 @@ class Marble(Alignment):
             with torch.random.fork_rng(devices=[]):
                 known = source(data, Settings(**settings))
             vectors = torch.tensor(known.vectors)
-            sides.append((BiomarkerSets(vectors, known.members, _profiles(data), heads), share))
+            sides.append((BiomarkerSets(vectors, known.members, profiles, heads), share))
             knowledge.append(known)
         super().__init__(encoder, sides, temperature, knowledge)
 
@@ -210,7 +210,6 @@ class Marble(Alignment):
     def check(
         data: PretrainingData, text_weight: float, heads: int, temperature: float, **settings: Any
     ) -> None:
-        _profiles(data)
         embed.check(data, Settings(**settings), text=text_weight > 0, proteins=text_weight < 1)
 
 
@@ -229,7 +228,6 @@ class MarbleSummary(Alignment):
 
     @staticmethod
     def check(data: PretrainingData, temperature: float, **settings: Any) -> None:
-        _profiles(data)
         embed.check(data, Settings(**settings), text=True, proteins=False, summaries=True)
 
 
@@ -241,18 +239,9 @@ class MarbleMultiHot(Alignment):
     def __init__(
         self, encoder: Agata, data: PretrainingData, biomarker_width: int, temperature: float
     ) -> None:
-        self.check(data, biomarker_width, temperature)
-        super().__init__(encoder, [(MultiHot(_profiles(data), biomarker_width), 1)], temperature)
+        side = MultiHot(embed.profiles_of(data), biomarker_width)
+        super().__init__(encoder, [(side, 1)], temperature)
 
     @staticmethod
     def check(data: PretrainingData, biomarker_width: int, temperature: float) -> None:
-        _profiles(data)
-
-
-def _profiles(data: PretrainingData) -> Sequence[Profile]:
-    if not data.profiles or not any(profile.biomarkers for profile in data.profiles):
-        raise UserError(
-            "MARBLE aligns slides with biomarkers, and no pretraining patient has one. Point the "
-            "task's `genomics` at a cBioPortal study, or use agata, which needs none."
-        )
-    return data.profiles
+        embed.profiles_of(data)

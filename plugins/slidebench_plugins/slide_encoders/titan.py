@@ -45,7 +45,9 @@ class Titan(nn.Module):
     def forward(self, bags: Sequence[Bag]) -> Tensor:
         features, cells = on_grid(only(bags))
         tokens = torch.cat([self.cls_token[0], self.patch_embed(features)])
-        embedding: Tensor = self.attn_pool_contrastive(self.norm(self.blocks(tokens, cells)))
+        for block in self.blocks.modules_list:
+            tokens = block(tokens, cells)
+        embedding: Tensor = self.attn_pool_contrastive(self.norm(tokens))
         return embedding
 
 
@@ -64,11 +66,6 @@ class Blocks(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.modules_list = nn.ModuleList(Block() for _ in range(DEPTH))
-
-    def forward(self, tokens: Tensor, cells: Tensor) -> Tensor:
-        for block in self.modules_list:
-            tokens = block(tokens, cells)
-        return tokens
 
 
 class Block(nn.Module):
@@ -102,7 +99,7 @@ class DistanceAttention(nn.Module):
         attended = torch.empty_like(queries)
         for start in range(0, len(tokens), CHUNK_QUERIES):
             rows = slice(start, start + CHUNK_QUERIES)
-            distances = _distances(cells, rows)
+            distances = _distances(functional.pad(cells, (0, 0, 1, 0)), rows)
             for head, slope in enumerate(SLOPES):
                 attended[head, :, :, rows] = functional.scaled_dot_product_attention(
                     queries[head, :, :, rows], keys[head], values[head], distances * -slope
@@ -111,13 +108,14 @@ class DistanceAttention(nn.Module):
         return projected
 
 
-def _distances(cells: Tensor, rows: slice) -> Tensor:
-    """From the tokens in `rows` to all. The class token comes first, at distance 0 from any."""
-    x, y = functional.pad(cells.T, (1, 0)).contiguous()
-    distances: Tensor = (x[rows, None] - x).hypot_(y[rows, None] - y)
-    distances[:, 0] = 0
+def _distances(places: Tensor, rows: slice) -> Tensor:
+    """Measures from the `rows` of `places` [..., tokens, 2] to all. The class token comes first, at
+    distance 0 from any."""
+    x, y = places.movedim(-1, 0).contiguous().unbind()
+    distances = (x[..., rows, None] - x[..., None, :]).hypot_(y[..., rows, None] - y[..., None, :])
+    distances[..., 0] = 0
     if rows.start == 0:
-        distances[0] = 0
+        distances[..., 0, :] = 0
     return distances
 
 
@@ -215,13 +213,7 @@ def _attend(heads: Tensor, places: Tensor, padding: Tensor) -> Tensor:
 def _attend_rows(
     queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, padding: Tensor, start: int
 ) -> Tensor:
-    x, y = places.permute(2, 0, 1).contiguous()
-    rows = slice(start, start + queries.shape[2])
-    distances = (x[:, rows, None] - x[:, None]).hypot_(y[:, rows, None] - y[:, None])
-    # The class token comes first, at distance 0 from any other.
-    distances[:, :, 0] = 0
-    if start == 0:
-        distances[:, 0] = 0
+    distances = _distances(places, slice(start, start + queries.shape[2]))
     distances.masked_fill_(padding[:, None], torch.inf)
     bias = distances[:, None].to(queries.dtype) * -queries.new_tensor(SLOPES)[:, None, None]
     return functional.scaled_dot_product_attention(queries, keys, values, bias)

@@ -12,13 +12,14 @@ from slidebench import TileEncoderFamily, TileEncoderSpec, Tiling, Weights
 TIMM = "slidebench_plugins.tile_encoders.timm_model:TimmEncoder"
 TRANSFORMERS = "slidebench_plugins.tile_encoders.transformers_model:TransformersEncoder"
 
+_timm = partial(TileEncoderSpec, build=TIMM, version="1", checked="architecture")
+_transformers = partial(TileEncoderSpec, build=TRANSFORMERS, version="1", checked="architecture")
+
 NATURAL_IMAGES = [
-    TileEncoderSpec(
+    _timm(
         name="resnet18",
         description="ResNet-18",
-        build=TIMM,
         options={"architecture": "resnet18"},
-        version="1",
         weights=Weights(
             repo="timm/resnet18.a1_in1k",
             file="model.safetensors",
@@ -32,12 +33,10 @@ NATURAL_IMAGES = [
         trained_on=("ImageNet",),
         checked="real weights",
     ),
-    TileEncoderSpec(
+    _timm(
         name="resnet50",
         description="ResNet-50 cut after its third stage, as in CLAM",
-        build=TIMM,
         options={"architecture": "resnet50", "stage": 3},
-        version="1",
         weights=Weights(
             repo="timm/resnet50.tv_in1k",
             file="model.safetensors",
@@ -51,10 +50,9 @@ NATURAL_IMAGES = [
         trained_on=("ImageNet",),
         checked="real weights",
     ),
-    TileEncoderSpec(
+    _transformers(
         name="dinov2-small",
         description="DINOv2 ViT-S/14",
-        build=TRANSFORMERS,
         options={
             "config": {
                 "model_type": "dinov2",
@@ -64,7 +62,6 @@ NATURAL_IMAGES = [
                 "patch_size": 14,
             }
         },
-        version="1",
         weights=Weights(
             repo="facebook/dinov2-small",
             file="model.safetensors",
@@ -94,9 +91,6 @@ NATURAL_IMAGES += [
 ]
 
 
-_timm = partial(TileEncoderSpec, build=TIMM, version="1", checked="architecture")
-_transformers = partial(TileEncoderSpec, build=TRANSFORMERS, version="1", checked="architecture")
-
 _BIN = "pytorch_model.bin"
 _SAFETENSORS = "model.safetensors"
 _NC_ND = "CC-BY-NC-ND-4.0"
@@ -104,13 +98,6 @@ _TILES_224 = Tiling(px=224)
 
 # Without `act_layer` the same weights load, and the gate runs GELU.
 _SWIGLU: dict[str, Any] = {"mlp_layer": "SwiGLUPacked", "act_layer": "SiLU"}
-_VIRCHOW: dict[str, Any] = {
-    "architecture": "vit_huge_patch14_224",
-    "mlp_ratio": 5.3375,
-    "init_values": 1e-5,
-    "pooling": "cls+mean",
-    **_SWIGLU,
-}
 _VIT_LARGE: dict[str, Any] = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
@@ -172,6 +159,28 @@ def _lunit(patch: int, parameters: int) -> TileEncoderSpec:
     )
 
 
+def _virchow(title: str, parameters: int, licence: str, **options: Any) -> TileEncoderSpec:
+    return _timm(
+        name=title.lower(),
+        description=f"{title}, ViT-H/14: class token and mean patch token",
+        options={
+            "architecture": "vit_huge_patch14_224",
+            "mlp_ratio": 5.3375,
+            "init_values": 1e-5,
+            "pooling": "cls+mean",
+            **_SWIGLU,
+            **options,
+        },
+        weights=Weights(repo=f"paige-ai/{title}", file=_BIN, gated=True),
+        tiling=_TILES_224,
+        interpolation="bicubic",
+        width=2560,
+        parameters=parameters,
+        licence=licence,
+        trained_on=("MSKCC",),
+    )
+
+
 CONCH = TileEncoderSpec(
     name="conch-v1.5",
     description="CONCH v1.5, ViT-L/16 with an attention pooler",
@@ -186,18 +195,7 @@ CONCH = TileEncoderSpec(
     checked="oracle",
 )
 
-_VIRCHOW2 = _timm(
-    name="virchow2",
-    description="Virchow2, ViT-H/14: class token and mean patch token",
-    options={**_VIRCHOW, "reg_tokens": 4},
-    weights=Weights(repo="paige-ai/Virchow2", file=_BIN, gated=True),
-    tiling=_TILES_224,
-    interpolation="bicubic",
-    width=2560,
-    parameters=631_239_424,
-    licence=_NC_ND,
-    trained_on=("MSKCC",),
-)
+_VIRCHOW2 = _virchow("Virchow2", 631_239_424, _NC_ND, reg_tokens=4)
 
 PATHOLOGY = [
     _timm(
@@ -263,18 +261,7 @@ PATHOLOGY = [
         parameters=85_739_520,
         licence=_NC_ND,
     ),
-    _timm(
-        name="virchow",
-        description="Virchow, ViT-H/14: class token and mean patch token",
-        options=_VIRCHOW,
-        weights=Weights(repo="paige-ai/Virchow", file=_BIN, gated=True),
-        tiling=_TILES_224,
-        interpolation="bicubic",
-        width=2560,
-        parameters=631_229_184,
-        licence="Apache-2.0",
-        trained_on=("MSKCC",),
-    ),
+    _virchow("Virchow", 631_229_184, "Apache-2.0"),
     _VIRCHOW2,
     _VIRCHOW2.model_copy(
         update={

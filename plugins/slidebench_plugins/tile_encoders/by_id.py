@@ -1,8 +1,9 @@
 """A tile encoder's spec is made from its Hugging Face id, by reading the repository's configs."""
 
 import json
+from contextlib import suppress
 from math import isclose
-from typing import Any, NamedTuple
+from typing import Any
 
 from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
@@ -28,25 +29,12 @@ _NOT_ARCHITECTURE = frozenset(
 _CONCH_ALONE = Weights(repo="MahmoodLab/conchv1_5", file="pytorch_model_vision.bin", gated=True)
 
 
-class _Kind(NamedTuple):
-    pooling: str
-    fixed_size: bool
-
-
 # Only types whose output is known to be an embedding: ViT-MAE, for one, loads cleanly and
 # drops three patches in four at random. ViT's own pooler is a further layer, often untrained.
-_KINDS = {
-    "beit": _Kind("pooler", fixed_size=True),
-    "convnext": _Kind("pooler", fixed_size=False),
-    "convnextv2": _Kind("pooler", fixed_size=False),
-    "deit": _Kind("cls", fixed_size=True),
-    "dinov2": _Kind("cls", fixed_size=False),
-    "dinov2_with_registers": _Kind("cls", fixed_size=False),
-    "dinov3_vit": _Kind("cls", fixed_size=False),
-    "resnet": _Kind("pooler", fixed_size=False),
-    "swin": _Kind("pooler", fixed_size=True),
-    "vit": _Kind("cls", fixed_size=True),
-}
+_CLASS_TOKEN_TYPES = ("deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "vit")
+_POOLER_TYPES = ("beit", "convnext", "convnextv2", "resnet", "swin")
+_TYPES = sorted(_CLASS_TOKEN_TYPES + _POOLER_TYPES)
+_FIXED_SIZE_TYPES = ("beit", "deit", "swin", "vit")
 _UNUSED_KEYS = ("*classifier.*", "*pooler.dense.*", "*.relative_position_index")
 # An attention implementation may name a kernel on the hub, which is remote code.
 _UNUSED_SETTINGS = frozenset(
@@ -114,28 +102,18 @@ def _find_weights(repo: str, ignore: tuple[str, ...]) -> Weights:
     files = ("model.safetensors", "pytorch_model.bin")
     choices = [Weights(repo=repo, file=file, ignore=ignore) for file in files]
     # Either file on this machine settles it, so that a rerun asks the hub nothing.
-    for available in (_is_cached, _is_on_hub):
+    for weights in choices:
+        if isinstance(try_to_load_from_cache(repo, weights.file), str):
+            return weights
+    if not is_offline_mode():
         for weights in choices:
-            if available(weights):
+            with suppress(MissingHubFile):
+                file_size(weights)
                 return weights
     raise UserError(
         f"found neither {' nor '.join(files)}. Weights in shards must be saved as one file. "
         "For a node with no network, run `slidebench download` on one that has it."
     )
-
-
-def _is_cached(weights: Weights) -> bool:
-    return isinstance(try_to_load_from_cache(str(weights.repo), weights.file), str)
-
-
-def _is_on_hub(weights: Weights) -> bool:
-    if is_offline_mode():
-        return False
-    try:
-        file_size(weights)
-    except MissingHubFile:
-        return False
-    return True
 
 
 def _square_side(size: Any) -> int:
@@ -199,23 +177,24 @@ def _arguments(config: dict[str, Any]) -> dict[str, Any]:
 
 def _describe_transformers(repo: str, config: dict[str, Any]) -> dict[str, Any]:
     model_type = config["model_type"]
-    if model_type not in _KINDS:
+    if model_type not in _TYPES:
         raise Undescribed(
-            f"'{model_type}' is not an image encoder that loads by id ({', '.join(_KINDS)})"
+            f"'{model_type}' is not an image encoder that loads by id ({', '.join(_TYPES)})"
         )
     if config.get("quantization_config"):
         raise Undescribed("its weights are quantised")
     if config.get("num_channels", 3) != 3:
         raise Undescribed("it does not take RGB images")
-    kind = _KINDS[model_type]
+    pooling = "cls" if model_type in _CLASS_TOKEN_TYPES else "pooler"
+    is_fixed = model_type in _FIXED_SIZE_TYPES
     processor = _read_json(repo, "preprocessor_config.json")
     if "auto_map" in processor:
         raise Undescribed("its preprocessing needs remote code, which slidebench does not run")
     settings = {k: v for k, v in config.items() if k not in _UNUSED_SETTINGS and k[:1] != "_"}
     return {
         "build": TRANSFORMERS,
-        "options": {"config": settings, "pooling": kind.pooling},
-        "input_px": _square_side(config.get("image_size")) if kind.fixed_size else _side(processor),
+        "options": {"config": settings, "pooling": pooling},
+        "input_px": _square_side(config.get("image_size")) if is_fixed else _side(processor),
         "interpolation": _interpolation(processor, model_type),
         **_normalisation(processor),
         "weights": _find_weights(repo, ignore=_UNUSED_KEYS),

@@ -13,11 +13,7 @@ TokenPooling = Literal["cls", "mean", "cls+mean"]
 def skip_patch_tokens(last_mlp: nn.Module) -> None:
     """For a model whose class token alone is read. The last block's MLP treats each token by
     itself, so it is run on that one, and the residual sum broadcasts it to tokens never used."""
-    last_mlp.register_forward_pre_hook(_first_token)
-
-
-def _first_token(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0][:, :1]
+    last_mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
 
 
 def pool_tokens(tokens: Tensor, pooling: str, prefix_tokens: int) -> Tensor:
