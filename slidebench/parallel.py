@@ -9,12 +9,8 @@ from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecu
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, local
-from typing import TypeVar
 
-from slidebench.errors import UserError
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+from slidebench.errors import Item, Outcome, UserError
 
 CORES = "SLIDEBENCH_CORES"
 SHARERS = "SLIDEBENCH_SHARERS"

@@ -69,11 +69,9 @@ class _Job(NamedTuple):
 
 
 class Cluster:
-    def __init__(
-        self, workers: WorkerPool | str, device: str, cache: Cache, stack: ExitStack
-    ) -> None:
+    def __init__(self, workers: WorkerPool | str, cache: Cache, stack: ExitStack) -> None:
         """`workers` is a pool to start, or the address of the user's scheduler."""
-        self._workers, self.device, self.cache, self._stack = workers, device, cache, stack
+        self._workers, self.cache, self._stack = workers, cache, stack
         self._logged: set[str] = set()
 
     @property
@@ -219,7 +217,7 @@ def open_cluster(text: str | None, device: str, cache: Cache) -> Iterator[Cluste
     if not _has_dask():
         raise UserError(f"--cluster needs dask: {_INSTALL}")
     with ExitStack() as stack:
-        yield Cluster(workers, device, cache, stack)
+        yield Cluster(workers, cache, stack)
 
 
 def check_device(name: str) -> None:

@@ -33,19 +33,21 @@ FindJobs = Callable[[], Iterable[Job]]
 
 
 class Executor:
-    """This executor does all the work in this process."""
+    """An executor has its cluster do the work, or without one does it in this process."""
 
-    has_workers = False
-
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, cluster: Cluster | None = None) -> None:
+        self.cluster = cluster
         self.device = device
         """The device of whoever does the heavy work."""
-        self.own_device = device
+        self.own_device = "cpu" if cluster else device
         """The device of this process, which computes whatever the cache still lacks."""
 
     def run(self, stage: Stage, items: list[str], size_of: Callable[[str], int] = len) -> Done:
         """Does a stage's work on the items now. Workers get batches of about equal size."""
-        return Done([(items, Reply(stage.work(items)))])
+        if self.cluster is None:
+            return Done([(items, Reply(stage.work(items)))])
+        sizes = {item: size_of(item) for item in items}
+        return self.cluster.run(stage, batches_by_size(sizes, self.cluster.size))
 
     def run_ahead(
         self,
@@ -61,29 +63,8 @@ class Executor:
         Without workers nothing runs ahead: each result is computed when it is first needed, so
         that it is never read back and the first encoder is written before the second begins.
         """
-        return {}
-
-    def wait_to_see(self, is_missing: Callable[[], object]) -> None:
-        """Waits until what the workers wrote shows in this process's view of the cache."""
-
-
-class _ClusterExecutor(Executor):
-    has_workers = True
-
-    def __init__(self, cluster: Cluster, device: str) -> None:
-        self._cluster, self.device, self.own_device = cluster, device, "cpu"
-
-    def run(self, stage: Stage, items: list[str], size_of: Callable[[str], int] = len) -> Done:
-        sizes = {item: size_of(item) for item in items}
-        return self._cluster.run(stage, batches_by_size(sizes, self._cluster.size))
-
-    def run_ahead(
-        self,
-        label: str,
-        find: FindJobs,
-        kept: Callable[[], object],
-        wait_for: FindJobs | None = None,
-    ) -> dict[str, float]:
+        if self.cluster is None:
+            return {}
         jobs = _missing(find)
         checkpoints = (model.checkpoint for model in _needs_of(jobs).models)
         if absent := [weights for weights in checkpoints if weights and not weights.local()]:
@@ -91,23 +72,20 @@ class _ClusterExecutor(Executor):
             jobs = _missing(find)  # A download may bring other weights than the cache remembered.
         seconds: dict[str, float] = defaultdict(float)
         if jobs:
-            work = partial(_run_jobs, [job.run for job in jobs])
-            stage = Stage(label, work, _needs_of(jobs), kept=lambda _: kept())
-            done = self._cluster.run(stage, [[number] for number in range(len(jobs))])
+            runs, needs = [job.run for job in jobs], _needs_of(jobs)
+            stage = Stage(label, lambda batch: runs[batch[0]](), needs, kept=lambda _: kept())
+            done = self.cluster.run(stage, [[number] for number in range(len(jobs))])
             for (number,), reply in done.replies:
                 seconds[jobs[number].owner] += reply.seconds
-            self.wait_to_see(partial(_missing, wait_for or find))
+            self.cluster.wait_to_see(partial(_missing, wait_for or find))
         return seconds
-
-    def wait_to_see(self, is_missing: Callable[[], object]) -> None:
-        self._cluster.wait_to_see(is_missing)
 
 
 @contextmanager
 def open_executor(cluster: str | None, device: str, cache: Cache) -> Iterator[Executor]:
     """Gives the executor that --cluster and --device ask for."""
     with open_cluster(cluster, device, cache) as workers:
-        yield _ClusterExecutor(workers, device) if workers else Executor(device)
+        yield Executor(device, workers)
 
 
 def batches_by_size(sizes: Mapping[str, int], workers: int) -> list[list[str]]:
@@ -136,8 +114,3 @@ def _needs_of(jobs: Sequence[Job]) -> Requirements:
         models=list({id(model): model for job in jobs for model in job.needs.models}.values()),
         code=list({id(spec): spec for job in jobs for spec in job.needs.code}.values()),
     )
-
-
-def _run_jobs(runs: Sequence[Callable[[], object]], numbers: list[int]) -> None:
-    for number in numbers:
-        runs[number]()

@@ -43,7 +43,7 @@ def fingerprint_on_workers(
 ) -> None:
     """Workers read all new slides first. This process alone reads most while it encodes others."""
     files = _files_of(slides, (name for name, slide in slides.items() if slide.digest is None))
-    if files and executor.has_workers:
+    if files and executor.cluster:
         stage = Stage("Fingerprinting slides", partial(_digests, files), _must_see(files), True)
         for _, reply in executor.run(stage, list(files), partial(_size, files)).replies:
             for slide, (state, digest) in reply.outcome.items():
@@ -56,7 +56,7 @@ def fingerprint_before_extraction(
     slides: Mapping[str, KnownSlide], sources: Sequence[Extracted], cache: Cache, executor: Executor
 ) -> dict[str, SlideError]:
     """Reads the slides that extraction cannot be left to read, and returns the unreadable ones."""
-    if executor.has_workers:  # Only those that the workers could not read are left.
+    if executor.cluster:  # Only those that the workers could not read are left.
         return fingerprint_all(slides, cache.metadata)
     return fingerprint_while_cached(slides, sources, cache.metadata)
 
@@ -108,19 +108,19 @@ def extract_missing(
     plugins = {reader.key: reader.spec for reader in readers if reader and reader.key}
     needs = replace(_must_see(files), models=[s.model for s in waiting], code=[*plugins.values()])
     label = f"Encoding slides ({', '.join(source.name for source in waiting)})"
-    work = _Encoding(waiting, executor.device, executor.has_workers)
+    work = _Encoding(waiting, executor.device, bool(executor.cluster))
     stage = Stage(label, work, needs, True, logging.INFO, work.undone)
     done = executor.run(stage, list(files), partial(_size, files))
     for _, reply in done.replies:
         summary.merge(reply.outcome[0])
         for source, failures in zip(waiting, reply.outcome[1], strict=True):
-            source.fail({slide: SlideError(*why) for slide, why in failures.items()})
-    if executor.has_workers:
+            source.fail(failures)
+    if executor.cluster:
         for source in waiting:
             if summary.precision.get(source.name) != source.precision:
                 source.settle_precision()  # The workers could not give it, so any must serve.
             source.fail({s: SlideError(*why) for s, why in done.lost.items() if source.lacks(s)})
-        executor.wait_to_see(lambda: _lacking(waiting, slides))
+        executor.cluster.wait_to_see(lambda: _lacking(waiting, slides))
         summary.readers *= done.most_workers
         summary.wall_s = perf_counter() - started
     return summary
@@ -159,18 +159,10 @@ class _Encoding:
     def undone(self, slides: list[str]) -> int:
         return sum(source.lacks(slide) for source in self.sources for slide in slides)
 
-    def __call__(
-        self, slides: list[str]
-    ) -> tuple[ExtractionSummary, list[dict[str, tuple[str, str]]]]:
+    def __call__(self, slides: list[str]) -> tuple[ExtractionSummary, list[dict[str, SlideError]]]:
         summary = self._extractor.run(self.sources, slides)
-        return summary, [
-            {
-                name: (why.reason, why.detail)
-                for name in slides
-                if (why := source.failures.get(name))
-            }
-            for source in self.sources
-        ]
+        failures = (source.failures for source in self.sources)
+        return summary, [{name: own[name] for name in slides if name in own} for own in failures]
 
 
 def _digests(files: Files, slides: list[str]) -> dict[str, tuple[str, str]]:

@@ -38,12 +38,8 @@ def fuse(model: nn.Module, dtype: torch.dtype, on_cpu: bool) -> nn.Module:
 def _absorb_sum_and_relu(node: fx.Node) -> bool:
     """Passes the other term of a sum to `node`. Returns whether a ReLU follows."""
     after = _only_user(node)
-    if (
-        after
-        and after.target is operator.add
-        and (relu := _only_user(after))
-        and _is(relu, nn.ReLU)
-    ):
+    following = after and _only_user(after)
+    if after and following and after.target is operator.add and _is(following, nn.ReLU):
         others = [term for term in after.args if term is not node]
         if len(others) == 1 and isinstance(others[0], fx.Node):
             after.prepend(node)  # The other term may be computed later than the convolution was.

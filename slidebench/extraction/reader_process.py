@@ -28,14 +28,13 @@ from slidebench.slides.tiles import (
     Decoding,
     FolderTiles,
     GridTiles,
-    Tiles,
     resize_with_pillow,
 )
 
 _REPORT_EVERY_S = 0.25
 
 _buffer: NDArray[np.uint8]
-_tiles: Tiles | None = None
+_tiles: FolderTiles | GridTiles | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def open_tiles(
     """Opens the slide that later reads are from. `coords` spare a second search for tissue."""
     global _tiles
     assert slide.file is not None
-    if _tiles is not None:
+    if isinstance(_tiles, GridTiles):
         _tiles.close()
     _tiles = None
     if slide.is_pretiled:

@@ -17,13 +17,11 @@ from math import ceil
 from multiprocessing import Pipe
 from threading import Lock
 from time import monotonic
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-from slidebench.errors import SlideError, UserError, abbreviate
+from slidebench.errors import Outcome, SlideError, UserError, abbreviate
 from slidebench.parallel import CORES, child_environment, count_in, stop_if_unwanted
 from slidebench.terminal import log
-
-Result = TypeVar("Result")
 
 BUFFER_BYTES = 128 * 512 * 512 * 3
 """A reader's shared memory holds a GPU's batch of tiles as a 40x scan stores them. That is also
@@ -52,7 +50,7 @@ class Reader:
             os.ftruncate(self._memory, BUFFER_BYTES)
             self.buffer = mmap.mmap(self._memory, BUFFER_BYTES)
 
-    def call(self, slide: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, slide: str, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
         """Runs a module's function in the process. Any failure is a `SlideError`."""
         try:
             if self._process is None:
@@ -72,7 +70,7 @@ class Reader:
             raise
         if isinstance(outcome, SlideError):
             raise outcome
-        return cast(Result, outcome)
+        return cast(Outcome, outcome)
 
     def kill(self) -> int | None:
         """Kills the process and returns its exit code, which on a dead mount may not have come."""
@@ -168,7 +166,7 @@ class ReaderPool:
             with self._lock:
                 self._idle.append(reader)
 
-    def call(self, slide: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, slide: str, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
         with self.borrow() as reader:
             return reader.call(slide, function, *arguments)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil, log2
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,26 +36,6 @@ class Reuse:
     entry: str
     rows: NDArray[np.intp]
     """For each of the slide's tiles, its row in the entry, or -1 if it has to be encoded."""
-
-    @classmethod
-    def find(
-        cls,
-        source: Extracted,
-        slide: str,
-        coords: NDArray[np.int64],
-        precision: str,
-        decoding: Decoding,
-    ) -> Self | None:
-        """Finds an entry of this precision and decoding, since one bag never mixes them."""
-        for entry, stored in source.reusable(slide).items():
-            same_pixels = (stored["decoding"] == Decoding.SCALED) == (decoding == Decoding.SCALED)
-            if stored["precision"] != precision or not same_pixels:
-                continue
-            if arrays := source.namespace.arrays(entry, "coords"):
-                row_at = {(x, y): row for row, (x, y) in enumerate(arrays["coords"].tolist())}
-                rows = [row_at.get((x, y), -1) for x, y in coords.tolist()]
-                return cls(source, entry, np.array(rows, np.intp))
-        return None
 
     @property
     def is_cached(self) -> NDArray[np.bool_]:
@@ -103,11 +83,23 @@ class SlideJob:
         self.sources = [source for source in self.sources if source in precisions]
         is_wanted = np.zeros(len(self.layout.order), bool)
         for source in self.sources:
-            precision = precisions[source]
-            if found := Reuse.find(source, self.name, self.layout.coords, precision, self.decoding):
+            if found := self._reuse_for(source, precisions[source], self.layout.coords):
                 self.reuse[source] = found
             is_wanted |= ~found.is_cached if found else True
         self.to_read = self.layout.order[is_wanted[self.layout.order]].tolist()
+
+    def _reuse_for(self, source: Extracted, precision: str, coords: NDArray[Any]) -> Reuse | None:
+        """Finds an entry of this precision and decoding, since one bag never mixes them."""
+        is_scaled = self.decoding == Decoding.SCALED
+        for entry, stored in source.reusable(self.name).items():
+            same_pixels = (stored["decoding"] == Decoding.SCALED) == is_scaled
+            if stored["precision"] != precision or not same_pixels:
+                continue
+            if arrays := source.namespace.arrays(entry, "coords"):
+                row_at = {(x, y): row for row, (x, y) in enumerate(arrays["coords"].tolist())}
+                rows = [row_at.get((x, y), -1) for x, y in coords.tolist()]
+                return Reuse(source, entry, np.array(rows, np.intp))
+        return None
 
     def lacked_by(
         self, source: Extracted, rows: list[int], pixels: Tensor

@@ -43,7 +43,7 @@ class ExtractionSummary:
         used = f"{self.precision.get(encoder, precision)} and {precision}".split(" and ")
         self.precision[encoder] = " and ".join(sorted(set(used)))
 
-    def merge(self, other: Self) -> Self:
+    def merge(self, other: Self) -> None:
         """Adds `other` to this one. Wall times add too: after parallel runs, set `wall_s`."""
         names = [summary.device.split(" + ") for summary in (self, other) if summary.device]
         self.device = " + ".join(sorted(set().union(*names))) or None
@@ -58,7 +58,6 @@ class ExtractionSummary:
             self.note_precision(encoder, precision)
         for name, seconds in other.model_s.items():
             self.add(name, other.tiles[name], seconds, other.device_s[name])
-        return self
 
     def rate(self, encoder: str) -> float:
         """Returns the model's own tiles a second, on one accelerator or on all of a CPU's cores."""

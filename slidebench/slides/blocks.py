@@ -1,8 +1,7 @@
 """This module puts a region of a TIFF level together from its stored blocks (tiles or strips)."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 from math import ceil, prod
 from pathlib import Path
@@ -45,32 +44,27 @@ class OpenFile:
         start, length = page.dataoffsets[index], page.databytecounts[index]
         if length and start >= self._size:
             raise UnreadableRegion("the file is cut short")
-        with self._reading():
-            return self._read(start, length) if length else b""
+        return self._read(start, length) if length else b""
 
     def check_readable(self) -> None:
         """Read the file through, for a reader whose errors do not tell storage from data."""
-        with self._reading():
-            self._read(max(0, self._size - 1), 1)
-            if not self._was_read_through:
-                for start in range(0, self._size, _CHECK_BYTES):
-                    stop_if_unwanted()
-                    self._read(start, _CHECK_BYTES)
-            self._was_read_through = True
+        self._read(max(0, self._size - 1), 1)
+        if not self._was_read_through:
+            for start in range(0, self._size, _CHECK_BYTES):
+                stop_if_unwanted()
+                self._read(start, _CHECK_BYTES)
+        self._was_read_through = True
 
     def _read(self, start: int, length: int) -> bytes:
         length = min(length, self._size - start)
-        self._file.seek(start)
-        if len(content := self._file.read(length)) < length:
-            raise OSError("it shrank while it was being read")
-        return content
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
         try:
-            yield
+            self._file.seek(start)
+            content = self._file.read(length)
         except OSError as error:
             raise SlideError("unreadable file", str(error)) from error
+        if len(content) < length:
+            raise SlideError("unreadable file", "it shrank while it was being read")
+        return content
 
     def close(self) -> None:
         self._file.close()

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
 
-from slidebench.errors import SlideError
+from slidebench.errors import Outcome, SlideError
 from slidebench.parallel import core_count, map_ahead, stop_if_unwanted, thread_pool
 from slidebench.plugin.specs import Tiling
 from slidebench.slides.discover import SlideFile
 from slidebench.slides.masks import Mask
 from slidebench.slides.resolution import Resolution, choose_mpp, refuse_coarse
 from slidebench.terminal import progress
-
-Found = TypeVar("Found")
 
 TISSUE_RULE = 2
 """Raise this version when the same slide and tiling would give other tiles of the grid."""
@@ -51,11 +48,11 @@ class KnownSlide:
 
 
 def each_slide(
-    label: str, slides: Iterable[str], work: Callable[[str], Found], most: int | None = None
-) -> tuple[dict[str, Found], dict[str, SlideError]]:
+    label: str, slides: Iterable[str], work: Callable[[str], Outcome], most: int | None = None
+) -> tuple[dict[str, Outcome], dict[str, SlideError]]:
     """Call `work` for each slide on up to `most` cores. Return the results and the failures."""
 
-    def attempt(slide: str) -> Found | SlideError:
+    def attempt(slide: str) -> Outcome | SlideError:
         stop_if_unwanted()
         try:
             return work(slide)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from slidebench.errors import SlideError
@@ -206,6 +207,10 @@ def on_white(image: Image.Image) -> Pixels:
         if image.getchannel("A").getextrema() != (255, 255):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def resized(pixels: NDArray[Any], size: tuple[int, int], how: int = cv2.INTER_AREA) -> NDArray[Any]:
+    return pixels if pixels.shape[1::-1] == size else cv2.resize(pixels, size, interpolation=how)
 
 
 def check_levels(levels: list[Level]) -> None:

@@ -1,6 +1,5 @@
 """A slide's tiles are cut from its tissue on a grid in microns, or found pre-tiled in a folder."""
 
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -38,20 +37,10 @@ class Decoding(StrEnum):
     """Scaled decoding takes those tiles straight to a smaller size."""
 
 
-class Tiles(ABC):
-    count: int
-    px: int | None = None
-    """A tile is brought to this size before the model's own resizing."""
+class FolderTiles:
+    px = None
+    """Pre-tiled images keep their size until the model's own resizing."""
 
-    @abstractmethod
-    def read(self, index: int, decoding: Decoding) -> Pixels | None:
-        """Return a tile's pixels, or None if it is damaged."""
-
-    def close(self) -> None:  # noqa: B027
-        pass
-
-
-class FolderTiles(Tiles):
     def __init__(self, files: tuple[Path, ...]) -> None:
         self.files, self.count = files, len(files)
 
@@ -68,7 +57,7 @@ class FolderTiles(Tiles):
             ) from error
 
 
-class GridTiles(Tiles):
+class GridTiles:
     def __init__(
         self,
         path: Path,
@@ -100,6 +89,7 @@ class GridTiles(Tiles):
         self.count, self.can_scale = len(self.coords), self._shrink > 1
 
     def read(self, index: int, decoding: Decoding) -> Pixels | None:
+        """Return a tile's pixels, or None if it is damaged."""
         x, y = self.coords[index].tolist()
         shrink = {Decoding.DIRECT: 1, Decoding.SCALED: self._shrink}.get(decoding)
         # A finer level stands in for a damaged one.

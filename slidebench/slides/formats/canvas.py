@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from slidebench.errors import SlideError
 from slidebench.slides.blocks import WHITE, Pixels, UnreadableRegion
 from slidebench.slides.overview import Box, read_area
-from slidebench.slides.slide import Level, Slide, nominal
+from slidebench.slides.slide import Level, Slide, nominal, resized
 
 _GAP = 1024
 # Stage positions are given up where the emptiness between scenes would coarsen the overview.
@@ -87,7 +86,7 @@ class Canvas(Slide):
             if x1 > x0 and y1 > y0:
                 size = max(1, round(columns / factor)), max(1, round(rows / factor))
                 piece = self._read_scene(index, factor, inside, size, shrink, None)
-                pixels[y0:y1, x0:x1] = _resized(piece, (x1 - x0, y1 - y0))
+                pixels[y0:y1, x0:x1] = resized(piece, (x1 - x0, y1 - y0))
         return pixels
 
     def _read_scene(
@@ -110,7 +109,7 @@ class Canvas(Slide):
             if isinstance(error.__cause__, UnreadableRegion):
                 raise error.__cause__ from None
             raise
-        return _resized(area, size)
+        return resized(area, size)
 
     def shrink_for(self, level: int, most: float) -> int:
         if (level, most) not in self._shrinks:
@@ -193,7 +192,3 @@ def _intersection(one: Box, other: Box) -> Box | None:
     width = min(one[0] + one[2], other[0] + other[2]) - left
     height = min(one[1] + one[3], other[1] + other[3]) - top
     return (left, top, width, height) if width > 0 and height > 0 else None
-
-
-def _resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
-    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)

@@ -26,7 +26,7 @@ from slidebench.slides.formats.depth import (
     to_eight_bits,
 )
 from slidebench.slides.resolution import resolution_of
-from slidebench.slides.slide import MAX_STRIP_PIXELS, Level, Slide
+from slidebench.slides.slide import MAX_STRIP_PIXELS, Level, Slide, resized
 
 Edges = tuple[int, int, int, int]
 """Edges are left, top, right and bottom in the file's level-0 pixels, and may be negative."""
@@ -126,7 +126,7 @@ class CziSlide(Slide):
                 continue
             box = left + x0 * scale, top + y0 * scale, left + x1 * scale, top + y1 * scale
             part = self._read_scene(scene, scene.layer_for(scale), box)
-            part = _resized(part, x1 - x0, y1 - y0, cv2.INTER_AREA)
+            part = resized(part, (x1 - x0, y1 - y0))
             for a, b, c, d in frames.tolist():
                 pixels[b:d, a:c] = part[b - y0 : d - y0, a - x0 : c - x0]
         return pixels
@@ -192,7 +192,7 @@ class CziSlide(Slide):
             self.file.check_readable()
             raise UnreadableRegion(str(error)) from error
         # A pixel that the zoom has cost is repeated, since interpolating would blur them all.
-        stored = _resized(stored, width // layer, height // layer, cv2.INTER_NEAREST_EXACT)
+        stored = resized(stored, (width // layer, height // layer), cv2.INTER_NEAREST_EXACT)
         return stored[: max(1, (bottom - top) // layer), : max(1, (right - left) // layer)]
 
     def _as_rgb(self, stored: NDArray[Any]) -> Pixels:
@@ -294,9 +294,3 @@ def _spans(start: int, length: int) -> Iterator[tuple[int, slice, slice]]:
         edge = index * _CHUNK
         first, last = max(start, edge), min(start + length, edge + _CHUNK)
         yield index, slice(first - start, last - start), slice(first - edge, last - edge)
-
-
-def _resized(pixels: NDArray[Any], width: int, height: int, how: int) -> NDArray[Any]:
-    if pixels.shape[:2] == (height, width):
-        return pixels
-    return cv2.resize(pixels, (width, height), interpolation=how)

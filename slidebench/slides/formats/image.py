@@ -27,11 +27,9 @@ class ImageSlide(Slide):
         with Image.open(self.path) as image:
             self.levels = [Level(*image.size, 1.0)]
             is_deep = image.format == "PNG" and image.tile[0][3] in ("RGB;16B", "RGBA;16B")
-        if is_deep:
-            self._load_sixteen_bits()
-
-    def _load_sixteen_bits(self) -> None:
-        """Pillow keeps the upper byte, which is nearly black if the camera has 12 bits."""
+        if not is_deep:
+            return
+        # Pillow keeps the upper byte, which is nearly black if the camera has 12 bits.
         samples = imagecodecs.png_decode(self.path.read_bytes())
         sample = sample_of(samples, _SAMPLE_PIXELS)
         refuse_fluorescence(sample)

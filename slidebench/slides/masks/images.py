@@ -26,14 +26,8 @@ _NOISE = 32
 """JPEG strays this far from black or white."""
 _COLOUR = 1 << 24
 """This is added to a packed colour, to tell it from a grey value."""
-
-
-@dataclass(frozen=True)
-class _Sample:
-    pixels: NDArray[Any]
-    """The pixels are [height, width, channels]."""
-    full_size: tuple[int, int]
-    is_lossy: bool
+Sample = tuple[NDArray[Any], tuple[int, int], bool]
+"""A sample is pixels [height, width, channels], the image's full size, and whether it is lossy."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +40,10 @@ class LabelImage:
 
 def read_labels(path: Path, most: tuple[int, int]) -> LabelImage:
     try:
-        sample = _sample_image(path, most)
-        values, is_colour = _one_channel(sample.pixels, sample.is_lossy)
+        pixels, full_size, is_lossy = _sample_image(path, most)
+        values, is_colour = _one_channel(pixels, is_lossy)
         found = _distinct(values)
-        if sample.is_lossy or len(found) > MAX_VALUES or _has_soft_edges(values, found):
+        if is_lossy or len(found) > MAX_VALUES or _has_soft_edges(values, found):
             values = _black_and_white(values)
             found = _distinct(values)
     except (Image.DecompressionBombError, SlideError) as error:
@@ -59,10 +53,10 @@ def read_labels(path: Path, most: tuple[int, int]) -> LabelImage:
     except (OSError, SyntaxError, ValueError, RuntimeError, LookupError, TypeError) as error:
         raise SlideError(UNREADABLE, f"{path}: {error}") from error
     names = {value: _names(value, is_colour) for value in found}
-    return LabelImage(values, names, sample.full_size)
+    return LabelImage(values, names, full_size)
 
 
-def _sample_image(path: Path, most: tuple[int, int]) -> _Sample:
+def _sample_image(path: Path, most: tuple[int, int]) -> Sample:
     """Pick pixels on a grid of at most this width and height, so that a full-size TIFF is never
     held whole. They are picked and not averaged, since a mean of labels is no label."""
     if path.name.lower().endswith(TIFF_SUFFIXES):
@@ -73,7 +67,7 @@ def _sample_image(path: Path, most: tuple[int, int]) -> _Sample:
         is_paletted = small.mode == "P" and not _has_label_indices(small)
         if is_paletted or small.has_transparency_data or small.mode == "CMYK":
             small = small.convert("RGBA")
-        return _Sample(np.atleast_3d(np.asarray(small)), image.size, image.format == "JPEG")
+        return np.atleast_3d(np.asarray(small)), image.size, image.format == "JPEG"
 
 
 def _has_label_indices(image: Image.Image) -> bool:
@@ -84,7 +78,7 @@ def _has_label_indices(image: Image.Image) -> bool:
     return bool(np.ptp(palette, axis=1).any() and palette[used].any(axis=1).all())
 
 
-def _sample_tiff(path: Path, most: tuple[int, int]) -> _Sample:
+def _sample_tiff(path: Path, most: tuple[int, int]) -> Sample:
     """Sample level 0 even of a pyramid, whose other levels may hold means."""
     with tifffile.TiffFile(path) as tiff:
         series = tiff.series[0]
@@ -95,7 +89,7 @@ def _sample_tiff(path: Path, most: tuple[int, int]) -> _Sample:
             raise Image.DecompressionBombError
         check_page(page)
         is_lossy = "JPEG" in page.compression.name
-        return _Sample(_sample_page(page, most), size, is_lossy and page.bitspersample == 8)
+        return _sample_page(page, most), size, is_lossy and page.bitspersample == 8
 
 
 def _sample_page(page: Any, most: tuple[int, int]) -> NDArray[Any]:

@@ -116,23 +116,18 @@ class Plane:
 
     def sample(self) -> Samples:
         """Return colours from all over the plane, at their stored depth."""
-        count = BlockGrid(self.page, self._rgb).count
-        spread = {int(i * _GOLDEN_RATIO % 1 * count) for i in range(_SAMPLED_BLOCKS)}
-        places = sorted(spread | {busiest_block(self.page) % count})
+        grid = BlockGrid(self.page, self._rgb)
+        spread = {int(i * _GOLDEN_RATIO % 1 * grid.count) for i in range(_SAMPLED_BLOCKS)}
+        places = sorted(spread | {busiest_block(self.page) % grid.count})
         parts = [np.empty((0, 3), np.uint16 if self.is_deep else np.uint8)]
         for index in places:
             with suppress(UnreadableRegion):
                 if (samples := self._samples(index)) is not None:
-                    colours = self._colours_of(samples[self._inside(index)])
+                    row, column = divmod(index, grid.columns)
+                    top, left = row * grid.block_height, column * grid.block_width
+                    colours = self._colours_of(samples[: grid.height - top, : grid.width - left])
                     parts.append(sample_of(colours, _SAMPLED_PIXELS // len(places)))
         return np.concatenate(parts)
-
-    def _inside(self, index: int) -> tuple[slice, slice]:
-        """Return the part of a block that is not beyond the edge."""
-        grid = BlockGrid(self.page, self._rgb)
-        row, column = divmod(index, grid.columns)
-        height = grid.height - row * grid.block_height
-        return slice(height), slice(grid.width - column * grid.block_width)
 
     def _rgb(self, index: int, bits: int) -> Pixels:
         if (samples := self._samples(index)) is None:
