@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
-from typing import Protocol
 
 from slidebench.cohort.id_columns import (
     Named,
@@ -66,15 +65,20 @@ _GROUP_LIMITS = {
 }
 
 
-class _Identified(Protocol):
-    @property
-    def slide(self) -> str: ...
-    @property
-    def patient(self) -> str: ...
-    @property
-    def ids(self) -> Ids: ...
-    @property
-    def place(self) -> str: ...
+@dataclass
+class LabelRow:
+    slide: str
+    patient: str
+    """It is empty where the table should name a patient, and does not."""
+    is_anonymous: bool
+    """Nothing tells whose slide it is, so it stands for its patient."""
+    ids: Ids
+    sample: str | None
+    cells: dict[str, str]
+    place: str
+    """The file and line."""
+    pattern_error: str = ""
+    """This says why a pattern gave no ID. It matters only if `where` keeps the row."""
 
 
 def ids_of(rows: Sequence[Mapping[str, str]], slides: str, taken: Collection[str]) -> list[Ids]:
@@ -178,7 +182,7 @@ def _groups_as_people(
     return is_nested and are_many and _LEAST_IDS <= groups < len(pairs) <= most * groups
 
 
-def copy_slides(rows: Sequence[_Identified]) -> bool:
+def copy_slides(rows: Sequence[LabelRow]) -> bool:
     """Tells whether the patients' IDs only repeat the slides', and so say nothing."""
 
     def stem(text: str) -> str:
@@ -198,7 +202,7 @@ def _advice(task: TaskSpec, **settled: object) -> str:
     return f"add {line} to the task"
 
 
-def one_spelling(rows: Sequence[_Identified], task: TaskSpec) -> dict[str, str]:
+def one_spelling(rows: Sequence[LabelRow], task: TaskSpec) -> dict[str, str]:
     """Maps each spelling to its patient's ID. A sole spelling stays, as folds follow from it."""
     first = {row.patient: row for row in reversed(rows) if row.patient}
     spelt = _spellings(first, task)
@@ -218,7 +222,7 @@ def _spellings(ids: Collection[str], task: TaskSpec) -> dict[str, str]:
     return {t: t for t in ids} if task.identity.spellings == "different" else first_spellings(ids)
 
 
-def refuse_split_patients(rows: Sequence[_Identified], signs: Signs, task: TaskSpec) -> None:
+def refuse_split_patients(rows: Sequence[LabelRow], signs: Signs, task: TaskSpec) -> None:
     """Stops if two patients share a sign."""
     ids, patients = [row.ids for row in rows], [row.patient for row in rows]
     people = (c for c in signs.strong if names_person(c) and is_filled(c, ids))
@@ -229,7 +233,7 @@ def refuse_split_patients(rows: Sequence[_Identified], signs: Signs, task: TaskS
         most = sizes.to_overrule if is_sure else sizes.to_stop
         return _groups_as_people(column, ids, patients, most)
 
-    holders: dict[tuple[str, str], _Identified] = {}
+    holders: dict[tuple[str, str], LabelRow] = {}
     for column in signs.strong + signs.weak:
         values = {row.ids.get(column, "") for row in rows} - {""}
         if column not in signs.strong and not counts(column):

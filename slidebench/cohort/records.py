@@ -9,13 +9,14 @@ from slidebench.cohort.ambiguous_labels import refuse_doubtful_labels
 from slidebench.cohort.id_columns import names_patient, placeholders
 from slidebench.cohort.identity import (
     NO_SIGN,
+    LabelRow,
     Signs,
     copy_slides,
     one_spelling,
     refuse_split_patients,
 )
 from slidebench.cohort.labels import is_missing, meaning, number, recoded
-from slidebench.cohort.rows import TRAITS, LabelRow, RowReader
+from slidebench.cohort.rows import TRAITS, RowReader
 from slidebench.cohort.table import normalise_name
 from slidebench.errors import UserError, abbreviate
 from slidebench.grouping import grouped

@@ -11,7 +11,7 @@ from slidebench.cohort.ambiguous_labels import (
     wildcard_problems,
 )
 from slidebench.cohort.id_columns import named, names_patient, patient_in
-from slidebench.cohort.identity import Ids, Signs, ids_of
+from slidebench.cohort.identity import Ids, LabelRow, Signs, ids_of
 from slidebench.cohort.labels import Ambiguous, is_missing, meaning, recoded
 from slidebench.cohort.table import Row, normalise_name, read_table
 from slidebench.errors import UserError, abbreviate, suggest
@@ -28,22 +28,6 @@ _COMPARABLE: dict[str, Callable[[str], str]] = {
 TRAITS = ("stratum", "cancer", "organ")
 _WIDE = 300
 """A table with more columns is a matrix of genes or features, too large to hold whole."""
-
-
-@dataclass
-class LabelRow:
-    slide: str
-    patient: str
-    """It is empty where the table should name a patient, and does not."""
-    is_anonymous: bool
-    """Nothing tells whose slide it is, so it stands for its patient."""
-    ids: Ids
-    sample: str | None
-    cells: dict[str, str]
-    place: str
-    """The file and line."""
-    pattern_error: str = ""
-    """This says why a pattern gave no ID. It matters only if `where` keeps the row."""
 
 
 @dataclass(frozen=True)

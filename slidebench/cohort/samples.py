@@ -60,9 +60,8 @@ class Genomics:
         ]
         calls = calls[:, (calls != UNKNOWN).any(axis=0)]
         is_negative = (calls == 0).all(axis=1) & bool(calls.size)
-        return np.where((calls == 1).any(axis=1), 1, np.where(is_negative, 0, UNKNOWN)).astype(
-            np.int8
-        )
+        is_positive = (calls == 1).any(axis=1)
+        return np.select([is_positive, is_negative], [1, 0], UNKNOWN).astype(np.int8)
 
     def profile(self, record: Record, visible: frozenset[str] | None) -> Profile:
         study, row = self.study, self.row(record)

@@ -1,7 +1,7 @@
 """This module turns the cells of a task's units into a target's array of labels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,11 @@ from slidebench.cohort.labels import (
     stated,
 )
 from slidebench.cohort.samples import Genomics
-from slidebench.errors import UserError, abbreviate
+from slidebench.errors import Outcome, UserError, abbreviate
 from slidebench.plugin.interface import UNKNOWN
 from slidebench.specs.task import FollowUp, Target
 from slidebench.targets.kinds import KINDS
 
-Value = TypeVar("Value")
 Floats = NDArray[np.float64]
 
 
@@ -113,8 +112,8 @@ def _places(column: str, units: Sequence[Unit]) -> dict[str, str]:
 
 
 def _one_per_unit(
-    column: str, units: Sequence[Unit], read: Callable[[str], Value | None]
-) -> list[Value | None]:
+    column: str, units: Sequence[Unit], read: Callable[[str], Outcome | None]
+) -> list[Outcome | None]:
     values = []
     for unit in units:
         found = {read(record.cells[column]): record for record in unit.records}

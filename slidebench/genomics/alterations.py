@@ -11,19 +11,17 @@ from slidebench.genomics.tcga import sample_key
 from slidebench.genomics.text import Table, clean
 from slidebench.plugin.interface import UNKNOWN, AlterationKind, Biomarker
 
-_COUNTED = frozenset(
-    {
-        "missense_mutation",
-        "nonsense_mutation",
-        "frame_shift_del",
-        "frame_shift_ins",
-        "in_frame_del",
-        "in_frame_ins",
-        "splice_site",
-        "translation_start_site",
-        "nonstop_mutation",
-    }
-)
+_COUNTED = {
+    "missense_mutation",
+    "nonsense_mutation",
+    "frame_shift_del",
+    "frame_shift_ins",
+    "in_frame_del",
+    "in_frame_ins",
+    "splice_site",
+    "translation_start_site",
+    "nonstop_mutation",
+}
 _NOT_COUNTED = frozenset(
     {"silent", "splice_region", "intron", "3'utr", "5'utr", "3'flank", "5'flank", "igr", "rna"}
 )
@@ -84,12 +82,10 @@ class FileCalls:
 
 def read_mutations(table: Table, found: FileCalls) -> None:
     """Reads from a MAF the somatic mutations that change a protein or TERT's promoter."""
-    table.require("Hugo_Symbol", "Entrez_Gene_Id")
+    table.require(*_GENE_COLUMNS)
     table.require("Variant_Classification")
-    columns = ("Hugo_Symbol", "Entrez_Gene_Id", "Variant_Classification", "Mutation_Status")
-    for _, cells in table.rows(
-        ["Tumor_Sample_Barcode"], (*columns, "Validation_Status", "HGVSp_Short")
-    ):
+    columns = ("Variant_Classification", "Mutation_Status", "Validation_Status", "HGVSp_Short")
+    for _, cells in table.rows(["Tumor_Sample_Barcode"], (*_GENE_COLUMNS, *columns)):
         sample, symbol, entrez, effect, status, validation, change = cells
         row, gene = found.row(sample), gene_of(symbol, entrez)
         effect = effect.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")

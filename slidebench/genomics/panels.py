@@ -57,8 +57,12 @@ class Panels:
 
 class Assay(NamedTuple):
     panel: str | None
-    """None covers every gene."""
     is_done: bool
+    genes: frozenset[str] | None = None
+    """Without a panel, an assay covers every gene."""
+
+    def covers(self, gene: str) -> bool:
+        return self.is_done and (self.genes is None or gene in self.genes)
 
 
 class Coverage:
@@ -97,7 +101,8 @@ class Coverage:
                 is_done = bool(name) or not column or row in in_file
             has_panel = name and name.upper() not in _EVERY_GENE
             panel = self._panels.proper_name(name) if has_panel else None
-            assays.append(Assay(panel, is_done and not sample.assay_failed))
+            genes = self._panels.genes(panel) if panel else None
+            assays.append(Assay(panel, is_done and not sample.assay_failed, genes))
         return assays
 
     def _fallback(self, sample: Sample, file: DataFile) -> str:

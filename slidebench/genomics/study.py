@@ -79,15 +79,14 @@ def read_study(
     samples = [sample for part in parts for sample in part.samples]
     sources = [source for part in parts for source in part.sources]
     named = {assay.panel for source in sources for assay in source.assays if assay.panel}
-    panel_genes = {name: panels.genes(name) for name in sorted(named)}
-    covered = _covered_genes(sources, panel_genes, wanted)
+    covered = _covered_genes(sources, wanted)
     kinds = {kind for source in sources for kind in source.found.kinds}
     biomarkers = sorted(Biomarker(gene, kind) for kind in kinds for gene in covered)
     calls = np.full((len(samples), len(biomarkers)), UNKNOWN, np.int8)
     ends = np.cumsum([len(part.samples) for part in parts])
     for part, own_calls in zip(parts, np.split(calls, ends[:-1]), strict=True):
         for source in part.sources:
-            discarded = _fill(own_calls, biomarkers, source, panel_genes)
+            discarded = _fill(own_calls, biomarkers, source)
             notes.update(_notes(source, discarded))
     return Study(
         samples=[sample.key for sample in samples],
@@ -99,10 +98,10 @@ def read_study(
         ],
         cancer_types=[sample.cancer_type for sample in samples],
         sample_types=[sample.sample_type for sample in samples],
-        changes=[changes for part in parts for changes in _changes(part.sources[0], panel_genes)],
+        changes=[changes for part in parts for changes in _changes(part.sources[0])],
         biomarkers=biomarkers,
         calls=calls,
-        panel_genes=panel_genes,
+        panel_genes={name: panels.genes(name) for name in sorted(named)},
         notes=[
             *_absent_data(parts),
             *(note.format(count=count) for note, count in notes.items() if count),
@@ -175,39 +174,27 @@ def _rows_mentioned(found: FileCalls, path: Path, rows: Mapping[str, int]) -> se
     return mentioned
 
 
-def _covered_genes(
-    sources: Sequence[_Source],
-    panel_genes: Mapping[str, frozenset[str]],
-    wanted: frozenset[str] | None,
-) -> frozenset[str]:
-    on_panels = frozenset[str]().union(*panel_genes.values())
+def _covered_genes(sources: Sequence[_Source], wanted: frozenset[str] | None) -> frozenset[str]:
+    panels = {assay.genes for source in sources for assay in source.assays if assay.genes}
+    on_panels = frozenset[str]().union(*panels)
     exomes = [source for source in sources if Assay(None, is_done=True) in source.assays]
     if wanted is not None:
         return wanted if exomes else wanted & on_panels
     return on_panels.union(*(source.found.genes for source in exomes))
 
 
-def _fill(
-    calls: NDArray[np.int8],
-    biomarkers: Sequence[Biomarker],
-    source: _Source,
-    panel_genes: Mapping[str, frozenset[str]],
-) -> int:
+def _fill(calls: NDArray[np.int8], biomarkers: Sequence[Biomarker], source: _Source) -> int:
     """Writes the source's columns, and returns how many positive calls were not covered."""
     numbers = {assay: number for number, assay in enumerate(set(source.assays))}
     assay_of_sample = np.array([numbers[assay] for assay in source.assays])
     discarded = 0
     for column, biomarker in enumerate(biomarkers):
         if biomarker.kind in source.found.kinds:
-            by_assay = np.array([_covers(assay, biomarker.gene, panel_genes) for assay in numbers])
+            by_assay = np.array([assay.covers(biomarker.gene) for assay in numbers])
             is_covered, in_file = by_assay[assay_of_sample], source.found.calls(biomarker)
             calls[:, column] = np.where(is_covered, in_file, UNKNOWN)
             discarded += int(np.count_nonzero((in_file == 1) & ~is_covered))
     return discarded
-
-
-def _covers(assay: Assay, gene: str, panel_genes: Mapping[str, frozenset[str]]) -> bool:
-    return assay.is_done and (assay.panel is None or gene in panel_genes[assay.panel])
 
 
 def _main_panel(assays: Sequence[Assay]) -> str | None:
@@ -215,12 +202,10 @@ def _main_panel(assays: Sequence[Assay]) -> str | None:
     return next((assay for assay in assays if assay.is_done), assays[0]).panel
 
 
-def _changes(
-    source: _Source, panel_genes: Mapping[str, frozenset[str]]
-) -> list[tuple[tuple[str, str], ...]]:
+def _changes(source: _Source) -> list[tuple[tuple[str, str], ...]]:
     changes: list[list[tuple[str, str]]] = [[] for _ in source.assays]
     for row, gene, change in source.found.changes:
-        if _covers(source.assays[row], gene, panel_genes):
+        if source.assays[row].covers(gene):
             changes[row].append((gene, change))
     # Two vials of one sample report the same mutation twice.
     return [tuple(dict.fromkeys(of_sample)) for of_sample in changes]

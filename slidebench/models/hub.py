@@ -1,11 +1,12 @@
 """This module fetches files from the Hugging Face hub. One that is already here costs no request.
 
-Weights go by two usual file names. `downloaded`, `download_size` and `hub_file` take the other name
+Weights go by two usual file names. `downloaded`, `locate` and `hub_file` take the other name
 if the repository lacks the declared one.
 """
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from slidebench.errors import UserError
 from slidebench.plugin.specs import Weights
@@ -24,16 +25,13 @@ def page_of(weights: Weights) -> str:
 
 
 def downloaded(weights: Weights) -> Path | None:
-    found = _in_cache(weights)
-    # The other file serves only once the hub has said that this one is absent.
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(**_address(weights))
+    # The other file serves only once the hub has said that this one is absent, which leaves a mark.
     if found is not None and not isinstance(found, str) and (other := _under_other_name(weights)):
-        found = _in_cache(other)
+        found = try_to_load_from_cache(**_address(other))
     return Path(found) if isinstance(found, str) else None
-
-
-def download_size(weights: Weights) -> int:
-    """Ask whether the weights may be fetched, without fetching them."""
-    return _locate(weights)[1]
 
 
 def file_size(weights: Weights) -> int:
@@ -41,10 +39,7 @@ def file_size(weights: Weights) -> int:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
-        url = hf_hub_url(
-            str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
-        )
-        return get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
+        return get_hf_file_metadata(hf_hub_url(**_address(weights)), timeout=_TIMEOUT_S).size or 0
     except Exception as error:
         raise _explain(error, weights) from error
 
@@ -52,20 +47,21 @@ def file_size(weights: Weights) -> int:
 def hub_file(weights: Weights) -> Path:
     if path := downloaded(weights):
         return path
-    found, _ = _locate(weights)
-    path = _download(found)
+    from huggingface_hub import hf_hub_download
+
+    found, _ = locate(weights)
+    try:
+        path = Path(hf_hub_download(**_address(found)))
+    except Exception as error:
+        raise _explain(error, found) from error
     if found != weights:
         _mark_absent(weights.file, path.parent)
     return path
 
 
-def _in_cache(weights: Weights) -> object:
-    """Return the path, None if the hub was never asked, or the library's mark for no file."""
-    from huggingface_hub import try_to_load_from_cache
-
-    return try_to_load_from_cache(
-        str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
-    )
+def _address(weights: Weights) -> dict[str, Any]:
+    place = weights.model_dump(include={"revision", "repo_type"})
+    return {"repo_id": weights.repo, "filename": weights.file, **place}
 
 
 def _under_other_name(weights: Weights) -> Weights | None:
@@ -73,8 +69,8 @@ def _under_other_name(weights: Weights) -> Weights | None:
     return weights.model_copy(update={"file": name}) if name else None
 
 
-def _locate(weights: Weights) -> tuple[Weights, int]:
-    """Return the weights under the name that the repository has, and their size."""
+def locate(weights: Weights) -> tuple[Weights, int]:
+    """Return the weights under the name that the repository has, and their size, unfetched."""
     try:
         return weights, file_size(weights)
     except MissingHubFile:
@@ -90,18 +86,6 @@ def _mark_absent(name: str, snapshot: Path) -> None:
     mark = snapshot.parent.parent / ".no_exist" / snapshot.name / name
     mark.parent.mkdir(parents=True, exist_ok=True)
     mark.touch()
-
-
-def _download(weights: Weights) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        path = hf_hub_download(
-            str(weights.repo), weights.file, revision=weights.revision, repo_type=weights.repo_type
-        )
-    except Exception as error:
-        raise _explain(error, weights) from error
-    return Path(path)
 
 
 def _explain(error: Exception, weights: Weights) -> UserError:

@@ -63,7 +63,7 @@ class Checkpoint:
         option = f"--weights {self.model}=FILE"
         if self.weights.repo:
             try:
-                return hub.download_size(self.weights)
+                return hub.locate(self.weights)[1]
             except UserError as error:
                 raise UserError(f"{self.model}: {error} Or pass {option}.") from error
         if self.weights.url:

@@ -4,13 +4,15 @@ Those files are found by reading imports, without running anything. Libraries ar
 hook also records which files Python really runs, and on whose behalf, so that a miss is noticed.
 """
 
+# A string from the code may be too long for a path, or name a closed place, where pathlib raises.
+# ruff: noqa: PTH100, PTH111, PTH112, PTH113
 import ast
 import os
 import re
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -18,6 +20,7 @@ from importlib.machinery import all_suffixes
 from importlib.metadata import Distribution, distributions
 from importlib.util import find_spec, resolve_name
 from itertools import accumulate
+from os.path import abspath, expanduser, isdir, isfile
 from pathlib import Path
 from threading import RLock
 from types import FrameType
@@ -170,8 +173,8 @@ class Module:
 @dataclass(frozen=True)
 class Helpers:
     counted: set[Module]
-    passed_over: set[Module]
-    """They run too, but have no bearing on the code."""
+    files: set[Path]
+    """All that run, with those that have no bearing on the code."""
     unfound: set[str]
     """Imported names that are a library's, or were nowhere to be found."""
 
@@ -187,7 +190,8 @@ def helpers_of(
     run = finder.reach(roots, with_packages=True)
     used = finder.reach(roots, with_packages=False)
     counted = used | {module for module in run - used if module.imports.has_effects}
-    return Helpers(counted, run - counted, finder.unfound - {module.name for module in run})
+    files = {module.file for module in run | used if module.file}
+    return Helpers(counted, files, finder.unfound - {module.name for module in run})
 
 
 def is_library_file(file: Path) -> bool:
@@ -208,12 +212,10 @@ def places_named(file: Path, texts: Sequence[str]) -> tuple[list[Path], list[Pat
     """Returns the folders and Python files that these strings in `file` may stand for."""
     starts = (file.parent, file.parent.parent, Path.cwd())
     places = [start / text for text in ["", *texts] for start in starts]
-    folders = list(dict.fromkeys(place.resolve() for place in places if _is(Path.is_dir, place)))
+    folders = list(dict.fromkeys(place.resolve() for place in places if isdir(place)))
     if b"hub.load" in file.read_bytes():
         places += [folder / "hubconf.py" for folder in folders]
-    return folders, [
-        place for place in places if place.suffix == ".py" and _is(Path.is_file, place)
-    ]
+    return folders, [place for place in places if place.suffix == ".py" and isfile(place)]
 
 
 @cache
@@ -276,12 +278,12 @@ class _Finder:
 
     def _declared(self, folder: Path, path: str) -> Iterator[Module]:
         """Yields a file, or all Python files in a folder. Their imports are looked up beside it."""
-        place = (folder / os.path.expanduser(path)).resolve()  # noqa: PTH111
+        place = (folder / expanduser(path)).resolve()
         if place.parent not in self.folders:
             self.folders.append(place.parent)
-        for file in sorted(place.rglob("*.py")) if _is(Path.is_dir, place) else [place]:
+        for file in sorted(place.rglob("*.py")) if isdir(place) else [place]:
             parts = file.relative_to(place.parent).with_suffix("").parts
-            if _is(Path.is_file, file):
+            if isfile(file):
                 yield Module.at(".".join(parts).removesuffix(".__init__"), file)
 
     def _chains(self, name: str) -> list[list[Module]]:
@@ -316,12 +318,11 @@ def _on_path(name: str) -> Module | None:
         spec = find_spec(name)
     except (ImportError, ValueError):
         return None
-    if spec and spec.origin and _is(Path.is_file, Path(spec.origin)):
-        folders = tuple(map(Path, spec.submodule_search_locations or ()))
-        return Module(name, Path(spec.origin).resolve(), folders)
-    if spec and spec.submodule_search_locations:
-        return Module(name, None, tuple(map(Path, spec.submodule_search_locations)))
-    return None
+    if spec is None:
+        return None
+    file = Path(spec.origin).resolve() if spec.origin and isfile(spec.origin) else None
+    folders = tuple(map(Path, spec.submodule_search_locations or ()))
+    return Module(name, file, folders) if file or folders else None
 
 
 def _find(name: str, folders: Sequence[Path]) -> Module | None:
@@ -330,9 +331,9 @@ def _find(name: str, folders: Sequence[Path]) -> Module | None:
         return None
     for folder in folders:
         for file in (f"{part}/__init__.py", *(part + suffix for suffix in all_suffixes())):
-            if _is(Path.is_file, folder / file):
+            if isfile(folder / file):
                 return Module.at(name, folder / file)
-    bare = tuple(folder / part for folder in folders if _is(Path.is_dir, folder / part))
+    bare = tuple(folder / part for folder in folders if isdir(folder / part))
     return Module(name, None, bare) if bare else None
 
 
@@ -342,14 +343,6 @@ def _inside(package: Module) -> Iterator[Module]:
             part = file.parent.name if file.parent != folder else file.stem
             if part != "__init__":
                 yield Module.at(f"{package.name}.{part}", file)
-
-
-def _is(test: Callable[[Path], bool], path: Path) -> bool:
-    """A string from the code may be too long for a path, or name a place that is closed to us."""
-    try:
-        return test(path)
-    except OSError:
-        return False
 
 
 @cache
@@ -385,7 +378,7 @@ def _notice(event: str, arguments: tuple[Any, ...]) -> None:
             is_run = event != "open"
             changed_at = Path(file).stat().st_mtime_ns if is_run else None
             callers = _callers(sys._getframe(1), is_run)
-            _UNSORTED.append((_absolute(file), changed_at, callers))
+            _UNSORTED.append((abspath(file), changed_at, callers))
 
 
 def _callers(frame: FrameType | None, is_run: bool) -> list[str]:
@@ -410,7 +403,7 @@ def _callers(frame: FrameType | None, is_run: bool) -> list[str]:
             if top in _GENERATE_CODE and name not in _LOAD_USERS_CODE:
                 break
         if not is_standard:
-            callers.append(_absolute(code.co_filename))
+            callers.append(abspath(code.co_filename))
         if is_top_level:
             break
     return callers
@@ -430,7 +423,3 @@ def _sort(name: str, changed_at: int | None, callers: list[str]) -> None:
 @cache
 def _own(name: str) -> Path | None:
     return None if is_library_file(Path(name)) else Path(name).resolve()
-
-
-def _absolute(file: str) -> str:
-    return os.path.abspath(file)  # noqa: PTH100

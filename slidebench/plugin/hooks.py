@@ -1,5 +1,6 @@
 """A package joins through the `slidebench` entry-point group, and implements these hooks."""
 
+# mypy: disable-error-code=empty-body
 from collections.abc import Iterable
 
 import pluggy
@@ -22,34 +23,28 @@ hookspec = pluggy.HookspecMarker(GROUP)
 @hookspec
 def slidebench_tile_encoders() -> Iterable[TileEncoderSpec | TileEncoderFamily]:
     """Returns models that turn a tile into a vector."""
-    return ()
 
 
 @hookspec
 def slidebench_slide_encoders() -> Iterable[SlideEncoderSpec]:
     """Returns models that turn a case's tile features into a vector."""
-    return ()
 
 
 @hookspec
 def slidebench_protocols() -> Iterable[ProtocolSpec]:
     """Returns ways to fit a predictor."""
-    return ()
 
 
 @hookspec
 def slidebench_metrics() -> Iterable[Metric]:
     """Returns scores that a task may rank by."""
-    return ()
 
 
 @hookspec
 def slidebench_slide_readers() -> Iterable[SlideReaderSpec]:
     """Returns ways to get pixels from a slide's file."""
-    return ()
 
 
 @hookspec
 def slidebench_tasks() -> Iterable[BuiltinTask]:
     """Returns task files that run by name."""
-    return ()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import pluggy
 
-from slidebench.errors import UserError, suggest
+from slidebench.errors import UserError, attempt_all, problems_of, suggest
 from slidebench.filenames import add_suffixes
 from slidebench.plugin import built_in, hooks
 from slidebench.plugin.code import load_code
@@ -59,8 +59,6 @@ class Registry:
         self.entries: list[Entry] = []
         self.broken: dict[str, str] = {}
         """The error of each plugin that failed to load."""
-        self._manager = pluggy.PluginManager(hooks.GROUP)
-        self._manager.add_hookspecs(hooks)
         self._files: dict[Path, list[Any]] = {}
 
     @classmethod
@@ -80,17 +78,11 @@ class Registry:
     def add(self, load: Callable[[], object], package: str) -> None:
         """Takes all of a plugin's specs or, if any of its code fails, none."""
         try:
-            plugin = load()
-            self._manager.register(plugin)
-            self._manager.check_pending()
-            specs = [spec for hook in _HOOKS for spec in self._call(hook)]
+            specs = _specs_of(load())
         except (Exception, SystemExit) as error:
             self.broken[package] = f"{type(error).__name__}: {error}"
         else:
             self._enter(specs, package)
-        finally:
-            for registered in self._manager.get_plugins():
-                self._manager.unregister(registered)
 
     def add_file(self, path: Path) -> list[Any]:
         """Takes the specs of one .py or YAML file, and returns them."""
@@ -131,13 +123,11 @@ class Registry:
         return self.get(TileEncoderSpec, name, others)
 
     def duplicates(self) -> list[str]:
-        problems = []
-        for kind, name in dict.fromkeys((type(e.spec), e.spec.name) for e in self.entries):
-            try:
-                self.find(kind, name)
-            except UserError as error:
-                problems.append(str(error))
-        return problems
+        try:
+            attempt_all(lambda entry: self.find(type(entry.spec), entry.spec.name), self.entries)
+        except UserError as error:
+            return problems_of(error)
+        return []
 
     def _enter(self, specs: list[Any], package: str) -> None:
         self.entries += [Entry(spec, package) for spec in specs]
@@ -145,11 +135,17 @@ class Registry:
             if isinstance(spec, SlideReaderSpec):
                 add_suffixes(spec.suffixes)
 
-    def _call(self, hook: str) -> list[AnySpec]:
-        specs: list[Any] = []
-        for returned in getattr(self._manager.hook, hook)():
-            specs += [returned] if isinstance(returned, _HOOKS[hook]) else list(returned)
-        for spec in specs:
-            if not isinstance(spec, _HOOKS[hook]):
-                raise TypeError(f"{hook} must return {_HOOKS[hook][0].__name__}s, not {spec!r}")
-        return specs
+
+def _specs_of(plugin: object) -> list[AnySpec]:
+    manager = pluggy.PluginManager(hooks.GROUP)
+    manager.add_hookspecs(hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    specs: list[Any] = []
+    for hook, kinds in _HOOKS.items():
+        for returned in getattr(manager.hook, hook)():
+            for spec in [returned] if isinstance(returned, kinds) else returned:
+                if not isinstance(spec, kinds):
+                    raise TypeError(f"{hook} must return {kinds[0].__name__}s, not {spec!r}")
+                specs.append(spec)
+    return specs

@@ -10,7 +10,6 @@ from slidebench.errors import UserError, abbreviate
 from slidebench.plugin.code import source_of
 from slidebench.plugin.dependencies import (
     DECLARATION,
-    Helpers,
     Module,
     is_library_file,
     loaded_by,
@@ -57,19 +56,12 @@ def _covered(spec: CodeSpec) -> _Covered | None:
             return None
         if helpers.counted:
             watch()
-        known = _known(helpers)
+        known = helpers.files
         optional = _NAMED_BY_OPTIONS.setdefault(source_of(spec.build), set())
-        optional |= known - _known(plain)
-        _COVERED[name] = _Covered(_files(helpers.counted), known, helpers.unfound, optional)
+        optional |= known - plain.files
+        counted = {module.file for module in helpers.counted if module.file}
+        _COVERED[name] = _Covered(counted, known, helpers.unfound, optional)
     return _COVERED.get(name)
-
-
-def _files(modules: set[Module]) -> set[Path]:
-    return {module.file for module in modules if module.file}
-
-
-def _known(helpers: Helpers) -> set[Path]:
-    return _files(helpers.counted | helpers.passed_over)
 
 
 def _ran(covered: _Covered) -> set[Path]:
