@@ -29,7 +29,7 @@ from slidebench.evaluation.tile_features import (
 )
 from slidebench.extraction.headers import fingerprint_all, possible_copies
 from slidebench.extraction.summary import ExtractionSummary
-from slidebench.features.bags import MIN_EMBEDDING_WIDTH, BagSource
+from slidebench.features.bags import MIN_EMBEDDING_WIDTH, BagMetadata, BagSource
 from slidebench.features.embeddings import Inputs
 from slidebench.features.extracted import Extracted
 from slidebench.features.imported import FeatureFolder, implausible
@@ -159,7 +159,7 @@ def _drop_copies(data: CohortData) -> CohortData:
     contents = [
         {slide: bag.key for slide, bag in bags.items()}
         for source, bags in data.metadata.items()
-        if (width_of(source, data.metadata) or 0) >= MIN_EMBEDDING_WIDTH
+        if (width_of(source, data.metadata) or 0) >= MIN_EMBEDDING_WIDTH and not _are_counts(bags)
     ]
     if slides := data.slides:
         contents.append({name: slide.digest or f"unread {name}" for name, slide in slides.items()})
@@ -167,6 +167,12 @@ def _drop_copies(data: CohortData) -> CohortData:
         found = copies(data.cohort.records, digests)
         data = data.without({copy.slide: SlideError(copy.reason, copy.detail) for copy in found})
     return data
+
+
+def _are_counts(bags: Mapping[str, BagMetadata]) -> bool:
+    """Two patients may well have equal rows in a table of counts, such as one of mutations."""
+    rows = [bag for bag in bags.values() if bag.tiles == 1 and bag.values and bag.values.is_counts]
+    return 2 * len(rows) > len(bags)
 
 
 def _extract(data: CohortData, executor: Executor) -> CohortData:
