@@ -1,5 +1,6 @@
 """`extract` writes the tile features of slides that belong to no task."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +30,6 @@ from slidebench.features.export import (
 from slidebench.features.extracted import Extracted
 from slidebench.features.mode import Mode
 from slidebench.files import ensure_folder, folder_name
-from slidebench.grouping import grouped
 from slidebench.models.model import unseen_checkpoints
 from slidebench.models.weights import fetch_all
 from slidebench.parallel import core_count, thread_pool
@@ -159,16 +159,18 @@ def _find(
     # A pattern such as *.tiff names the masks among the slides.
     if masks and not (slides := without_masks(slides, masks)):
         raise UserError(f"There are only masks, and no slides, in {abbreviate(paths)}.")
-    distinct = {(slide.name, slide.path.resolve()): slide for slide in slides}
-    namesakes = grouped(distinct.values(), lambda slide: slide.name)
-    problems = [
-        f"{abbreviate(slide.path for slide in same)} would share the file {name}.h5. "
-        "Rename one, or extract them into different folders."
-        for name, same in namesakes.items()
-        if len(same) > 1
-    ]
-    raise_all(problems[:5])
-    return {name: slide for name, (slide,) in namesakes.items()}
+    by_name: dict[str, dict[Path, SlideFile]] = defaultdict(dict)
+    for slide in slides:
+        by_name[slide.name][slide.path.resolve()] = slide
+    raise_all(
+        [
+            f"{abbreviate(slide.path for slide in same.values())} would share the file {name}.h5. "
+            "Rename one, or extract them into different folders."
+            for name, same in by_name.items()
+            if len(same) > 1
+        ][:5]
+    )
+    return {name: same.popitem()[1] for name, same in by_name.items()}
 
 
 def _is_own_thumbnail(slide: SlideFile, out: Path) -> bool:
