@@ -109,6 +109,18 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     write_bytes(path, text.getvalue().encode())
 
 
+def check_csv_out(file: Path, command: str, first: Sequence[str], last: str) -> None:
+    """A command replaces only its own table, which it knows by the first columns and the last.
+    A label table is a CSV file too, and a user may have added columns to an earlier output."""
+    if file.is_dir() or file.suffix.lower() != ".csv":
+        raise UserError(f"--out must name a .csv file, not {file}.")
+    if file.is_file():
+        with file.open("rb") as earlier:
+            header = earlier.readline().decode(errors="replace").strip()
+        if header and not (header.startswith(",".join(first)) and header.endswith(f",{last}")):
+            raise UserError(f"{file} exists, and is not from `{command}`. Choose another --out.")
+
+
 @contextmanager
 def new_hdf5(path: Path) -> Iterator[Any]:
     import h5py

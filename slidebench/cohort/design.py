@@ -1,8 +1,9 @@
 """This module holds the result of splitting: a `Design` has the units, labels and folds."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -93,6 +94,11 @@ class TargetData:
     def counted(self) -> Indices:
         """Only the outputs at these positions are scored."""
         return np.unique(np.concatenate([*self.groups.values()] or [np.arange(len(self.outputs))]))
+
+    def numbered_folds(self) -> list[tuple[int, Fold]]:
+        """Returns each fold with its number. Each k counts from 0, and on through the seeds."""
+        numbers: dict[int | None, Iterator[int]] = defaultdict(count)
+        return [(next(numbers[fold.k]), fold) for fold in self.folds]
 
     def tested(self, fold: Fold) -> Indices:
         return np.concatenate([fold.test, *self.cohorts.values()])

@@ -8,12 +8,11 @@ import numpy as np
 
 from slidebench.cache.store import Cache
 from slidebench.cohort.design import Design, TargetData
-from slidebench.errors import UserError, abbreviate
+from slidebench.errors import abbreviate
 from slidebench.evaluation.submitted import split_task
 from slidebench.extraction.readers import reader_pool
-from slidebench.files import as_path, write_csv
+from slidebench.files import as_path, check_csv_out, write_csv
 from slidebench.plugin.registry import Plugin, Registry
-from slidebench.results.submitted import numbered_folds
 from slidebench.tasks.in_python import TaskLike
 from slidebench.terminal import SIMULATED, log
 
@@ -53,7 +52,7 @@ def splits(
 
     file = None if out is None else as_path(out, "`out`")
     if file:
-        _check_out(file)
+        check_csv_out(file, "splits", _HEADER, _HEADER[-1])
     with Cache() as cache, reader_pool():
         split = split_task(task, data, seed, like, Registry.installed(plugins), cache)
     design, synthetic = split.design, split.data.plan.task.spec.synthetic
@@ -67,19 +66,8 @@ def splits(
     return DataFrame(rows, columns=list(_HEADER))
 
 
-def _check_out(file: Path) -> None:
-    """A label table, or an earlier file to which scores have been added, must not be lost."""
-    if file.is_dir() or file.suffix.lower() != ".csv":
-        raise UserError(f"--out must name a .csv file, not {file}.")
-    if file.exists():
-        with file.open("rb") as earlier:
-            header = earlier.readline(1000).strip()
-        if header and header != ",".join(_HEADER).encode():
-            raise UserError(f"{file} holds something other than splits. Choose another --out.")
-
-
 def _rows(design: Design, target: TargetData) -> Iterator[list[object]]:
-    for number, fold in numbered_folds(target):
+    for number, fold in target.numbered_folds():
         val = fold.validation if fold.inner_folds else fold.train_val[:0]
         parts = [("train", None, np.setdiff1d(fold.train_val, val)), ("val", None, val)]
         parts += [("test", None, fold.test)]

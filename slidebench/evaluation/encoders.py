@@ -495,7 +495,8 @@ def _letters(name: str) -> str:
 
 
 def _shown(value: Any) -> str:
-    return Path(publishable(value)).name if isinstance(value, str) else json.dumps(value)
+    public = publishable(value)
+    return Path(public).name if isinstance(public, str) else json.dumps(public)
 
 
 def _retiled(tiling: Tiling, changes: str, text: str) -> Tiling:

@@ -15,18 +15,18 @@ _DIGITS = 4
 def fold_reports(fitted: Fitted) -> Iterator[FoldReport]:
     patients = fitted.design.patients
     for target in fitted.design.targets:
-        numbers: Counter[int | None] = Counter()
-        for fold, report in zip(target.folds, _reports(fitted, target), strict=True):
+        for (number, fold), report in zip(
+            target.numbered_folds(), _reports(fitted, target), strict=True
+        ):
             if report:
                 offered = [patients[row] for row in fold.train_val.tolist()]
                 yield FoldReport(
                     target=target.name,
                     group=target.group,
                     k=fold.k,
-                    fold=numbers[fold.k],
+                    fold=number,
                     **_published(report, offered),
                 )
-            numbers[fold.k] += 1
 
 
 def tuning_of(fitted: Fitted) -> Tuning | None:
@@ -34,8 +34,8 @@ def tuning_of(fitted: Fitted) -> Tuning | None:
         return None
     patients, choices = fitted.design.patients, []
     for target in fitted.encoder.fitted_targets(fitted.design):
-        numbers: Counter[int | None] = Counter()
-        for fold, choice in zip(target.folds, fitted.choices[target.title], strict=True):
+        own = fitted.choices[target.title]
+        for (number, fold), choice in zip(target.numbered_folds(), own, strict=True):
             few = _units_of_few([patients[row] for row in fold.train_val.tolist()])
             scores = choice.scores if choice.validation_units > few else ()
             choices.append(
@@ -43,13 +43,12 @@ def tuning_of(fitted: Fitted) -> Tuning | None:
                     target=target.name,
                     group=target.group,
                     k=fold.k,
-                    fold=numbers[fold.k],
+                    fold=number,
                     chosen=choice.candidate,
                     validation_metric=choice.metric,
                     validation_scores=list(map(_rounded, scores)),
                 )
             )
-            numbers[fold.k] += 1
     return Tuning(candidates=publishable([c.values for c in fitted.encoder.grid]), choices=choices)
 
 

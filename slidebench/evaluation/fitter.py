@@ -222,7 +222,7 @@ class Fitter(Trainable):
         return outputs, metadata
 
     def refit(
-        self, target: TargetData, fold: Fold, new_encoder: Callable[[], "nn.Module"]
+        self, target: TargetData, fold: Fold, new_encoder: Watched
     ) -> tuple[Outputs, Outputs | None]:
         """Fine-tunes what `new_encoder` gives, and keeps nothing. Returns its predictions, and
         those that the cache has."""
@@ -265,7 +265,7 @@ class Fitter(Trainable):
         return self._namespace.metadata(key_of(key, "failed")) is not None
 
     def _fit_fold(
-        self, target: TargetData, fold: Fold, key: str, start: Callable[[], "nn.Module"]
+        self, target: TargetData, fold: Fold, key: str, start: Watched
     ) -> tuple[Outputs, Predictor | None]:
         labels, wanted = target.labels[fold.train_val], target.predicted(fold)
         embeddings = self._embeddings[fold.train_val]
@@ -288,7 +288,11 @@ class Fitter(Trainable):
             data = replace(data, finetuning=Finetuner(cases, start, context, has_head))
             inputs = self.cases.take(wanted)
         shape = len(wanted), len(target.outputs)
-        fit = partial(self._fit, data, inputs, shape)
+
+        def fit() -> tuple[Outputs, Predictor]:
+            start.made.clear()  # A try that ran out of memory must leave no module behind.
+            return self._fit(data, inputs, shape)
+
         try:
             with self._timed("fit_s"):
                 return self._train(fit) if data.finetuning else fit()

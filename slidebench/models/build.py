@@ -6,8 +6,9 @@ from threading import RLock, get_ident
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from slidebench.cache.keys import digest_of, key_of
 from slidebench.errors import UserError
@@ -36,8 +37,25 @@ def build_model(spec: ModelSpec, checkpoint: Path | None, *arguments: Any) -> nn
 
 
 def state_digest(model: nn.Module) -> str:
-    tensors = (tensor.contiguous().view(-1) for tensor in model.state_dict().values())
-    return key_of([digest_of(tensor.view(torch.uint8).numpy().tobytes()) for tensor in tensors])
+    return key_of([_digest(tensor) for tensor in model.state_dict().values()])
+
+
+def loaded_digest(spec: ModelSpec, arguments: tuple[Any, ...]) -> str | None:
+    """Digests the weights that no seed changes, such as those that the builder reads from a file.
+    Random ones stay out, since another machine may draw them differently in the last digit."""
+    try:
+        states = [construct(spec, arguments, seed).state_dict().values() for seed in (0, 1)]
+    except UserError:  # A head may suit only one task's outputs. Any real fault stops the fit.
+        return None
+    first, second = (
+        [_digest(item) for item in state if isinstance(item, Tensor) and not is_lazy(item)]
+        for state in states
+    )
+    return key_of([digest for digest, other in zip(first, second, strict=False) if digest == other])
+
+
+def _digest(tensor: Tensor) -> str:
+    return digest_of(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
 
 
 def construct(spec: ModelSpec, arguments: tuple[Any, ...], seed: int) -> nn.Module:

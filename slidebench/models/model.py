@@ -29,13 +29,18 @@ class Model(Generic[SpecT]):
 
     def key(self, *arguments: Any) -> str:
         """Return the cache key of the model's output. Unseen weights give a key with no entries."""
-        is_unversioned = self.spec.version is None or is_live(self.spec.build)
-        if self.checkpoint is None and is_unversioned and not self._is_random:
+        spec: Any = self.spec
+        if self.checkpoint is None and (spec.version is None or is_live(spec.build)):
             # Its code may load weights from a file that the spec does not name.
-            from slidebench.models.build import state_digest
+            from slidebench.models.build import loaded_digest, state_digest
 
-            return key_of(spec_key(self.spec), state_digest(self.build(*arguments)))
-        return key_of(spec_key(self.spec), self.weights_digest())
+            if not self._is_random:
+                return key_of(spec_key(spec), state_digest(self.build(*arguments)))
+            if spec.has_head or is_live(spec.build):  # Then `from_scratch` is only presumed.
+                outputs = 2 if {"classes", "biomarkers"} & {*spec.fits} else 1
+                loaded = loaded_digest(spec, spec.arguments(arguments[0], outputs))
+                return key_of(spec_key(spec), loaded)
+        return key_of(spec_key(spec), self.weights_digest())
 
     def build(self, *arguments: Any) -> "nn.Module":
         from slidebench.models.build import build_model

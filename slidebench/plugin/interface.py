@@ -25,6 +25,7 @@ from pydantic import (
 )
 
 from slidebench.errors import ContractError as ContractError
+from slidebench.errors import Diverged as Diverged
 from slidebench.errors import Problems, suggest
 from slidebench.specs.base import AlterationKind as AlterationKind
 from slidebench.specs.base import LabelKind as LabelKind

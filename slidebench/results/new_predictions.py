@@ -13,8 +13,7 @@ from slidebench.cohort.id_columns import patient_in
 from slidebench.cohort.matching import Names
 from slidebench.cohort.records import Exclusion
 from slidebench.cohort.table import normalise_name
-from slidebench.errors import UserError
-from slidebench.files import write_csv
+from slidebench.files import check_csv_out, write_csv
 from slidebench.genomics.tcga import patient_barcode
 from slidebench.results.models import KeptTarget, TrainedOn
 from slidebench.targets.kinds import KINDS
@@ -60,14 +59,7 @@ class Seen:
 
 
 def refuse_to_replace(file: Path) -> None:
-    """A label table is a CSV file too."""
-    if file.is_dir() or file.suffix.lower() != ".csv":
-        raise UserError(f"--out must name a .csv file, not {file}.")
-    if file.is_file():
-        with file.open("rb") as earlier:
-            header = earlier.readline()
-        if header and not header.startswith(",".join(_FIRST).encode()):
-            raise UserError(f"{file} exists, and is not from `predict`. Choose another --out.")
+    check_csv_out(file, "predict", _FIRST, _LAST[-1])
 
 
 def tabulate(

@@ -82,14 +82,6 @@ def read_submission(
     ]
 
 
-def numbered_folds(target: TargetData) -> Iterator[tuple[int, Fold]]:
-    """Yields each fold with its number. Each k counts from 0, and on through the seeds."""
-    counts: dict[int | None, int] = defaultdict(int)
-    for fold in target.folds:
-        yield counts[fold.k], fold
-        counts[fold.k] += 1
-
-
 def _id_column(path: Path, title: str, task: TaskSpec) -> tuple[str, str]:
     """Returns the column that says whom a row is for, and whether it has slides or patients."""
     slides = [(name, "slide") for name in (task.columns.slide, *_SLIDE_COLUMNS)]
@@ -234,7 +226,7 @@ def _by_fold(
     """Deals the rows to the folds, and stops unless each fold has just those whom it tests."""
     places = {
         (fold.k, number): _Place(_fold_title(target, number, fold), fold, {}, {})
-        for number, fold in numbered_folds(target)
+        for number, fold in target.numbered_folds()
     }
     tests = {key: set(target.tested(place.fold).tolist()) for key, place in places.items()}
     trains = {key: set(place.fold.train_val.tolist()) for key, place in places.items()}
@@ -319,7 +311,7 @@ def _no_such_fold(sheet: Sheet, entry: Entry, design: Design, target: TargetData
         known = f"has k = {abbreviate(sizes, 10)}" if sizes else "has no k"
         return UserError(f"{sheet.at(entry)}: k is {entry.k}, and '{target.title}' {known}.")
     order = ", one seed after another" if len(design.seeds) > 1 else ""
-    last = max(number for number, _ in numbered_folds(target))
+    last = max(number for number, _ in target.numbered_folds())
     return UserError(
         f"{sheet.at(entry)}: there is no fold {entry.fold}. Those of '{target.title}' are numbered "
         f"from 0 to {last}{order}."

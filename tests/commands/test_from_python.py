@@ -14,7 +14,9 @@ import torch
 import slidebench
 from made_up import feature_cohort, run
 from slidebench import UserError
+from slidebench.models.model import Model
 from slidebench.plugin.content import content_digest
+from slidebench.plugin.in_python import slide_encoder_of, with_content_version
 
 CELL = """
 import torch
@@ -76,6 +78,18 @@ def test_the_cache_never_serves_another_module():
         expected = instance.linear(torch.from_numpy(-mean)).detach()
         np.testing.assert_allclose(embed(instance), expected, atol=1e-5)
     assert instance.training and instance.linear.weight.requires_grad
+
+
+@pytest.mark.parametrize("more", ["", ", outputs"])
+def test_a_trained_class_is_keyed_by_the_weights_that_it_loads(more):
+    cell = CELL.replace("(self, widths):", f"(self, widths{more}):").replace(
+        "(widths[0], 4)", "(widths[0], 2)\n        self.linear.bias.data = torch.load('bias.pt')"
+    )
+    kind, keys = notebook(cell)["Projection"], []
+    for bias in (1.0, 2.0, 1.0):
+        torch.save(torch.full([2], bias), "bias.pt")
+        keys.append(Model(with_content_version(slide_encoder_of(kind, None))).key([8]))
+    assert keys[0] == keys[2] != keys[1]
 
 
 def test_a_digest_is_stable_only_where_all_code_can_be_followed():

@@ -100,7 +100,7 @@ def test_splits_hold_no_label_and_overwrite_only_splits(cli):
     }
     assert not any(organ in Path("splits.csv").read_text() for organ in ORGANS)
     assert cli("splits --task task.yaml --out splits.csv").code == 0
-    assert "something other than splits" in cli("splits --task task.yaml --out labels.csv").err
+    assert "not from `splits`" in cli("splits --task task.yaml --out labels.csv").err
 
 
 def test_a_submitted_row_is_marked_wherever_it_is_shown(cli):

@@ -95,6 +95,20 @@ def test_a_grid_that_only_diverges_stops_the_run():
         run("abmil:f", options=SMALL, tune={"learning_rate": [1e30, 1e31]})
 
 
+def test_a_rate_at_which_mlp_diverges_loses():
+    feature_cohort(20, split=TWO_FOLDS)
+    tune = {"learning_rate": [1e30, 1e-3]}
+    (record,) = run(protocol="mlp", options={"epochs": 3, "hidden": 4}, tune=tune).records
+    assert [choice.chosen for choice in record.tuning.choices] == [1, 1]
+
+
+def test_paths_in_a_list_stay_out_of_a_name():
+    spec = ProtocolSpec(name="mine", build="json:loads", options={"files": []})
+    resolver = Resolver(Cache(), [spec], options={"files": ["/home/me/a.pt"]})
+    (encoder,) = resolver.encoders(["mean:uni"], protocol="mine")
+    assert encoder.protocol_name == 'mine[files=["a.pt"]]'
+
+
 def test_half_samples_take_their_folds_choice_and_site_effects_the_first_point(fits):
     feature_cohort(split=FIXED, columns={"slide": "slide", "patient": "patient", "site": "site"})
     asked = picking("told", 1, 0)

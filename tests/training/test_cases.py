@@ -11,6 +11,7 @@ from made_up import feature_cohort
 from slidebench.evaluation import shared_bags
 from slidebench.features.bags import StoredBag
 from slidebench.plugin.interface import Schedule
+from slidebench.results.models import KeptModels
 from slidebench.training import cases as cases_module
 from slidebench.training import context as context_module
 from slidebench.training.cases import BagStore, StoredCases
@@ -121,5 +122,6 @@ def test_a_fit_that_runs_out_of_memory_gives_up_the_bags_and_ends_alike(device, 
 
     monkeypatch.setattr(Trainer, "_step", short_of_memory)
     monkeypatch.setenv("SLIDEBENCH_CACHE", "another-cache")
-    found = slidebench.run("abmil:f", "task.yaml", options=QUICK, device=device).predictions
-    assert failures == [2] and found.score.tolist() == expected.score.tolist()
+    found = slidebench.run("abmil:f", "task.yaml", out="other", options=QUICK, device=device)
+    assert failures == [2] and found.predictions.score.tolist() == expected.score.tolist()
+    assert len(KeptModels.read(found.folders[0]).targets[0].models) == 2

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slidebench import FitReport, Predictor, SavedPredictor, TrainingData, UserError
-from slidebench.plugin.interface import Cases
+from slidebench import FitReport, Predictor, SavedPredictor, TrainingData
+from slidebench.plugin.interface import Cases, Diverged
 from slidebench_plugins.protocols.finetune import (
     OBJECTIVES,
     Indices,
@@ -100,7 +100,7 @@ class Network:
             self._optimiser.step()
             losses.append(loss.item())
         if not np.isfinite(losses).all():
-            raise UserError("The loss of mlp is not finite. Lower `learning_rate` with --set.")
+            raise Diverged("The loss of mlp is not finite. Lower `learning_rate` with --set.")
         return float(np.mean(losses))
 
     @torch.no_grad()
