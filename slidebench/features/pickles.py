@@ -32,7 +32,8 @@ def read_pickle(file: IO[bytes], path: Path) -> Any:
             f"{path} holds a Python object ({error}), which is not loaded because it could run "
             "code. Save lists and plain arrays instead, or a table as .csv or .parquet."
         ) from error
-    except (*_DAMAGE, OverflowError) as error:
+    # NumPy raises a SystemError for a text whose bytes are no characters.
+    except (*_DAMAGE, OverflowError, BufferError, SystemError) as error:
         raise UserError(f"{path} is damaged, or is not a pickle of plain arrays.") from error
 
 
@@ -63,6 +64,8 @@ class _Dtype:
 
 class _Array(np.ndarray[Any, Any]):
     def __setstate__(self, state: Any) -> None:
+        if self.size:  # NumPy would free memory of which the pickle may still hold a view.
+            raise ValueError("the array is filled twice")
         version, shape, stated, is_fortran, content = state
         dtype = _dtype_of(stated)
         step = 1 if dtype.hasobject else max(dtype.itemsize, 1)

@@ -84,3 +84,13 @@ def test_an_array_whose_content_does_not_fit_is_refused():
     for content in [*map(pickle.dumps, faulty), pickle.dumps(TABLE)[:-20], b"", b"a,b\n"]:
         with pytest.raises(UserError, match="damaged"):
             read(content)
+
+
+def test_an_array_is_filled_once_and_a_damaged_text_is_named_so():
+    array = np.zeros(2)
+    state = pickle.dumps(array.__reduce__()[2], 3).removeprefix(b"\x80\x03")[:-1]
+    twice = pickle.dumps(array, 3)[:-1] + state + pickle.BUILD + pickle.STOP
+    text = pickle.dumps(np.str_("x")).replace(b"x\0\0\0", b"x\0\0\x7f")
+    for content in (twice, text):
+        with pytest.raises(UserError, match="damaged"):
+            read(content)
