@@ -40,8 +40,12 @@ def is_small(inputs: Inputs, new_encoder: Callable[[], "nn.Module"], device_type
         return False
     if (tiles := sum(inputs.tiles) / len(inputs.tiles)) > _MOST_MEAN_TILES:
         return False
-    parameters = sum(parameter.numel() for parameter in new_encoder().parameters())
-    return parameters <= min(_MOST_PARAMETERS, _MOST_PARAMETERS_BY_TILES / tiles)
+    parameters = list(new_encoder().parameters())
+    if any(map(torch.nn.parameter.is_lazy, parameters)):  # Its size is not yet known.
+        return False
+    return sum(parameter.numel() for parameter in parameters) <= min(
+        _MOST_PARAMETERS, _MOST_PARAMETERS_BY_TILES / tiles
+    )
 
 
 def train_side_by_side(name: str, jobs: Jobs, cases: "StoredCases") -> bool:

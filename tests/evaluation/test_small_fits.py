@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -46,3 +48,9 @@ def test_fits_side_by_side_give_every_digit_of_fits_in_turn(study, monkeypatch):
 def test_a_fault_in_another_process_is_raised_here(study):
     with pytest.raises(slidebench.UserError, match="finite"):
         study(2, options=QUICK | {"learning_rate": 1e30})
+
+
+def test_a_model_with_a_lazy_layer_has_no_size_yet_and_keeps_all_threads():
+    inputs = SimpleNamespace(tiles=[10, 20])
+    assert small_fits.is_small(inputs, lambda: torch.nn.Linear(2, 2), "cpu")
+    assert not small_fits.is_small(inputs, lambda: torch.nn.LazyLinear(2), "cpu")
