@@ -4,6 +4,7 @@ It averages nothing and runs no test. The p-values are the board's, adjusted aga
 reference's comparisons alone.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
@@ -211,7 +212,10 @@ def make_main_table(
     notes += _test_notes(shown, rows[reference]) if reference else ["No difference is tested."]
     if any(score.is_seen for column in shown for score in column.scores.values()):
         notes.append(f"{MARKS['seen']} {LEGEND['seen'].capitalize()}.")
-    notes.append(protocol_note({rows[row]: board.rows[row].protocol for row in rows}))
+    run = [row for row in rows if board.rows[row].protocol != SUBMITTED]
+    if run:
+        notes.append(protocol_note({rows[row]: _in_words(board.rows[row].protocol) for row in run}))
+    notes += _tuning_notes([board.tasks[title] for title in tasks], rows)
     order = sorted(rows, key=lambda row: (row == reference, rows[row].casefold()))
     return MainTable(
         title=_title(columns),
@@ -226,6 +230,32 @@ def make_main_table(
 def _display(title: str, name: str, names: Mapping[str, str]) -> str:
     """A title is a name with the tags that tell it from its namesakes. A new name keeps them."""
     return names.get(title) or names.get(name, name) + title.removeprefix(name)
+
+
+def _in_words(protocol: str) -> str:
+    """Turns `finetune[learning_rate=0.1|0.2]` into "finetune (learning rate 0.1 or 0.2)"."""
+    name, _, marks = protocol.removesuffix("]").partition("[")
+    if not marks:
+        return protocol
+    options = (mark.partition("=") for mark in re.split(r",(?=\w+=)", marks))
+    words = (f"{key.replace('_', ' ')} {value.replace('|', ' or ')}" for key, _, value in options)
+    return f"{name} ({', '.join(words)})"
+
+
+def _tuning_notes(tasks: Sequence[Task], rows: Mapping[str, str]) -> list[str]:
+    """Names need not show what was tuned: a default grid has no mark, and a new name drops it."""
+    grids: dict[str, list[str]] = {}
+    for result in (result for task in tasks for result in task.results):
+        if result.row in rows and (tuning := result.record.tuning):
+            keys = [key.replace("_", " ") for key in tuning.candidates[0]]
+            grid = f"{joined(keys)} from {len(tuning.candidates)} candidates"
+            grids.setdefault(grid, []).append(rows[result.row])
+    if not grids:
+        return []
+    parts = (
+        f"{grid} for {joined(sorted(set(own), key=str.casefold))}" for grid, own in grids.items()
+    )
+    return [f"Chosen on validation patients inside each split: {'; '.join(parts)}."]
 
 
 def _refuse_namesakes(shown: Mapping[str, str]) -> None:

@@ -1,14 +1,14 @@
 """This module lays out a run's scores, clinical analyses and site effects for the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import mean, stdev
 
 from slidebench.cohort.design import title_of
 from slidebench.errors import abbreviate
 from slidebench.grouping import grouped
 from slidebench.report.p_values import p_text
-from slidebench.report.sites import croma_lines, site_warnings
+from slidebench.report.sites import croma_lines, site_limits, site_warnings
 from slidebench.results.record import (
     Analysis,
     EvidencedScore,
@@ -64,19 +64,22 @@ def score_tables(records: Sequence[ResultRecord], paper_statistics: bool = False
             parts = _by_target(scores, metrics_in(of_task))
         parts += analysis_tables({record.encoder: record.analyses for record in of_task})
         parts += site_tables({record.encoder: record for record in of_task})
-        parts += map(printable, [*site_warnings(of_task), *omissions(of_task[0])])
+        parts += map(printable, [*site_warnings(of_task), *omissions(of_task)])
         heading = printable("\n".join(filter(None, [title, caveat_of(of_task)])))
         blocks.append(heading + "\n" + "\n\n".join(parts))
     return "\n\n".join(blocks)
 
 
-def omissions(record: ResultRecord) -> Iterator[str]:
+def omissions(records: Iterable[ResultRecord]) -> Iterator[str]:
+    """The records are of one task, so they lack the same slides and targets."""
+    record, *others = records
     if lost := ", ".join(f"{count} ({why})" for why, count in record.excluded.items()):
         yield f"Slides left out for every encoder: {lost}."
     if record.skipped_targets:
         yield f"Targets skipped: {abbreviate(record.skipped_targets)}."
-    if record.seeds and (record.site_effects or record.analyses):
-        yield f"Site effects and clinical analyses are those of seed {record.seed} alone."
+    yield from site_limits([record, *others])
+    if record.seeds and any(each.analyses for each in (record, *others)):
+        yield f"Clinical analyses are those of seed {record.seed} alone."
 
 
 def analysis_tables(by_encoder: dict[str, list[Analysis]]) -> list[str]:

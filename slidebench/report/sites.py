@@ -51,6 +51,15 @@ def croma_lines(by_row: Mapping[str, ResultRecord]) -> list[dict[str, str]]:
     return sorted(lines, key=lambda line: (line["By"], line["Target"]))
 
 
+def site_limits(records: Iterable[ResultRecord]) -> Iterator[str]:
+    """Yields why "sites mixed" may differ from the score that is ranked."""
+    measured = [record for record in records if record.site_effects]
+    if measured and measured[0].seeds:
+        yield f"Site effects are those of seed {measured[0].seed} alone."
+    if any(record.tuning for record in measured):
+        yield "A tuned encoder's site effects are those of its first candidate."
+
+
 def _gives_label(effect: SiteEffect) -> bool:
     if effect.question != "label from site" or effect.metric not in _LIMITS:
         return False

@@ -229,11 +229,10 @@ def _notes(board: Board) -> Iterator[str]:
 
 
 def _warnings(task: Task) -> Iterator[str]:
-    record = task.results[0].record
     if task.caveat:
         yield task.caveat
     yield from task.site_warnings
-    yield from omissions(record)
+    yield from omissions(task.records)
 
 
 def _further_tables(board: Board) -> Iterator[str]:

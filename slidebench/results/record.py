@@ -28,7 +28,7 @@ Records of the first rule have none, nor have those that cut no tiles."""
 SUBMITTED = "submitted"
 """This stands in the place of a protocol, for predictions that were made elsewhere."""
 SUBMITTED_CAVEAT = (
-    "Rows marked as submitted are submitted predictions, whose training could not be checked."
+    "Submitted rows are predictions that were made elsewhere, whose training could not be checked."
 )
 FEWEST_DESCRIBED = 5
 """A class, a biomarker or a clinical group with fewer patients is not described on its own."""

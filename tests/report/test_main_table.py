@@ -14,6 +14,7 @@ import slidebench
 from made_up_results import made_up_record, write_records
 from slidebench.report.board.build import build_board
 from slidebench.report.board.texts import as_latex
+from slidebench.results.record import Tuning
 from slidebench.terminal import SIMULATED
 
 NASTY = "=1+1 <b>x</b> | *y* [z](u) `c` & 5% $m$ _i_ \\input{f} {{q}} ~#"
@@ -180,3 +181,29 @@ def test_the_public_leaderboard_fits_the_page():
         (Path(__file__).parents[2] / "leaderboard/site/leaderboard.tex").read_text()
     )
     assert "Overfull" not in log and "Float too large" not in log
+
+
+def test_the_caption_says_in_words_how_each_row_was_fitted_and_tuned():
+    def tuned(name, protocol, candidates):
+        record = made_up_record(encoder=name, protocol=protocol)
+        return record.model_copy(update={"tuning": Tuning(candidates=candidates, choices=[])})
+
+    rates = [{"learning_rate": rate} for rate in (0.1, 0.2, 0.3)]
+    protocol = "finetune[epochs=4,learning_rate=0.1|0.2]"
+    both = [rate | {"width": width} for rate in rates[:2] for width in (8, 16)]
+    records = [
+        tuned("abmil", protocol, rates[:2]),
+        tuned("dsmil", "finetune", rates),
+        tuned("mine[width=8|16]", protocol, both),
+        made_up_record(encoder="theirs", protocol="submitted"),
+    ]
+    folder = write_records(records, "results")
+    caption = slidebench.table(folder, rename={"mine[width=8|16]": "Ours"}).caption
+    assert caption.endswith(
+        "Protocol: finetune for dsmil; otherwise finetune (epochs 4, learning rate 0.1 or 0.2). "
+        "Chosen on validation patients inside each split: learning rate from 2 candidates for "
+        "abmil; learning rate from 3 candidates for dsmil; learning rate and width from 4 "
+        "candidates for Ours."
+    )
+    alone = slidebench.table(folder, encoders="theirs").caption
+    assert "Protocol" not in alone and "Chosen" not in alone

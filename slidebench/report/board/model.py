@@ -180,8 +180,12 @@ class Task:
     biomarkers: list[BiomarkerComparison]
 
     @property
+    def records(self) -> list[ResultRecord]:
+        return [result.record for result in self.results]
+
+    @property
     def site_warnings(self) -> list[str]:
-        return list(site_warnings(result.record for result in self.results))
+        return list(site_warnings(self.records))
 
 
 @dataclass(frozen=True)

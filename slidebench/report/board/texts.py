@@ -25,7 +25,7 @@ def for_terminal(board: Board) -> str:
     blocks = [_on_screen(shown) for shown in _every_table(board)]
     for task in board.tasks.values():
         parts = analysis_tables({result.row: result.record.analyses for result in task.results})
-        parts += map(one_line, omissions(task.results[0].record))
+        parts += map(one_line, omissions(task.records))
         title = f"{task.title}  [{SIMULATED}]" if task.synthetic else task.title
         blocks += [f"{one_line(title)}\n{part}" for part in parts]
     return "\n\n".join([*blocks, *map(one_line, board.notes)])
@@ -50,7 +50,7 @@ def as_html(board: Board, with_comparisons: bool = False) -> str:
         tables += [shown for task in board.tasks.values() for shown in task_tables(task)]
     notes = [*board.notes]
     for task in board.tasks.values():
-        notes += [f"{task.title}: {note}" for note in omissions(task.results[0].record)]
+        notes += [f"{task.title}: {note}" for note in omissions(task.records)]
     blocks = [*map(_html_table, tables), *_html("p", notes)]
     return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *blocks, "</div>"])
 

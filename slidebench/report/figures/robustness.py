@@ -17,8 +17,8 @@ from slidebench.report.figures.page import (
     lines_in,
     wrapped,
 )
-from slidebench.report.sites import CROMA_NOTE
-from slidebench.results.record import Robustness
+from slidebench.report.sites import CROMA_NOTE, site_limits
+from slidebench.results.record import Robustness, SiteEffect
 
 _WIDTH, _GAP = 2.2, 0.35
 
@@ -43,24 +43,29 @@ def draw_robustness(
     measured = sorted(measured, key=lambda pair: -(pair[1].median or 0))
     first = measured[0][1]
     column, title = first.column, title_of(first.target, first.group)
-    note = f"{CROMA_NOTE} Here those are about {first.share:.0%}. {task.caveat}".strip()
-    page = FigurePage(f"{task.title}: {title}, by {column}", note, task.synthetic)
-    names = [wrapped(result.row) for result, _ in measured]
+    cromas = {result.row: found for result, found in measured}
+    effects = {result.row: _effects(result, first) for result in task.results}
+    without = [r for r in task.results if r.row not in cromas and "sites mixed" in effects[r.row]]
+    results = [*(result for result, _ in measured), *without]
+    notes = [CROMA_NOTE, f"Here those are about {first.share:.0%}."]
+    notes += ["An encoder that the run trains has no CRoMa."] if without else []
+    notes += [*site_limits(result.record for result in results), task.caveat]
+    page = FigurePage(
+        f"{task.title}: {title}, by {column}", " ".join(notes).strip(), task.synthetic
+    )
+    names = [wrapped(result.row) for result in results]
     height = len(names) * (0.12 + LINE_HEIGHT * lines_in(names)) + 0.1
     margins, scores = page.axes(_WIDTH, height), page.axes(_WIDTH, height, _WIDTH + _GAP)
-    for y, (result, found) in enumerate(measured):
-        _pair(margins, y, found.median or 0, found.worst_tenth, looks[result.row])
-        effects = {
-            e.question: e
-            for e in result.site_effects
-            if (e.column, e.target, e.group) == (column, first.target, first.group)
-        }
-        mixed, held_out = effects.get("sites mixed"), effects.get("sites held out")
+    for y, result in enumerate(results):
+        if found := cromas.get(result.row):
+            _pair(margins, y, found.median or 0, found.worst_tenth, looks[result.row])
+        own = effects[result.row]
+        mixed, held_out = own.get("sites mixed"), own.get("sites held out")
         if mixed:
             _pair(scores, y, mixed.value, held_out.value if held_out else None, looks[result.row])
             scores.set_xlabel(result.record.metrics[mixed.metric].label)
     # It uses no image, so any encoder's is that of all.
-    if mixed and (alone := effects.get("label from site")) and alone.metric == mixed.metric:
+    if mixed and (alone := own.get("label from site")) and alone.metric == mixed.metric:
         scores.axvline(alone.value, color=MUTED, linewidth=0.8, linestyle=(0, (4, 2)))
         page.note += f" The dashed line is the score of the {column} alone, with no image."
     margins.axvline(0, color=MUTED, linewidth=0.6)
@@ -75,6 +80,14 @@ def draw_robustness(
         axes.spines["left"].set_visible(False)
         axes.grid(axis="x")
     return page
+
+
+def _effects(result: Result, of: Robustness) -> dict[str, SiteEffect]:
+    return {
+        effect.question: effect
+        for effect in result.site_effects
+        if (effect.column, effect.target, effect.group) == (of.column, of.target, of.group)
+    }
 
 
 def _pair(axes: Axes, y: int, filled: float, hollow: float | None, look: Look) -> None:

@@ -25,13 +25,16 @@ def training_drawings(task: Task, targets: Collection[str]) -> Iterator[Drawing]
             if drawn:
                 title = f"{task.title}: {title_of(target, group)}, {result.row}"
                 subject = tuple(filter(None, (target, group, k and f"k{k}", result.row)))
-                draw = partial(draw_training, f"{title}, k = {k}" if k else title, task, drawn)
+                title += f", k = {k}" if k else ""
+                draw = partial(draw_training, title, task, drawn, bool(result.record.tuning))
                 yield Drawing("training", (task.title,), tuple(map(str, subject)), draw)
 
 
-def draw_training(title: str, task: Task, fits: Sequence[FoldReport]) -> FigurePage:
+def draw_training(title: str, task: Task, fits: Sequence[FoldReport], is_tuned: bool) -> FigurePage:
     split = "draw" if fits[0].k else "fold"
-    note = f"Each line is one {split}, and its dot is the epoch that was kept."
+    each = f"one {split} of one seed" if len(task.seeds) > 1 else f"one {split}"
+    note = f"Each line is {each}, and its dot is the epoch that was kept."
+    note += f" Only the candidate that each {split} chose is drawn." if is_tuned else ""
     page = FigurePage(title, note, task.synthetic)
     metric = next((f.validation_metric for f in fits if f.validation_metric), "score")
     panels = {
