@@ -77,7 +77,10 @@ def replacing_result(folder: Path, task: Task, out: Path) -> Iterator[Path]:
     with new_folder(folder, _OWN, last=RESULT_FILE) as draft:
         yield draft
         write_json(draft / _ORIGIN_FILE, _origins(task, out))
-        if (folder / RESULT_FILE).exists() and (earlier := _outcome(folder)) != _outcome(draft):
+        if not (folder / RESULT_FILE).exists():
+            for file in own_files(folder):  # Models without a result must not pass for this one's.
+                file.unlink(missing_ok=True)
+        elif (earlier := _outcome(folder)) != _outcome(draft):
             _set_aside(folder, folder.with_name(f"{_OUTGOING}{folder.name}-{earlier[:8]}"), draft)
     for copy in folder.parent.glob(f"{_OUTGOING}{folder.name}-{'[0-9a-f]' * 8}"):
         hidden = copy.with_name(f".{copy.name}")

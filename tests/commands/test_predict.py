@@ -315,3 +315,13 @@ def test_mistakes_name_the_cause_and_overwrite_nothing(cli):
     (folder / "fold-models" / index["targets"][0]["models"][0]["file"]).unlink()
     with pytest.raises(UserError, match="missing or damaged"):
         slidebench.predict(folder, features="feats.npz")
+
+
+def test_models_whose_result_is_gone_do_not_pass_for_the_next_ones():
+    feature_cohort(20, split={"folds": 2})
+    (folder,) = run(protocol="prototype").folders
+    (folder / "result.json").unlink()
+    feature_cohort(24, split={"folds": 2})
+    assert run(protocol="prototype", keep_models="none").folders == [folder]
+    with pytest.raises(slidebench.UserError, match="kept no models"):
+        slidebench.predict(folder, features="feats.npz")
