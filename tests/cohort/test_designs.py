@@ -126,9 +126,10 @@ def test_an_external_cohort_changes_nothing_else(kind):
     split = {"kind": kind} | ({"k": [4], "draws": 2} if kind == "few_shot" else {})
     rows = external_cohort(split=split)
     first = run()
+    scores = first.predictions.score.tolist()
     write_table([row | {"label": 1 - row["label"]} for row in rows[60:]], "far.csv")
     flipped = run()
-    assert first.predictions.score.tolist() == flipped.predictions.score.tolist()
+    assert scores == flipped.predictions.score.tolist()
     for before, after in zip(first.records[0].scores, flipped.records[0].scores, strict=True):
         assert (before == after) == (before.cohort != "far")
 

@@ -37,10 +37,8 @@ def fit_mlp(data: TrainingData, **options: Any) -> Predictor:
         network = Network(data, rows := fitted_rows(data), settings)
         losses = [network.train_epoch() for _ in range(report.best_epoch or settings.epochs)]
     parameters = sum(parameter.numel() for parameter in network.objective.parameters())
-    sizes = {"parameters": parameters, "train_units": len(rows)}
-    network.report = report.model_copy(
-        update=sizes | {"train_losses": report.train_losses or tuple(losses)}
-    )
+    trained = {"parameters": parameters, "train_units": len(rows), "train_losses": tuple(losses)}
+    network.report = report.model_copy(update=trained)
     return network
 
 
@@ -115,9 +113,9 @@ def _stop_early(
 ) -> FitReport:
     """The report has no best epoch if the validation rows give no score."""
     inputs, labels = data.embeddings[held_out], data.labels[held_out]
-    losses, scores, best, highest = [], [], None, -np.inf
+    scores, best, highest = [], None, -np.inf
     for epoch in range(1, settings.epochs + 1):
-        losses.append(network.train_epoch())
+        network.train_epoch()
         scores.append(network.objective.quality(network.logits(inputs), labels))
         if scores[-1] > highest:
             best, highest = epoch, scores[-1]
@@ -127,7 +125,6 @@ def _stop_early(
         validation_score=highest,
         validation_metric=network.objective.validation_metric,
         best_epoch=best,
-        train_losses=tuple(losses),
         validation_scores=tuple(scores),
         validation_units=len(held_out),
     )
