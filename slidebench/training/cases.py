@@ -26,7 +26,7 @@ Outcome = TypeVar("Outcome")
 READERS = 4
 
 
-class _Shelf:
+class _CaseCache:
     """It keeps cases until its budget of bytes is spent. Nothing is evicted: when every epoch
     reads every bag, recency predicts nothing."""
 
@@ -65,7 +65,7 @@ class BagStore:
         device_budget: int = 0,
     ) -> None:
         self.sources, self.by_slide, self.dtype = sources, by_slide, dtype
-        self._in_memory, self._on_device = _Shelf(budget), _Shelf(device_budget)
+        self._in_memory, self._on_device = _CaseCache(budget), _CaseCache(device_budget)
 
     def load(self, slides: Slides) -> Case:
         """Returns the case on the CPU."""
@@ -92,22 +92,22 @@ class BagStore:
         """Reads as many of these cases as memory keeps, so that forked processes share them."""
         self._fill(self._in_memory, units, torch.device("cpu"))
 
-    def _fill(self, shelf: _Shelf, units: Sequence[Slides], device: torch.device) -> bool:
-        missing = [slides for slides in units if shelf.get(slides) is None]
-        if missing and not shelf.is_full:
+    def _fill(self, cache: _CaseCache, units: Sequence[Slides], device: torch.device) -> bool:
+        missing = [slides for slides in units if cache.get(slides) is None]
+        if missing and not cache.is_full:
             readers = min(READERS, core_count())
             with thread_pool(readers) as pool:
                 cases = map_ahead(pool, self.load, missing, readers)
                 for slides, case in zip(missing, cases, strict=True):
                     # This thread makes the copy, because each thread has its own current GPU.
-                    shelf.put(slides, case, device)
-                    if shelf.is_full:
+                    cache.put(slides, case, device)
+                    if cache.is_full:
                         break
-        return all(map(shelf.get, missing))
+        return all(map(cache.get, missing))
 
     def leave_device(self) -> None:
         """Frees the device's memory for other work. The next training brings the bags back."""
-        self._on_device = _Shelf(self._on_device.budget)
+        self._on_device = _CaseCache(self._on_device.budget)
 
     def yielding_memory(self, train: Callable[[], Outcome]) -> Outcome:
         """If the device's memory runs out, its bags are given up for good and `train` is called
@@ -118,7 +118,7 @@ class BagStore:
             if not (self._on_device.budget > 0 and is_out_of_memory(error)):
                 raise
         log.info("The GPU ran out of memory, so bags are now copied to it for each step.")
-        self._on_device = _Shelf(0)
+        self._on_device = _CaseCache(0)
         gc.collect()  # Cycles of references may still hold the failed step's tensors.
         torch.cuda.empty_cache()
         return train()
