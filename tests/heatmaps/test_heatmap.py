@@ -272,7 +272,7 @@ def test_with_several_seeds_each_pretrains_as_alone_and_the_first_is_drawn(pictu
     asked = {"protocol": "finetune", "options": ONE_STEP}
     folder = run("elf-scratch:f", seed=[2, 3], **asked)
     note = slidebench.heatmap(folder, "s00").notes[1]
-    assert "under seed 2" in note and "gives the run's predictions" in note
+    assert "under seed 2" in note and "as the run kept it" in note
     shutil.rmtree("cache")
     alone = pd.read_csv(run("elf-scratch:f", seed=3, **asked) / "predictions.csv").score.tolist()
     first, second = (rows for _, rows in pd.read_csv(folder / "predictions.csv").groupby("seed"))
