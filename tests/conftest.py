@@ -35,6 +35,7 @@ SPEC = TileEncoderSpec(
 
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # It is slow, and no power is cut.
     monkeypatch.setenv("SLIDEBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("SLIDEBENCH_DATA", raising=False)
     monkeypatch.chdir(tmp_path)

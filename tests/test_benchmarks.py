@@ -9,6 +9,7 @@ import pytest
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
+@pytest.mark.heavy
 def test_every_script_imports():
     files = [file.relative_to(BENCHMARKS) for file in BENCHMARKS.rglob("[!_]*.py")]
     modules = [".".join(file.with_suffix("").parts) for file in files]

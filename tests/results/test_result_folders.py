@@ -90,7 +90,6 @@ def test_a_kill_at_any_step_keeps_the_result_and_the_users_files(patients, monke
     earlier = (folder / "predictions.csv").read_bytes()
     shutil.copytree("results", "before")
 
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # It would take most of the test's time.
     calls = []
     monkeypatch.setattr(sys.modules[slidebench.run.__module__], "write_result", spy(calls))
     run(cohort(".", patients))

@@ -182,6 +182,7 @@ def test_finetuning_never_sees_test_labels(monkeypatch):
     assert before.score.tolist() == after.score.tolist()
 
 
+@pytest.mark.heavy
 def test_a_spatial_encoder_trains_on_patients_with_several_slides():
     import h5py
 
@@ -278,6 +279,7 @@ SPEC = slidebench.SlideEncoderSpec(
     assert torch.allclose(one["weight"], two["weight"], atol=1e-4)
 
 
+@pytest.mark.heavy
 def test_elf_pretrains_on_two_processes():
     needle_cohort()
     torchrun(PRETRAIN)
