@@ -6,7 +6,7 @@ from pathlib import Path
 from slidebench.errors import UserError, abbreviate, raise_all, suggest
 from slidebench.files import as_path
 from slidebench.report.board.build import build_board
-from slidebench.report.board.model import Board, Column
+from slidebench.report.board.model import Board, Column, Row
 from slidebench.report.choosing import Names, listed, matching
 from slidebench.report.main_table import SUFFIXES, MainTable, make_main_table
 from slidebench.report.results import Places, folders_of
@@ -47,7 +47,7 @@ def table(
     columns = _columns(board, task_names, targets, metrics, [k] if isinstance(k, int) else k)
     names = _display_names(rename, {*_names_in(everything), *board.rows, *board.tasks})
     for row in board.rows.values():
-        if name := names.get(f"{row.encoder} ({row.protocol})"):
+        if name := names.get(_with_protocol(row)):
             names.setdefault(row.name, name)
     reference = None if reference is None else _reference_row(reference, board, columns, names)
     made = make_main_table(board, columns, reference, names)
@@ -57,8 +57,12 @@ def table(
     return made
 
 
-def _row_names(record: ResultRecord) -> tuple[str, str]:
-    return record.encoder, f"{record.encoder} ({record.protocol})"
+def _row_names(row: ResultRecord | Row) -> tuple[str, str]:
+    return row.encoder, _with_protocol(row)
+
+
+def _with_protocol(row: ResultRecord | Row) -> str:
+    return f"{row.encoder} ({row.protocol})"
 
 
 def _names_in(records: Sequence[ResultRecord]) -> Iterator[str]:
@@ -129,7 +133,7 @@ def _reference_row(
     rows = [
         row.name
         for row in map(board.rows.__getitem__, shown)
-        if reference in (row.encoder, f"{row.encoder} ({row.protocol})", names.get(row.name))
+        if reference in (*_row_names(row), names.get(row.name))
     ]
     if not rows:
         raise UserError(
